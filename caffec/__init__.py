@@ -1,0 +1,1 @@
+"""caffec: a graph compiler and runtime that replaces Caffe."""

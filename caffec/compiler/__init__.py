@@ -1,0 +1,1 @@
+"""The passes that turn a parsed net into a program."""

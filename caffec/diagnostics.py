@@ -1,0 +1,124 @@
+"""Errors and warnings as data, and the one place that renders them."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from caffec.log import logger
+
+_EXCERPT_WIDTH = 120
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A text that spans point into."""
+
+    name: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """A stretch of one line. Lines and columns count from 1."""
+
+    source: Source
+    line: int
+    column: int
+    length: int = 1
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}"
+
+    def excerpt(self) -> list[str]:
+        lines = self.source.text.split("\n")
+        line = lines[self.line - 1].rstrip("\r") if self.line <= len(lines) else ""
+        start = max(0, self.column - _EXCERPT_WIDTH * 2 // 3)
+        shown = "".join(c if c.isprintable() else " " for c in line[start : start + _EXCERPT_WIDTH])
+        indent = self.column - 1 - start
+        marks = "^" * max(1, min(self.length, len(shown) - indent))
+        gutter = " " * len(str(self.line))
+        return [
+            f"{gutter}--> {self}",
+            f"{gutter} |",
+            f"{self.line} | {shown}",
+            f"{gutter} | {' ' * indent}{marks}",
+        ]
+
+
+@dataclass(slots=True)
+class Origin:
+    """Where a parsed value was written. For a message, also where each occurrence of its fields was."""
+
+    span: Span | None = None
+    fields: dict[str, list[Origin]] = field(default_factory=dict)
+
+    def at(self, *path: str | int) -> Origin:
+        """Follow field names, each optionally followed by an index, as far as the text goes."""
+        origin = self
+        for position, name in enumerate(path):
+            if isinstance(name, int):
+                continue
+            following = path[position + 1] if position + 1 < len(path) else 0
+            index = following if isinstance(following, int) else 0
+            occurrences = origin.fields.get(name, [])
+            if index >= len(occurrences):
+                return Origin(origin.span)
+            origin = occurrences[index]
+        return origin
+
+
+class Diagnostic(RuntimeError):
+    """Something wrong with the user's input. It is a RuntimeError because pycaffe scripts catch that."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        span: Span | None = None,
+        *,
+        notes: Sequence[str] = (),
+        help: str | None = None,
+    ) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+        self.span = span
+        self.notes = tuple(notes)
+        self.help = help
+
+    def render(self, severity: str = "error") -> str:
+        lines = [f"{severity}[{self.code}]: {self.message}"]
+        if self.span:
+            lines += self.span.excerpt()
+        lines += [f"note: {note}" for note in self.notes]
+        if self.help:
+            lines.append(f"help: {self.help}")
+        return "\n".join(lines)
+
+    def __str__(self) -> str:
+        return self.render()
+
+
+class InternalError(Exception):
+    """A broken invariant: caffec's bug, never the user's."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} (this is a bug in caffec, not in your files)"
+
+
+def warn(diagnostic: Diagnostic) -> None:
+    logger.warning("%s", diagnostic.render("warning"), stacklevel=2)
+
+
+def quoted(text: str) -> str:
+    """A user's name in double quotes, with control characters escaped so that it stays on its line."""
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'
+
+
+def suggest(name: str, known: Iterable[str]) -> str | None:
+    """`did you mean "x"?` for the known name nearest to `name`, if one is near."""
+    by_folded = {candidate.casefold(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
+    return f"did you mean {quoted(by_folded[nearest[0]])}?" if nearest else None

@@ -1,0 +1,1 @@
+"""The intermediate representations: layers, ops and programs."""

@@ -1,0 +1,76 @@
+"""A net as layers joined by blob names: the IR of the passes that come before ops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from caffec.diagnostics import Diagnostic, Origin, Span, quoted
+from caffec.proto import Message
+
+TRAIN, TEST = "TRAIN", "TEST"
+
+
+@dataclass(frozen=True)
+class NetState:
+    """What include and exclude rules are matched against."""
+
+    phase: str = TEST
+    level: int = 0
+    stages: tuple[str, ...] = ()
+
+
+@dataclass(eq=False)
+class Layer:
+    """One layer. Passes rewrite `bottoms`, `tops` and `loss_weights`; `message` stays as it was written."""
+
+    message: Message
+    origin: Origin = field(default_factory=Origin)
+    phase: str = TEST
+    bottoms: list[str] = field(default_factory=list)
+    tops: list[str] = field(default_factory=list)
+    loss_weights: list[float] = field(default_factory=list)
+    engine: str = ""
+    # For each top written in place, the other blobs that share its storage in Caffe and so change with it.
+    aliases: dict[str, list[str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, message: Message, origin: Origin | None = None, phase: str = TEST) -> Layer:
+        return cls(
+            message,
+            origin or Origin(),
+            phase,
+            list(message.bottom),
+            list(message.top),
+            list(message.loss_weight),
+        )
+
+    @property
+    def name(self) -> str:
+        return str(self.message.name)
+
+    @property
+    def type(self) -> str:
+        return str(self.message.type)
+
+    def span(self, *path: str | int) -> Span | None:
+        return self.origin.at(*path).span
+
+    def problem(self, code: str, message: str, *path: str | int, help: str | None = None) -> Diagnostic:
+        """A diagnostic, to raise or to warn with, that names this layer and points at the field at `path`."""
+        span = self.span(*path) if path else self.span("name")
+        return Diagnostic(code, f"layer {quoted(self.name)} {message}", span, help=help)
+
+
+@dataclass(eq=False)
+class LayerGraph:
+    """The layers of one net, in the order they run."""
+
+    name: str
+    state: NetState
+    layers: list[Layer]
+    force_backward: bool = False
+    debug_info: bool = False
+    # Layers that the state filtered out, kept to explain a missing blob.
+    excluded: list[Layer] = field(default_factory=list)
+    # The blobs that nothing reads, sorted bytewise as in Caffe.
+    outputs: list[str] = field(default_factory=list)

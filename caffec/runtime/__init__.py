@@ -1,0 +1,1 @@
+"""Runs compiled programs: weights, data, the training loop and snapshots."""
