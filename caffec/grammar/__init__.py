@@ -1,0 +1,81 @@
+"""Prototxt: protobuf's text format, read into Caffe's messages with the position of every value."""
+
+from __future__ import annotations
+
+import io
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from caffec.diagnostics import Diagnostic, Origin, Source, Span, quoted, suggest
+from caffec.proto import Message, new
+
+MAX_CHARACTERS = 16 * 2**20
+
+
+@dataclass
+class Document:
+    """A message, and where its parts were written."""
+
+    message: Message
+    origin: Origin = field(default_factory=Origin)
+
+
+def parse_file(path: str | os.PathLike[str], type_name: str) -> Document:
+    """Read a prototxt as the message named, such as "NetParameter" or "SolverParameter"."""
+    try:
+        # Bytes that are not UTF-8 survive as surrogates, so comments may be in any encoding.
+        with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
+            text = file.read(MAX_CHARACTERS + 1)
+    except (OSError, ValueError) as error:
+        raise unreadable_file(path, error) from None
+    return parse_text(text, type_name, os.fspath(path))
+
+
+def parse_text(text: str, type_name: str, name: str = "<text>") -> Document:
+    # Importing lark takes longer than parsing most files, and running a plan may never need it.
+    from caffec.grammar.reader import read_into
+
+    _refuse_other_content(text, name)
+    message = new(type_name)
+    source = Source(name, io.StringIO(text, newline=None).read())
+    return Document(message, read_into(message, source))
+
+
+def to_text(message: Message) -> str:
+    from google.protobuf import text_format
+
+    return str(text_format.MessageToString(message, as_utf8=True))
+
+
+def unreadable_file(path: str | os.PathLike[str], error: Exception, span: Span | None = None) -> Diagnostic:
+    """The diagnostic for a file that could not be opened or read."""
+    shown = quoted(os.fspath(path))
+    if not isinstance(error, FileNotFoundError):
+        return Diagnostic(
+            "unreadable-file", f"cannot read {shown}: {getattr(error, 'strerror', error)}", span
+        )
+    file = Path(path)
+    help = suggest(file.name, (neighbour.name for neighbour in file.parent.glob("*")))
+    if help is None and not file.is_absolute():
+        help = f"relative paths start at the working directory, {quoted(os.getcwd())}"
+    return Diagnostic("missing-file", f"the file {shown} does not exist", span, help=help)
+
+
+def _refuse_other_content(text: str, name: str) -> None:
+    shown = quoted(name)
+    start = text[:200].lstrip().casefold()
+    if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
+        raise Diagnostic("bad-encoding", f"{shown} is UTF-16 or UTF-32 text", help="save it as UTF-8")
+    if "\0" in text:
+        help = "give the .prototxt here; a .caffemodel holds weights, and UTF-16 must be saved as UTF-8"
+        raise Diagnostic("binary-file", f"{shown} is a binary file, not prototxt", help=help)
+    if start.startswith(("<!doctype html", "<html")):
+        help = "download the raw file, not the page that shows it"
+        raise Diagnostic("html-file", f"{shown} is a web page, not prototxt", help=help)
+    if start.startswith("version https://git-lfs"):
+        help = "fetch the file itself with `git lfs pull`"
+        raise Diagnostic("lfs-pointer", f"{shown} is a Git LFS pointer, not prototxt", help=help)
+    if len(text) > MAX_CHARACTERS:
+        message = f"{shown} is longer than the limit of {MAX_CHARACTERS:,} characters"
+        raise Diagnostic("file-too-large", message, help="keep weights in a .caffemodel, not in the prototxt")

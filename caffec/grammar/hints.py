@@ -1,0 +1,76 @@
+"""Guesses at what was meant by a field that its block does not have."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from caffec.diagnostics import Diagnostic, Span, quoted, suggest
+from caffec.proto import Message, file_descriptor
+
+_FILE_KINDS = {"NetParameter": "net", "SolverParameter": "solver"}
+_OLD_LAYER_FIELDS = {
+    "blobs_lr": "param { lr_mult: ... }",
+    "weight_decay": "param { decay_mult: ... }",
+    "blob_share_mode": "param { share_mode: ... }",
+}
+_MOST_BLOCKS_NAMED = 4
+
+
+def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings: list[str]) -> Diagnostic:
+    """`enclosing` runs from the whole file's message to the block at fault, which holds `siblings`."""
+    descriptor = enclosing[-1].DESCRIPTOR
+    name = name[:80]
+    if len(enclosing) == 1 and (other := _other_file_kind(descriptor, siblings)):
+        wanted = _FILE_KINDS[descriptor.name]
+        message = f"this file describes a {other}, but a {wanted} is needed here"
+        return Diagnostic(f"{other}-as-{wanted}", message, span, help=f"give the {wanted}'s prototxt instead")
+    help = (
+        _right_place(name, enclosing)
+        or suggest(name, descriptor.fields_by_name)
+        or _other_owner(name)
+        or "remove it; if it comes from a fork of Caffe, a plugin can declare it with caffec.proto.extend"
+    )
+    return Diagnostic("unknown-field", f"{descriptor.name} has no field {quoted(name)}", span, help=help)
+
+
+def _other_file_kind(descriptor: Any, names: list[str]) -> str | None:
+    def known(message: Any) -> int:
+        return sum(name in message.fields_by_name for name in names)
+
+    if descriptor.name in _FILE_KINDS:
+        for type_name, kind in _FILE_KINDS.items():
+            if known(file_descriptor().message_types_by_name[type_name]) > known(descriptor):
+                return kind
+    return None
+
+
+def _right_place(name: str, enclosing: Sequence[Message]) -> str | None:
+    message = enclosing[-1]
+    is_layer = message.DESCRIPTOR.name == "LayerParameter"
+    if is_layer and name in _OLD_LAYER_FIELDS:
+        return f"that is from the old `layers` format; in `layer`, write {_OLD_LAYER_FIELDS[name]}"
+    for outer in reversed(enclosing[:-1]):
+        if name in outer.DESCRIPTOR.fields_by_name:
+            return f'it belongs in the enclosing {outer.DESCRIPTOR.name}; is a "}}" above it missing?'
+    blocks = [
+        field.name
+        for field in message.DESCRIPTOR.fields
+        if field.message_type and name in field.message_type.fields_by_name
+    ]
+    if is_layer:
+        own = f"{message.type}param".casefold()
+        blocks = [block for block in blocks if block.replace("_", "") == own] or blocks
+    if blocks:
+        return "it belongs inside " + " or ".join(f"{block} {{ }}" for block in blocks[:_MOST_BLOCKS_NAMED])
+    return None
+
+
+def _other_owner(name: str) -> str | None:
+    layer = file_descriptor().message_types_by_name["LayerParameter"]
+    blocks = [
+        field.name
+        for field in layer.fields
+        if field.message_type and name in field.message_type.fields_by_name
+    ]
+    if not blocks:
+        return None
+    return "it is a field of " + " and ".join(blocks[:_MOST_BLOCKS_NAMED])

@@ -1,0 +1,86 @@
+"""Fills a protobuf message from a tree of fields, noting where each value was written."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from lark import Token
+
+from caffec.diagnostics import Diagnostic, Origin, Source, Span
+from caffec.grammar.hints import unknown_field
+from caffec.grammar.scalars import BadValue, scalar_value
+from caffec.grammar.syntax import Block, Field, Value, Values, parse_fields, span_of
+from caffec.proto import Message, is_repeated
+
+
+def read_into(message: Message, source: Source) -> Origin:
+    return _Reader(source).fill(message, parse_fields(source), Span(source, 1, 1))
+
+
+class _Reader:
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.enclosing: list[Message] = []
+
+    def fill(self, message: Message, fields: list[Field], span: Span) -> Origin:
+        origin = Origin(span)
+        known = message.DESCRIPTOR.fields_by_name
+        self.enclosing.append(message)
+        for name, value in fields:
+            field = known.get(name)
+            if field is None:
+                siblings = [str(sibling.name) for sibling in fields]
+                raise unknown_field(name, span_of(self.source, name), self.enclosing, siblings)
+            occurrences = origin.fields.setdefault(field.name, [])
+            if not is_repeated(field):
+                self._check_single(name, value, occurrences)
+            for item in value.items if isinstance(value, Values) else [value]:
+                occurrences.append(self._store(message, field, name, item))
+        self.enclosing.pop()
+        if not message.IsInitialized():
+            missing = " and ".join(message.FindInitializationErrors())
+            problem = f"{message.DESCRIPTOR.name} needs a value for {missing}"
+            raise Diagnostic("missing-field", problem, span, help=f"add {missing} to this block")
+        return origin
+
+    def _check_single(self, name: Token, value: Value | Values, earlier: list[Origin]) -> None:
+        if isinstance(value, Values):
+            raise self._problem(
+                "wrong-type", name, "takes one value, not a list", value, "remove the brackets"
+            )
+        if earlier:
+            raise Diagnostic(
+                "repeated-field",
+                f'"{name}" is given twice, but takes one value',
+                span_of(self.source, name),
+                notes=[f"first given at {earlier[0].span}"],
+                help="remove one of them",
+            )
+
+    def _store(self, message: Message, field: Any, name: Token, value: Value) -> Origin:
+        if field.message_type:
+            if not isinstance(value, Block):
+                raise self._problem("wrong-type", name, "takes a block", value, f"write {name} {{ ... }}")
+            child = getattr(message, field.name)
+            if is_repeated(field):
+                child = child.add()
+            child.SetInParent()
+            return self.fill(child, value.fields, span_of(self.source, name))
+        if isinstance(value, Block):
+            help = f"write {name}: VALUE"
+            if field.containing_type.name == "V1LayerParameter":
+                help += ", or rename this old-format `layers` block to `layer`"
+            raise self._problem("wrong-type", name, "takes a value, not a block", value, help)
+        try:
+            scalar = scalar_value(field, value)
+        except BadValue as error:
+            code, problem, help = error.args
+            raise self._problem(code, name, problem, value, help) from None
+        if is_repeated(field):
+            getattr(message, field.name).append(scalar)
+        else:
+            setattr(message, field.name, scalar)
+        return Origin(span_of(self.source, value))
+
+    def _problem(self, code: str, name: Token, problem: str, value: Value | Values, help: str) -> Diagnostic:
+        return Diagnostic(code, f'"{name}" {problem}', span_of(self.source, value), help=help)

@@ -1,0 +1,128 @@
+"""The notation that the schema is written in, and its translation to a protobuf file descriptor.
+
+enum Phase: TRAIN TEST                 an enum; values count on from the last, or say NAME=3
+PoolingParameter                       opens a message, new or existing; its lines are indented
+    enum RoundMode: CEIL FLOOR         a nested enum; naming it again adds values
+    3 stride: uint32 = 1               number, name, type, default
+    order: uint32[]                    repeated, and with a number chosen from the name
+    5 data: float[] packed
+    1 min: float required
+"""
+
+from __future__ import annotations
+
+import re
+import textwrap
+import zlib
+from collections.abc import Iterable
+from typing import Any
+
+from caffec.diagnostics import Diagnostic, quoted
+
+PACKAGE = "caffe"
+
+_SCALARS = {"bool", "bytes", "double", "float", "int32", "int64", "string", "uint32", "uint64"}
+_ENUM = re.compile(r"enum (?P<name>\w+):(?P<values>( +\w+(=-?\d+)?)+)")
+_FIELD = re.compile(
+    r"((?P<number>\d{1,9}) +)?(?P<name>\w+): *(?P<type>[\w.]+)(?P<repeated>\[\])?"
+    r"( +(?P<option>packed|required))?( *= *(?P<default>.+))?"
+)
+# Chosen numbers lie above those that forks use and those that protobuf reserves.
+_CHOSEN_NUMBERS = range(20_000, 2**29)
+
+
+def schema_error(message: str) -> Diagnostic:
+    return Diagnostic(
+        "bad-schema",
+        f"cannot extend the prototxt schema: {message}",
+        help="correct the text given to caffec.proto.extend",
+    )
+
+
+def describe(texts: Iterable[str]) -> Any:
+    """The FileDescriptorProto of everything that `texts` declare."""
+    from google.protobuf.descriptor_pb2 import FileDescriptorProto
+
+    file = FileDescriptorProto(name="caffe.proto", package=PACKAGE)
+    messages: dict[str, Any] = {}
+    fields: dict[tuple[str, str], re.Match[str]] = {}
+    for text in texts:
+        _declare(text, file, messages, fields)
+    # Fields come last, so that they may name a type declared anywhere.
+    for (owner, _), line in fields.items():
+        _add_field(file, messages, messages[owner], line)
+    return file
+
+
+def _declare(
+    text: str, file: Any, messages: dict[str, Any], fields: dict[tuple[str, str], re.Match[str]]
+) -> None:
+    message = None
+    for indented in textwrap.dedent(text).splitlines():
+        line = indented.partition("#")[0].strip()
+        if not line:
+            continue
+        if not indented[0].isspace():
+            message = None
+        if message is None and line.isidentifier():
+            if line not in messages:
+                messages[line] = file.message_type.add(name=line)
+            message = messages[line]
+        elif enum := _ENUM.fullmatch(line):
+            _add_enum_values(file if message is None else message, enum["name"], enum["values"].split())
+        elif message is not None and (field := _FIELD.fullmatch(line)):
+            earlier = fields.setdefault((message.name, field["name"]), field)
+            if earlier.groupdict() != field.groupdict():
+                raise schema_error(f"{message.name} already has the field {quoted(earlier.string)}")
+        else:
+            raise schema_error(f"{quoted(line)} is not a message name, an enum or an indented field")
+
+
+def _add_enum_values(scope: Any, name: str, values: list[str]) -> None:
+    existing = [enum for enum in scope.enum_type if enum.name == name]
+    enum = existing[0] if existing else scope.enum_type.add(name=name)
+    numbers = {value.name: value.number for value in enum.value}
+    for value in values:
+        label, _, written = value.partition("=")
+        following = max(numbers.values(), default=-1) + 1
+        number = int(written) if written else numbers.get(label, following)
+        if numbers.get(label) == number:
+            continue
+        if label in numbers or number in numbers.values():
+            raise schema_error(f"{value} clashes with another value of the enum {name}")
+        numbers[label] = number
+        enum.value.add(name=label, number=number)
+
+
+def _add_field(file: Any, messages: dict[str, Any], message: Any, line: re.Match[str]) -> None:
+    name = line["name"]
+    # A number taken from the name is the same whichever other extensions are installed.
+    chosen = _CHOSEN_NUMBERS[zlib.crc32(name.encode()) % len(_CHOSEN_NUMBERS)]
+    field = message.field.add(name=name, number=int(line["number"] or chosen))
+    if line["repeated"]:
+        field.label = field.LABEL_REPEATED
+    else:
+        field.label = field.LABEL_REQUIRED if line["option"] == "required" else field.LABEL_OPTIONAL
+    if line["option"] == "packed":
+        field.options.packed = True
+    if line["default"]:
+        field.default_value = line["default"].strip('"')
+
+    type_name = line["type"]
+    if type_name in _SCALARS:
+        field.type = field.Type.Value(f"TYPE_{type_name.upper()}")
+    elif enum := _find_enum(file, messages, message, type_name):
+        field.type, field.type_name = field.TYPE_ENUM, f".{PACKAGE}.{enum}"
+    elif type_name in messages:
+        field.type, field.type_name = field.TYPE_MESSAGE, f".{PACKAGE}.{type_name}"
+    else:
+        raise schema_error(f"{message.name}.{name} has the unknown type {quoted(type_name)}")
+
+
+def _find_enum(file: Any, messages: dict[str, Any], message: Any, type_name: str) -> str | None:
+    for candidate in (f"{message.name}.{type_name}", type_name):
+        owner, _, name = candidate.rpartition(".")
+        scope = messages.get(owner) if owner else file
+        if scope is not None and any(enum.name == name for enum in scope.enum_type):
+            return candidate
+    return None
