@@ -1,0 +1,1 @@
+"""The command line. Each module here registers its actions when `main` imports it."""

@@ -1,0 +1,1 @@
+"""Caffe's binary files: blobs, weights and solver states."""
