@@ -13,6 +13,7 @@ _OLD_LAYER_FIELDS = {
     "blob_share_mode": "param { share_mode: ... }",
 }
 _MOST_BLOCKS_NAMED = 4
+_BLOCK_SUFFIX = "_param"
 
 
 def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings: list[str]) -> Diagnostic:
@@ -25,7 +26,7 @@ def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings:
         return Diagnostic(f"{other}-as-{wanted}", message, span, help=f"give the {wanted}'s prototxt instead")
     help = (
         _right_place(name, enclosing)
-        or suggest(name, descriptor.fields_by_name)
+        or _respelling(name, list(descriptor.fields_by_name))
         or _other_owner(name)
         or "remove it; if it comes from a fork of Caffe, a plugin can declare it with caffec.proto.extend"
     )
@@ -62,6 +63,14 @@ def _right_place(name: str, enclosing: Sequence[Message]) -> str | None:
     if blocks:
         return "it belongs inside " + " or ".join(f"{block} {{ }}" for block in blocks[:_MOST_BLOCKS_NAMED])
     return None
+
+
+def _respelling(name: str, known: list[str]) -> str | None:
+    # All the blocks of a layer end in "_param", which alone must not make two names alike.
+    if name.endswith(_BLOCK_SUFFIX):
+        stem = name.removesuffix(_BLOCK_SUFFIX)
+        known = [each for each in known if suggest(stem, [each.removesuffix(_BLOCK_SUFFIX)]) or stem in each]
+    return suggest(name, known)
 
 
 def _other_owner(name: str) -> str | None:

@@ -1,0 +1,113 @@
+"""Opening Caffe's binary files, and saying what a file is when it is not what was wanted."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.grammar import unreadable_file
+from caffec.runtime.formats import wire
+from caffec.runtime.formats.atomic import replacing
+
+FilePath = str | os.PathLike[str]
+
+_PROTOBUF_LIMIT = 2**31 - 1
+_HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_HEAD_SIZE = 256
+_FETCH_AGAIN = "download or copy it again"
+# How other files start: the diagnostic's code, what the file is, and the way out.
+_IMPOSTORS = {
+    (b"<!doctype", b"<html", b"<?xml"): ("html-file", "a web page", "download the raw file, not its page"),
+    (b"version https://git-lfs",): ("lfs-pointer", "a Git LFS pointer", "fetch the file with `git lfs pull`"),
+    (b"\x1f\x8b", b"pk\x03\x04"): ("archive-file", "an archive", "unpack it first"),
+    (b"\x93numpy",): ("numpy-file", "a NumPy array", "convert it with caffe.io.array_to_blobproto"),
+}
+
+
+def is_hdf5(path: FilePath) -> bool:
+    with _reading(path), open(path, "rb") as file:
+        return file.read(len(_HDF5_SIGNATURE)) == _HDF5_SIGNATURE
+
+
+@contextlib.contextmanager
+def _reading(path: FilePath) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise unreadable_file(path, error) from None
+
+
+@contextlib.contextmanager
+def reading_message(path: FilePath, kind: str) -> Iterator[memoryview]:
+    """Yield the file's bytes, and turn a failure to decode them into a diagnostic. `kind` is "weights" or such."""
+    with _reading(path):
+        data = np.fromfile(path, np.uint8).data
+    label = f"the {kind} file {quoted(os.fspath(path))}"
+    head = bytes(data[:_HEAD_SIZE])
+    if not head:
+        raise Diagnostic("empty-file", f"{label} is empty", help=_FETCH_AGAIN)
+    if not any(head):
+        raise Diagnostic("zero-filled-file", f"{label} is filled with zeros", help=_FETCH_AGAIN)
+    try:
+        yield data
+    except wire.Malformed as error:
+        raise _explain(label, head, error) from None
+
+
+def _explain(label: str, head: bytes, error: wire.Malformed) -> Diagnostic:
+    start = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    for signatures, (code, what, help) in _IMPOSTORS.items():
+        if start.startswith(signatures):
+            return Diagnostic(code, f"{label} is {what}", help=help)
+    # A short piece of a real file can be all letters: it starts with the net's name.
+    if b":" in head and all(byte >= 0x20 or byte in b"\t\r\n" for byte in head):
+        return Diagnostic(
+            "text-file", f"{label} is text, not binary", help="was a prototxt given in its place?"
+        )
+    if isinstance(error, wire.Truncated):
+        return Diagnostic("truncated-file", f"{label} is truncated or damaged: it {error}", help=_FETCH_AGAIN)
+    return Diagnostic("damaged-file", f"{label} {error}", help=f"if it is the right file, {_FETCH_AGAIN}")
+
+
+@contextlib.contextmanager
+def reading_hdf5(path: FilePath, kind: str) -> Iterator[Any]:
+    import h5py
+
+    try:
+        with h5py.File(path, "r", locking=False) as file:
+            yield file
+    except Diagnostic:
+        raise
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+        raise Diagnostic(
+            "damaged-file",
+            f"the HDF5 {kind} file {quoted(os.fspath(path))} is truncated or damaged",
+            notes=[str(error)],
+            help=_FETCH_AGAIN,
+        ) from None
+
+
+def write_message(path: FilePath, chunks: wire.Chunks) -> None:
+    with replacing(path) as temporary, open(temporary, "wb") as file:
+        file.writelines(chunks)
+    if sum(map(len, chunks)) > _PROTOBUF_LIMIT:
+        message = f"{quoted(os.fspath(path))} is over 2 GiB: caffec can read it, but Caffe cannot"
+        warn(Diagnostic("too-large-for-caffe", message, help="use `snapshot_format: HDF5`"))
+
+
+@contextlib.contextmanager
+def writing_hdf5(path: FilePath) -> Iterator[Any]:
+    import h5py
+
+    # Built in memory, because the HDF5 library does not recover from a full disk.
+    image = io.BytesIO()
+    with h5py.File(image, "w") as file:
+        yield file
+    with replacing(path) as temporary:
+        temporary.write_bytes(image.getbuffer())
