@@ -1,0 +1,119 @@
+"""`transform_param`: crop, subtract the mean, mirror and scale, a batch at a time."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from caffec.diagnostics import Diagnostic
+from caffec.ir.net import TRAIN, Layer
+from caffec.ir.types import Array, Shape, shape_text
+from caffec.layers.host import HostContext
+from caffec.log import logger
+from caffec.runtime.data.datums import Images
+from caffec.runtime.data.draws import Purpose, draw
+from caffec.runtime.data.stream import blamed_on, warn_ignored
+from caffec.runtime.formats.blobs import read_blob_file
+
+BLOCK = "transform_param"
+
+
+def warn_misplaced(layer: Layer, block: str, *fields: str) -> None:
+    """Fields that moved to transform_param still parse, but work only in the old `layers` format."""
+    warn_ignored(layer, block, ("mean_file", "crop_size", "mirror", *fields), f"move it to {BLOCK}")
+
+
+class Transform:
+    def __init__(self, layer: Layer, context: HostContext) -> None:
+        param = layer.message.transform_param
+        self._layer = layer
+        self._seed = context.seed
+        self._dtype = np.dtype(context.dtype)
+        self._scale = self._dtype.type(param.scale)
+        self._mirror = bool(param.mirror)
+        self.crop_size = int(param.crop_size)
+        self.mean_values = np.array(param.mean_value, self._dtype).reshape(-1, 1, 1)
+        self.mean_image: Array | None = None
+        if param.HasField("mean_file"):
+            if param.mean_value:
+                raise layer.problem("two-means", "has both mean_file and mean_value", BLOCK, "mean_file")
+            logger.info("Loading mean file from: %s", param.mean_file)
+            with blamed_on(layer, BLOCK, "mean_file"):
+                mean = read_blob_file(param.mean_file).array
+            if mean.ndim > 4 or not mean.size:
+                text = f"has a mean file of shape {shape_text(mean.shape)}, which is not an image"
+                raise layer.problem("mean-shape", text, BLOCK, "mean_file")
+            self.mean_image = np.array(mean, self._dtype, ndmin=4)[0]
+
+    def check_mean_values(self, channels: int) -> None:
+        if len(self.mean_values) not in (0, 1, channels):
+            text = f"has {len(self.mean_values)} mean values for {channels} channels"
+            raise self._layer.problem("mean-shape", text, BLOCK, "mean_value", help="give one, or one each")
+
+    def output_shape(self, shape: Shape, name: str) -> Shape:
+        """Check that the image called `name` can be transformed."""
+        channels, height, width = shape
+        self.check_mean_values(channels)
+        if self.mean_image is not None and self.mean_image.shape != shape:
+            text = (
+                f"has a mean of shape {shape_text(self.mean_image.shape)}, but {name} is {shape_text(shape)}"
+            )
+            help = "the mean file must have the size of the images before cropping"
+            raise self._layer.problem("mean-shape", text, BLOCK, "mean_file", help=help)
+        if self.crop_size > min(height, width):
+            text = f"has a crop_size of {self.crop_size}, but {name} is only {height} by {width}"
+            raise self._layer.problem("crop-too-large", text, BLOCK, "crop_size")
+        return (channels, self.crop_size, self.crop_size) if self.crop_size else shape
+
+    def mirrored(self, numbers: Array) -> Array:
+        """Which records to flip. Caffe flips at random in TEST too."""
+        if not self._mirror:
+            return np.zeros(len(numbers), bool)
+        return draw(self._seed, Purpose.MIRROR, numbers, 2).astype(bool)
+
+    def __call__(self, images: Images, numbers: Array, name: Callable[[int], str]) -> Array:
+        """`numbers` are the records' places in the stream. `name(i)` describes the i-th image in an error."""
+        shapes = [images.shape[1:]] if isinstance(images, np.ndarray) else [image.shape for image in images]
+        batch = np.empty((len(images), *self._common_shape(shapes, name)), self._dtype)
+        if self.crop_size or self._mirror:
+            self._place_each(batch, images, numbers, np.array(shapes))
+        else:
+            batch[...] = images
+            if self.mean_image is not None:
+                batch -= self.mean_image
+        if len(self.mean_values):
+            batch -= self.mean_values
+        if self._scale != 1:
+            batch *= self._scale
+        return batch
+
+    def _common_shape(self, shapes: list[Shape], name: Callable[[int], str]) -> Shape:
+        common = self.output_shape(shapes[0], name(0))
+        for index, shape in enumerate(shapes):
+            if shape != shapes[0] and self.output_shape(shape, name(index)) != common:
+                same_channels = shape[0] == common[0]
+                raise Diagnostic(
+                    "mixed-sizes",
+                    f"{name(index)} is {shape_text(shape)}, "
+                    f"but {name(0)} in the same batch is {shape_text(shapes[0])}",
+                    help="resize the images, set crop_size, or use batch_size 1"
+                    if same_channels
+                    else "for encoded records, set force_color or force_gray",
+                )
+        return common
+
+    def _place_each(self, batch: Array, images: Images, numbers: Array, shapes: Array) -> None:
+        height, width = batch.shape[2:]
+        tops = self._offsets(Purpose.CROP_ROW, numbers, shapes[:, 1] - height)
+        lefts = self._offsets(Purpose.CROP_COLUMN, numbers, shapes[:, 2] - width)
+        flips = self.mirrored(numbers).tolist()
+        for target, image, top, left, flip in zip(batch, images, tops, lefts, flips, strict=True):
+            window = np.s_[:, top : top + height, left : left + width]
+            pixels = image[window]
+            if self.mean_image is not None:
+                pixels = pixels - self.mean_image[window]
+            target[...] = pixels[..., ::-1] if flip else pixels
+
+    def _offsets(self, purpose: Purpose, numbers: Array, slack: Array) -> list[int]:
+        if self._layer.phase == TRAIN and self.crop_size:
+            return list(draw(self._seed, purpose, numbers, slack + 1).tolist())
+        return list(np.broadcast_to(slack // 2, len(numbers)).tolist())
