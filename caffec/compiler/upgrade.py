@@ -64,7 +64,7 @@ def _move_input_shapes(net: Document, settings: Document) -> None:
             f"the net has {len(given)} of `{name}`, but its {len(net.message.input)} of `input` take {needed}"
             + ("; the rest are ignored" if len(given) > needed else ""),
             given[min(needed, len(given) - 1)][1].span,
-            help="give each input four `input_dim`, or one `input_shape { dim: ... }` with any number of axes",
+            help="give each input four `input_dim`, or one `input_shape { dim: ... }` of any length",
         )
         if len(given) < needed:
             raise problem

@@ -1,4 +1,4 @@
-"""Edits that change a message and its origin together, so that upgraded nets still point at the user's text."""
+"""Edits that change a message and its origin together, so that it still points at the user's text."""
 
 from __future__ import annotations
 

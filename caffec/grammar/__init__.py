@@ -29,6 +29,9 @@ def parse_file(path: str | os.PathLike[str], type_name: str) -> Document:
             text = file.read(MAX_CHARACTERS + 1)
     except (OSError, ValueError) as error:
         raise unreadable_file(path, error) from None
+    if not text:
+        message = f"the file {quoted(os.fspath(path))} is empty"
+        raise Diagnostic("empty-file", message, help="save, download or copy it again")
     return parse_text(text, type_name, os.fspath(path))
 
 

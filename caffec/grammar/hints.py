@@ -69,7 +69,8 @@ def _respelling(name: str, known: list[str]) -> str | None:
     # All the blocks of a layer end in "_param", which alone must not make two names alike.
     if name.endswith(_BLOCK_SUFFIX):
         stem = name.removesuffix(_BLOCK_SUFFIX)
-        known = [each for each in known if suggest(stem, [each.removesuffix(_BLOCK_SUFFIX)]) or stem in each]
+        spelt_out = [each for each in known if each.startswith(stem) and each.endswith(_BLOCK_SUFFIX)]
+        known = spelt_out or [each for each in known if suggest(stem, [each.removesuffix(_BLOCK_SUFFIX)])]
     return suggest(name, known)
 
 

@@ -13,7 +13,7 @@ from caffec.diagnostics import Diagnostic, quoted
 
 @contextlib.contextmanager
 def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
-    """Yield a temporary path to write, which becomes `path` if all goes well. Otherwise `path` is untouched."""
+    """Yield a temporary path to write, which becomes `path` if all goes well. If not, `path` is kept."""
     try:
         target = Path(path)
         if target.is_char_device() or target.is_fifo():

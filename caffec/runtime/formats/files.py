@@ -45,7 +45,7 @@ def _reading(path: FilePath) -> Iterator[None]:
 
 @contextlib.contextmanager
 def reading_message(path: FilePath, kind: str) -> Iterator[memoryview]:
-    """Yield the file's bytes, and turn a failure to decode them into a diagnostic. `kind` is "weights" or such."""
+    """Yield the file's bytes, and explain a failure to decode them. `kind` is "weights" or such."""
     with _reading(path):
         data = np.fromfile(path, np.uint8).data
     label = f"the {kind} file {quoted(os.fspath(path))}"

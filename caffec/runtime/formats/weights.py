@@ -66,7 +66,7 @@ def read_weights(path: FilePath) -> list[StoredLayer]:
 
 
 def read_net_message(path: FilePath) -> Message:
-    """The whole NetParameter of a protobuf caffemodel. Unlike `read_weights`, this can fail on a fork's file."""
+    """The whole NetParameter of a protobuf caffemodel. Unlike `read_weights`, it can fail on forks."""
     from google.protobuf.message import DecodeError
 
     if files.is_hdf5(path):
