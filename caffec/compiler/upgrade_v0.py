@@ -16,7 +16,7 @@ _KEPT_TYPES = """accuracy bnll concat data dropout euclidean_loss flatten hdf5_d
     infogain_loss lrn multinomial_logistic_loss relu sigmoid softmax softmax_loss split tanh window_data"""
 _TYPES = {name: name.upper() for name in _KEPT_TYPES.split()} | _RENAMED_TYPES
 
-_LAYER_FIELDS = ("name", "blobs", "blobs_lr", "weight_decay", "hdf5_output_param")
+_LAYER_FIELDS = ("name", "blobs", "blobs_lr", "weight_decay")
 _TRANSFORM_FIELDS = ("scale", "meanfile", "cropsize", "mirror")
 _WEIGHTED = ("num_output", "biasterm", "weight_filler", "bias_filler")
 _WINDOW = ("pad", "kernelsize", "stride")
@@ -106,7 +106,7 @@ def _move_settings(settings: Document, layer: Document) -> None:
     own_block, own_fields = _SETTINGS.get(kind, ("", ()))
     for name in edit.present(settings):
         span = settings.origin.at(name).span
-        if name in _LAYER_FIELDS:
+        if name in _LAYER_FIELDS or (name, kind) == ("hdf5_output_param", "hdf5_output"):
             edit.carry(settings, name, layer)
         elif name in _TRANSFORM_FIELDS or name in own_fields:
             block = own_block if name in own_fields else "transform_param"

@@ -8,6 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.proto import Message, message_class
 from caffec.runtime.formats import files, wire
@@ -170,7 +172,8 @@ def _write_hdf5(file: Any, layers: list[LayerWeights]) -> None:
     for layer, key in zip(layers, _group_names([layer.message.name for layer in layers]), strict=True):
         group = data.create_group(key)
         if key != layer.message.name:
-            group.attrs[_TRUE_NAME] = json.dumps(layer.message.name)
+            # Fixed length: the HDF5 library can crash on a damaged variable-length string.
+            group.attrs[_TRUE_NAME] = np.bytes_(json.dumps(layer.message.name))
         for position, array in enumerate(layer.arrays):
             if layer.owned is None or layer.owned[position]:
                 group[str(position)] = array
