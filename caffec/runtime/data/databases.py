@@ -17,7 +17,7 @@ Record = tuple[bytes, bytes]
 
 
 class Database(ABC):
-    """An open database, which any number of readers share. It closes when the last of them drops it."""
+    """An open database. It is closed when the last of its readers is dropped."""
 
     # What the library raises about a damaged file.
     error: type[Exception]
@@ -30,6 +30,9 @@ class Database(ABC):
 
     @abstractmethod
     def count(self) -> int: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
 
 
 class _Lmdb(Database):
@@ -61,6 +64,9 @@ class _Lmdb(Database):
     def count(self) -> int:
         return self.size or 0
 
+    def close(self) -> None:
+        self._environment.close()
+
 
 class _LevelDb(Database):
     """LevelDB locks and rewrites any folder it opens, so it gets a stand-in that links to the tables."""
@@ -70,7 +76,7 @@ class _LevelDb(Database):
         self.error = plyvel.Error
         stand_in = Path(tempfile.mkdtemp(prefix="caffec-leveldb-"))
         opened: list[Any] = []
-        weakref.finalize(self, _remove_stand_in, stand_in, opened, os.getpid())
+        self._cleanup = weakref.finalize(self, _remove_stand_in, stand_in, opened, os.getpid())
         for file in folder.iterdir():
             if file.suffix in (".ldb", ".sst"):
                 (stand_in / file.name).symlink_to(file.resolve())
@@ -81,14 +87,28 @@ class _LevelDb(Database):
         except plyvel.Error as error:
             raise _unreadable(folder, str(error).replace(str(stand_in), str(folder))) from None
         opened.append(self._database)
+        self._iterators: set[Any] = set()
+
+    def _scan(self, **options: bool) -> Iterator[Any]:
+        # plyvel crashes if the collector frees an open iterator after its database, so none is left to it.
+        iterator = self._database.iterator(verify_checksums=True, fill_cache=False, **options)
+        self._iterators.add(iterator)
+        try:
+            yield from iterator
+        finally:
+            iterator.close()
+            self._iterators.remove(iterator)
 
     def records(self, skip: int = 0) -> Iterator[Record]:
-        return itertools.islice(self._database.iterator(verify_checksums=True, fill_cache=False), skip, None)
+        return itertools.islice(self._scan(), skip, None)
 
     def count(self) -> int:
         if self.size is None:
-            self.size = sum(1 for _ in self._database.iterator(include_value=False, fill_cache=False))
+            self.size = sum(1 for _ in self._scan(include_value=False))
         return self.size
+
+    def close(self) -> None:
+        self._cleanup()
 
 
 def _remove_stand_in(folder: Path, opened: list[Any], owner: int) -> None:
@@ -114,12 +134,24 @@ def _unreadable(folder: object, reason: object, help: str | None = None) -> Diag
 
 _MARKER_FILES: dict[str, type[_Lmdb | _LevelDb]] = {"data.mdb": _Lmdb, "CURRENT": _LevelDb}
 
-# The lmdb package refuses to open one file twice in a process.
-_open_databases: "weakref.WeakValueDictionary[tuple[int, int], Database]" = weakref.WeakValueDictionary()
-_opening = threading.Lock()
+# The lmdb package refuses to open one file twice in a process, so its readers share by device and inode.
+_shared: "dict[object, tuple[Database, weakref.WeakSet[DatabaseReader]]]" = {}
+_sharing = threading.Lock()
 
 
-def _open(folder: Path) -> Database:
+def _close_unused() -> None:
+    # The collector may call this anywhere, even under the lock. What is missed then goes next time.
+    if _sharing.acquire(blocking=False):
+        try:
+            for identity, (database, readers) in list(_shared.items()):
+                if not list(readers):
+                    del _shared[identity]
+                    database.close()
+        finally:
+            _sharing.release()
+
+
+def _open(folder: Path, reader: "DatabaseReader") -> Database:
     if not folder.exists():
         raise Diagnostic(
             "missing-database",
@@ -129,10 +161,13 @@ def _open(folder: Path) -> Database:
     for name, kind in _MARKER_FILES.items():
         if (folder / name).is_file():
             status = (folder / name).stat()
-            identity = (status.st_dev, status.st_ino)
-            with _opening:
-                database = _open_databases.get(identity) or kind(folder)
-                _open_databases[identity] = database
+            identity = (status.st_dev, status.st_ino) if kind is _Lmdb else object()
+            with _sharing:
+                if identity not in _shared:
+                    _shared[identity] = (kind(folder), weakref.WeakSet())
+                database, readers = _shared[identity]
+                readers.add(reader)
+            weakref.finalize(reader, _close_unused)
             return database
     raise _unreadable(folder, "it is not a folder that holds an LMDB (data.mdb) or a LevelDB (CURRENT)")
 
@@ -143,7 +178,7 @@ class DatabaseReader:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._database = _open(Path(path))
+            self._database = _open(Path(path), self)
         except OSError as error:
             raise _unreadable(path, error.strerror) from None
         self._cursor: Iterator[Record] = iter(())

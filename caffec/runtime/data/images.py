@@ -34,8 +34,8 @@ def read_file(path: str, what: str) -> bytes:
         raise Diagnostic("unreadable-file", f"cannot read the {what} {quoted(path)}: {reason}") from None
 
 
-def decode_image(data: bytes, name: str, color: Color, upright: bool = False) -> Array:
-    """`upright` applies a JPEG's EXIF orientation, which OpenCV does for files but not for records."""
+def decode_image(data: bytes, name: str, color: Color) -> Array:
+    """Like OpenCV, this applies a JPEG's EXIF orientation unless the image is wanted as stored."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
@@ -43,7 +43,7 @@ def decode_image(data: bytes, name: str, color: Color, upright: bool = False) ->
             if image.format in _JPEG and color is Color.GRAY:
                 # The file's own luma, not a mix of the decoded colours.
                 image.draft("L", None)
-            if image.format in _JPEG and upright:
+            if image.format in _JPEG and color is not Color.AS_STORED:
                 ImageOps.exif_transpose(image, in_place=True)
             return _pixels(image, color)
     except UnidentifiedImageError:

@@ -80,7 +80,7 @@ class ImageList:
         """The file's bytes and its pixels."""
         try:
             data = read_file(self._prefix + entry.path, "image")
-            return data, decode_image(data, self.name(entry), color, upright=True)
+            return data, decode_image(data, self.name(entry), color)
         except Diagnostic as problem:
             note = f"listed on line {entry.line} of {quoted(self._source.name)}"
             raise Diagnostic(problem.code, problem.message, notes=[note]) from None

@@ -30,6 +30,7 @@ class Transform:
         self._dtype = np.dtype(context.dtype)
         self._scale = self._dtype.type(param.scale)
         self._mirror = bool(param.mirror)
+        self._checked: dict[Shape, Shape] = {}
         self.crop_size = int(param.crop_size)
         self.mean_values = np.array(param.mean_value, self._dtype).reshape(-1, 1, 1)
         self.mean_image: Array | None = None
@@ -87,9 +88,11 @@ class Transform:
         return batch
 
     def _common_shape(self, shapes: list[Shape], name: Callable[[int], str]) -> Shape:
-        common = self.output_shape(shapes[0], name(0))
         for index, shape in enumerate(shapes):
-            if shape != shapes[0] and self.output_shape(shape, name(index)) != common:
+            if shape not in self._checked:
+                self._checked[shape] = self.output_shape(shape, name(index))
+            common = self._checked[shapes[0]]
+            if self._checked[shape] != common:
                 same_channels = shape[0] == common[0]
                 raise Diagnostic(
                     "mixed-sizes",

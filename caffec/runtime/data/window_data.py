@@ -118,7 +118,7 @@ class WindowData(RecordStream):
         data = self._cache.get(path) or read_file(path, "image")
         if self.param.cache_images:
             self._cache[path] = data
-        return decode_image(data, f"the image {quoted(path)}", Color.BGR, upright=True)
+        return decode_image(data, f"the image {quoted(path)}", Color.BGR)
 
     def _warp(self, target: Array, pixels: Array, path: str, box: list[int], flip: bool) -> None:
         x1, y1, x2, y2 = box

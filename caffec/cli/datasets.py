@@ -1,0 +1,199 @@
+"""Caffe's tools for making databases and their mean images."""
+
+import argparse
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+import numpy as np
+
+from caffec.cli.actions import Argument, Flag, action
+from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.ir.types import Array, Shape, shape_text
+from caffec.log import logger
+from caffec.proto import message_class
+from caffec.runtime.data import datums
+from caffec.runtime.data.databases import DatabaseReader
+from caffec.runtime.data.draws import Purpose, permutation
+from caffec.runtime.data.idx import read_idx
+from caffec.runtime.data.images import Color, encode_image
+from caffec.runtime.data.lists import ImageList, ListedImage
+from caffec.runtime.data.resize import LONGEST_SIDE, resize
+from caffec.runtime.data.writer import create_database
+from caffec.runtime.formats.atomic import replacing
+
+T = TypeVar("T")
+
+_NEW_DATABASE = Argument("db", "the database to create")
+_BACKEND = Flag("backend", "lmdb", "the database's format", choices=("lmdb", "leveldb"))
+
+
+def _progress(items: Iterable[T], total: int | None) -> Iterator[T]:
+    if not sys.stderr.isatty():
+        return iter(items)
+    from tqdm import tqdm
+
+    return iter(tqdm(items, total=total, unit=" images", leave=False))
+
+
+def _log_processed(count: int) -> None:
+    logger.info("Processed %d files.", count)
+
+
+def _log_every(interval: int, count: int) -> None:
+    """On a terminal the bar shows this, and a log line would break it."""
+    if count % interval == 0 and not sys.stderr.isatty():
+        _log_processed(count)
+
+
+def _log_last(interval: int, count: int) -> None:
+    if count % interval or sys.stderr.isatty():
+        _log_processed(count)
+
+
+def _check_same_shape(name: str, shape: Shape, first: Shape, help: str) -> None:
+    if shape != first:
+        message = f"{name} is {shape_text(shape)}, but those before it are {shape_text(first)}"
+        raise Diagnostic("mixed-sizes", message, help=help)
+
+
+@action(
+    "convert_imageset",
+    "make a database from a list of images and labels",
+    Argument("root", "the folder that the listed paths start from"),
+    Argument("list", "a text file with a path and a label on each line"),
+    _NEW_DATABASE,
+    Flag("resize_height", 0, "the height to resize to"),
+    Flag("resize_width", 0, "the width to resize to"),
+    Flag("gray", False, "store one channel, not three"),
+    Flag("shuffle", False, "store the images in a random order"),
+    Flag("check_size", False, "fail if the images differ in size"),
+    Flag("encoded", False, "store image files, not pixels"),
+    Flag("encode_type", "", "the format of stored files, such as png or jpg; implies --encoded"),
+    _BACKEND,
+)
+def convert_imageset(args: argparse.Namespace) -> None:
+    size = _resize_target(args)
+    images = ImageList(args.list, args.root)
+    entries = images.entries
+    if args.shuffle:
+        logger.info("Shuffling data")
+        entries = [entries[place] for place in permutation(0, Purpose.RECORD_ORDER, len(entries)).tolist()]
+    logger.info("A total of %d images.", len(entries))
+    if args.encode_type and not args.encoded:
+        logger.info("encode_type specified, assuming encoded=true.")
+
+    first_shape = None
+    with create_database(args.db, args.backend) as database:
+        for place, entry in enumerate(_progress(entries, len(entries))):
+            try:
+                file, pixels = images.read(entry, Color.GRAY if args.gray else Color.BGR)
+            except Diagnostic as problem:
+                # Scraped data sets have a few broken files, and their users count on Caffe skipping them.
+                warn(problem)
+                continue
+            pixels = resize(pixels, *size) if size else pixels
+            first_shape = first_shape or pixels.shape
+            if args.check_size:
+                help = "give --resize_height and --resize_width"
+                _check_same_shape(images.name(entry), pixels.shape[:2], first_shape[:2], help)
+            record = _image_record(args, entry, pixels, None if size else file)
+            database.put(f"{place:08d}_{entry.path}", record)
+            _log_every(1000, database.count)
+        if not database.count:
+            message = f"none of the images in {quoted(args.list)} could be read"
+            raise Diagnostic("no-images", message, help=f"check the root folder, {quoted(args.root)}")
+    _log_last(1000, database.count)
+    if database.count < len(entries):
+        skipped = len(entries) - database.count
+        warn(Diagnostic("skipped-images", f"{skipped} of {len(entries)} images were unreadable and left out"))
+
+
+def _resize_target(args: argparse.Namespace) -> tuple[int, int] | None:
+    size = (args.resize_height, args.resize_width)
+    if max(size) > LONGEST_SIDE:
+        raise Diagnostic("bad-resize", f"cannot resize to more than {LONGEST_SIDE} pixels a side")
+    if min(size) > 0:
+        return size
+    if max(size) > 0:
+        warn(Diagnostic("ignored-flag", "not resizing: that needs both --resize_height and --resize_width"))
+    return None
+
+
+def _image_record(args: argparse.Namespace, entry: ListedImage, pixels: Array, file: bytes | None) -> bytes:
+    """`file` is the image's file if it still has the right size."""
+    if not args.encoded and not args.encode_type:
+        return datums.serialize_array(pixels.transpose(2, 0, 1), label=entry.label, encoded=False)
+    extension = os.path.splitext(entry.path)[1][1:].lower().replace("jpeg", "jpg")
+    encoding = args.encode_type.lstrip(".").lower().replace("jpeg", "jpg") or extension
+    if file is None or encoding != extension:
+        file = encode_image(pixels, encoding)
+    return datums.serialize_encoded(file, entry.label)
+
+
+@action(
+    "convert_mnist_data",
+    "make a database from MNIST's idx files",
+    Argument("images", "the idx3 file of images, which may be gzipped"),
+    Argument("labels", "the idx1 file of labels, which may be gzipped"),
+    _NEW_DATABASE,
+    _BACKEND,
+)
+def convert_mnist_data(args: argparse.Namespace) -> None:
+    images = read_idx(args.images, "image file", axes=3)
+    labels = read_idx(args.labels, "label file", axes=1).tolist()
+    if len(images) != len(labels):
+        counts = f"{len(images)} images, but {quoted(args.labels)} has {len(labels)} labels"
+        raise Diagnostic("bad-idx", f"{quoted(args.images)} has {counts}")
+    with create_database(args.db, args.backend) as database:
+        logger.info("A total of %d items.", len(images))
+        logger.info("Rows: %d Cols: %d", *images.shape[1:])
+        for place, label in enumerate(_progress(labels, len(labels))):
+            database.put(f"{place:08d}", datums.serialize_array(images[place][None], label=label))
+    _log_processed(database.count)
+
+
+@action(
+    "compute_image_mean",
+    "average the images of a database",
+    Argument("db", "the database to read"),
+    Argument("out", "the .binaryproto file to write", optional=True),
+    Flag("backend", "lmdb", "not needed: the format is detected", choices=_BACKEND.choices),
+)
+def compute_image_mean(args: argparse.Namespace) -> None:
+    if args.out is None:
+        mean = _mean_image(args.db)
+    else:
+        # Entered first, so that a bad path fails before hours of reading.
+        with replacing(args.out) as file:
+            mean = _mean_image(args.db)
+            logger.info("Write to %s", args.out)
+            # Scripts read a mean file's size from the four old fields.
+            sizes = dict(zip(("channels", "height", "width"), mean.shape, strict=True))
+            blob = message_class("BlobProto")(num=1, data=mean.ravel().tolist(), **sizes)
+            file.write_bytes(blob.SerializeToString())
+    logger.info("Number of channels: %d", len(mean))
+    for channel, plane in enumerate(mean):
+        logger.info("mean_value channel [%d]: %g", channel, plane.mean())
+
+
+def _mean_image(path: str) -> Array:
+    """The sum is in float64: Caffe's float32 starts dropping low bits after 65,000 images."""
+    reader = DatabaseReader(path)
+    total, count = np.zeros(0), 0
+    for record in _progress(reader, reader.size):
+        name = datums.record_name(record[0], path)
+        [datum] = datums.parse_datums([record], path)
+        image = datums.datum_array(datum, name)
+        if not count:
+            if datum.encoded:
+                logger.info("Decoding Datum")
+            logger.info("Starting iteration")
+            total = np.zeros(image.shape)
+        _check_same_shape(name, image.shape, total.shape, "convert with --resize_height and --resize_width")
+        total += image
+        count += 1
+        _log_every(10000, count)
+    _log_last(10000, count)
+    return total / count
