@@ -49,6 +49,9 @@ class Registry(Generic[T]):
             )
         return self._entries[name]
 
+    def find(self, name: str) -> T | None:
+        return self._entries[name] if name in self else None
+
     def __contains__(self, name: str) -> bool:
         if name not in self._entries:
             load_plugins()

@@ -2,12 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field
 
 from caffec.diagnostics import Diagnostic, Origin, Span, quoted
+from caffec.ir.types import Shape, shape_text
 from caffec.proto import Message
 
 TRAIN, TEST = "TRAIN", "TEST"
+
+# Caffe's limits too. Kernels rely on the first to index with 32 bits.
+MAX_ELEMENTS = 2**31 - 1
+MAX_AXES = 32
 
 
 @dataclass(frozen=True)
@@ -52,6 +58,15 @@ class Layer:
     def type(self) -> str:
         return str(self.message.type)
 
+    @property
+    def in_place_tops(self) -> list[str]:
+        return [top for top, bottom in zip(self.tops, self.bottoms, strict=False) if top == bottom]
+
+    @property
+    def written(self) -> list[str]:
+        """Every blob that running this layer changes."""
+        return self.tops + [name for names in self.aliases.values() for name in names]
+
     def span(self, *path: str | int) -> Span | None:
         return self.origin.at(*path).span
 
@@ -59,6 +74,11 @@ class Layer:
         """A diagnostic, to raise or to warn with, that names this layer and points at the field at `path`."""
         span = self.span(*path) if path else self.span("name")
         return Diagnostic(code, f"layer {quoted(self.name)} {message}", span, help=help)
+
+    def check_size(self, shape: Shape) -> None:
+        if len(shape) > MAX_AXES or math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
+            limits = f"a blob has at most {MAX_AXES} axes and {MAX_ELEMENTS} elements"
+            raise self.problem("blob-too-large", f"needs a blob of shape {shape_text(shape)}", help=limits)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,66 @@
+"""What the runtime asks of a backend."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from caffec.compiler.kernels import KernelTable
+from caffec.compiler.options import Options
+from caffec.ir.graph import Graph, Node, Storage
+from caffec.ir.types import Array, Shape
+from caffec.registry import Registry
+
+
+class Memory(ABC):
+    """Bytes on a device, aligned as the memory planner assumes, and zero at first. Offsets count bytes."""
+
+    size: int
+
+    @abstractmethod
+    def write(self, offset: int, array: Array) -> None:
+        """Store an array in row-major order."""
+
+    @abstractmethod
+    def read(self, offset: int, out: Array) -> None:
+        """Fill a contiguous array."""
+
+    def host_view(self, offset: int, shape: Shape, dtype: str) -> Array | None:
+        """The bytes themselves as an array, if the host can reach them."""
+        return None
+
+
+# The memory that holds a storage, and the storage's offset in it.
+Locator = Callable[[Storage], tuple[Memory, int]]
+
+
+class Executable(ABC):
+    """A graph bound to memory."""
+
+    @abstractmethod
+    def run(self) -> None: ...
+
+    @abstractmethod
+    def run_timed(self) -> dict[Node, float]:
+        """Run once, and give the seconds that each kernel took."""
+
+
+class Device(ABC):
+    @abstractmethod
+    def allocate(self, size: int) -> Memory: ...
+
+    @abstractmethod
+    def load(self, graph: Graph, locate: Locator) -> Executable: ...
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """What `device_query` prints."""
+
+
+@dataclass(frozen=True)
+class Backend:
+    # Compiling uses only `kernels`, so it needs no device.
+    kernels: Callable[[Options], KernelTable]
+    open: Callable[[Options], Device]
+
+
+backends: Registry[Backend] = Registry("backend")

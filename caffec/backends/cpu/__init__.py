@@ -1,0 +1,27 @@
+"""The CPU backend: generated kernels (`native`), with plain NumPy (`reference`) for -O0 and for rare ops."""
+
+from caffec.backends.base import Backend, Device, backends
+from caffec.compiler.kernels import KernelTable
+from caffec.compiler.options import Options
+
+# The engines are imported on first use, so that a run on another backend never loads LLVM.
+
+
+def _kernels(options: Options) -> KernelTable:
+    from caffec.backends.cpu.reference import reference
+
+    engines = [reference]
+    if options.optimize:
+        from caffec.backends.cpu.native import native
+
+        engines.insert(0, native)
+    return KernelTable(engines, lambda layer: engines[0].name, tuple(engine.name for engine in engines))
+
+
+def _open(options: Options) -> Device:
+    from caffec.backends.cpu.device import CpuDevice
+
+    return CpuDevice(_kernels(options), options)
+
+
+backends.add("cpu", Backend(_kernels, _open))

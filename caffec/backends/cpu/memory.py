@@ -1,0 +1,44 @@
+"""Host memory, and values as NumPy views of it."""
+
+import math
+
+import numpy as np
+
+from caffec.backends.base import Locator, Memory
+from caffec.compiler.memory import ALIGNMENT
+from caffec.diagnostics import InternalError
+from caffec.ir.graph import Value
+from caffec.ir.types import Array, Shape
+
+
+class HostMemory(Memory):
+    def __init__(self, size: int) -> None:
+        block = np.zeros(size + ALIGNMENT, np.uint8)
+        start = -block.ctypes.data % ALIGNMENT
+        self.size = size
+        self.bytes = block[start : start + size]
+        self.address: int = block.ctypes.data + start
+
+    def host_view(self, offset: int, shape: Shape, dtype: str) -> Array:
+        return np.ndarray(shape, dtype, self.bytes, offset if math.prod(shape) else 0)
+
+    def write(self, offset: int, array: Array) -> None:
+        self.host_view(offset, array.shape, array.dtype.str)[...] = array
+
+    def read(self, offset: int, out: Array) -> None:
+        out[...] = self.host_view(offset, out.shape, out.dtype.str)
+
+
+def place_of(value: Value, locate: Locator) -> tuple[HostMemory, int]:
+    """The memory that holds a value, and the byte offset of its first element."""
+    memory, offset = locate(value.storage)
+    if not isinstance(memory, HostMemory):
+        raise InternalError("a CPU kernel was given another device's memory")
+    return memory, offset + value.layout.offset * np.dtype(value.dtype).itemsize
+
+
+def array_of(value: Value, locate: Locator) -> Array:
+    memory, offset = place_of(value, locate)
+    itemsize = np.dtype(value.dtype).itemsize
+    strides = [stride * itemsize for stride in value.layout.strides]
+    return np.ndarray(value.shape, value.dtype, memory.bytes, offset, strides)

@@ -1,0 +1,5 @@
+"""Kernels generated through LLVM."""
+
+from caffec.compiler.kernels import Engine
+
+native = Engine("native")

@@ -1,0 +1,27 @@
+"""The reference engine's registry. Its kernels are functions `(op, *arrays)` that return new arrays."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from caffec.backends.base import Locator
+from caffec.backends.cpu.memory import array_of
+from caffec.compiler.kernels import Engine
+from caffec.ir.graph import Node
+
+reference = Engine("reference")
+
+
+def python_step(node: Node, locate: Locator) -> Callable[[], None]:
+    function = reference.kernels.get(node.op.name).bind
+    inputs = [array_of(value, locate) for value in node.inputs]
+    outputs = [array_of(value, locate) for value in node.outputs]
+
+    def step() -> None:
+        # As on any other engine, overflow and NaN are results and not events.
+        with np.errstate(all="ignore"):
+            results = function(node.op, *inputs)
+            for output, result in zip(outputs, results if isinstance(results, list) else [results], strict=True):
+                output[...] = result
+
+    return step

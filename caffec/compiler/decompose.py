@@ -1,0 +1,48 @@
+"""The composite ops, in terms of the generic ones."""
+
+from collections.abc import Callable
+from typing import Any
+
+from caffec.ir import ops, opset
+from caffec.ir.graph import Value
+
+
+def _pad(op: opset.Pad, x: Value) -> Value:
+    for axis, (before, after) in reversed(list(enumerate(op.widths))):
+        margins = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after)]
+        parts = [ops.full_like(x, 0, margins[0]), x, ops.full_like(x, 0, margins[1])]
+        x = ops.concat([part for part in parts if part.size], axis)
+    return x
+
+
+def _softmax(op: opset.Softmax, x: Value) -> Value:
+    others = ops.other_axes(x, [op.axis])
+    powers = ops.exp(x - ops.broadcast(ops.max(x, [op.axis]), x.shape, others))
+    return powers / ops.broadcast(ops.sum(powers, [op.axis]), x.shape, others)
+
+
+def _neighbour_sum(x: Value, size: int) -> Value:
+    padded = ops.pad(x, [(size // 2, size // 2)] + [(0, 0)] * (x.rank - 2))
+    return ops.add_all(ops.narrow(padded, 1, start, x.shape[1]) for start in range(size))
+
+
+def _lrn_scale(op: opset.ChannelWindow, x: Value) -> Value:
+    return op.k + op.alpha / op.size * _neighbour_sum(x * x, op.size)
+
+
+def _lrn(op: opset.LRN, x: Value) -> Value:
+    return x * ops.power(_lrn_scale(op, x), -op.beta)
+
+
+def _lrn_grad(op: opset.LRNGrad, x: Value, dy: Value) -> Value:
+    scale = _lrn_scale(op, x)
+    direct = dy * ops.power(scale, -op.beta)
+    return direct - 2 * op.alpha * op.beta / op.size * x * _neighbour_sum(direct * x / scale, op.size)
+
+
+DECOMPOSITIONS: dict[type[opset.Op], Callable[..., Any]] = {
+    opset.Pad: _pad,
+    opset.Softmax: _softmax,
+    opset.LRN: _lrn,
+    opset.LRNGrad: _lrn_grad,
+}

@@ -1,0 +1,55 @@
+"""Runs one layer's function, and keeps what later passes need to know of it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from caffec.diagnostics import InternalError
+from caffec.ir.graph import Graph, Node, Role, Value
+from caffec.ir.net import Layer
+from caffec.layers import LayerSite, layer_types
+from caffec.layers.base import Gradients
+from caffec.layers.site import ParamResolver
+
+
+@dataclass(frozen=True)
+class ExpandedLayer:
+    index: int
+    site: LayerSite
+    bottoms: Sequence[Value]
+    tops: Sequence[Value]
+    nodes: Sequence[Node]
+    backward: Callable[..., Gradients] | None
+
+    @property
+    def layer(self) -> Layer:
+        return self.site.layer
+
+    def gradients(self, top_diffs: Sequence[Value]) -> list[Value | None]:
+        """One entry for each bottom, then one for each param."""
+        result = self.backward(*top_diffs) if self.backward else None
+        given = [result] if isinstance(result, Value) else list(result or [])
+        return given + [None] * (len(self.bottoms) + len(self.site.params) - len(given))
+
+
+def expand_layer(
+    graph: Graph,
+    index: int,
+    layer: Layer,
+    bottoms: Sequence[Value],
+    resolve: ParamResolver,
+    first_visit: bool,
+) -> ExpandedLayer:
+    function = layer_types.get(layer.type).expand
+    if function is None:
+        raise InternalError(f"the host layer type {layer.type} has no ops")
+    graph.role = Role(layer)
+    start = len(graph.nodes)
+    site = LayerSite(layer, index, graph, resolve, first_visit)
+    expansion = function(site, *bottoms)
+    tops = [expansion.tops] if isinstance(expansion.tops, Value) else list(expansion.tops)
+    if len(tops) != len(layer.tops):
+        raise layer.problem("wrong-top-count", f"has {len(layer.tops)} tops, but produces {len(tops)}", "top")
+    nodes = graph.nodes[start:]
+    for node in nodes:
+        layer.check_size(node.outputs[0].shape)
+    return ExpandedLayer(index, site, bottoms, tops, nodes, expansion.backward)

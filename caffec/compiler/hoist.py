@@ -1,0 +1,43 @@
+"""Moves work that depends on weights and constants alone into a graph that runs only when they change."""
+
+import hashlib
+
+from caffec.compiler.passes import graph_pass, no_dead_nodes
+from caffec.compiler.simplify import remove_dead_nodes
+from caffec.compiler.unit import Job
+from caffec.ir.graph import Graph, Kind, Node, Port, Value
+from caffec.ir.opset import View
+
+
+@graph_pass("hoist", ensures=[no_dead_nodes], optimisation=True)
+def hoist(graph: Graph, job: Job) -> None:
+    """A derived value is named by a digest of how it is made, so the programs for all shapes share it."""
+    prepare = job.program.prepare
+    digests = {value: repr(port) for port, value in graph.inputs.items() if value.invariant}
+    twins = {
+        value: prepare.input(port, value.shape, value.dtype) for port, value in graph.inputs.items() if value.invariant
+    }
+    prepare.constants = dict(graph.constants)
+    derived: dict[Value, Port] = {}
+    for node in graph.nodes:
+        if node.outputs[0].invariant:
+            _copy_node(node, prepare, twins)
+            recipe = repr((node.op, [digests[value] for value in node.inputs]))
+            for position, value in enumerate(node.outputs):
+                digests[value] = hashlib.sha256(f"{recipe}{position}".encode()).hexdigest()[:24]
+                # A view stays behind, reading the derived value: stored, a broadcast would be huge.
+                if not isinstance(node.op, View):
+                    derived[value] = Port(Kind.DERIVED, digests[value])
+
+    inputs = {value: graph.input(port, value.shape, invariant=True) for value, port in derived.items()}
+    graph.rewrite(lambda node: None, inputs)
+    remove_dead_nodes(graph)
+    prepare.outputs = {port: twins[value] for value, port in derived.items() if port in graph.inputs}
+    remove_dead_nodes(prepare)
+
+
+def _copy_node(node: Node, graph: Graph, twins: dict[Value, Value]) -> None:
+    graph.role = node.role
+    outputs = graph.add(node.op, *(twins[value] for value in node.inputs))
+    graph.nodes[-1].engine = node.engine
+    twins.update(zip(node.outputs, outputs, strict=True))

@@ -1,0 +1,99 @@
+"""What a backend tells the compiler: which ops its engines run, and in which layouts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from caffec.diagnostics import InternalError
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import ANY, Need
+from caffec.ir.net import Layer
+from caffec.ir.opset import Concat, Op, View
+from caffec.registry import Registry
+
+# One need for each operand, and one that all outputs share.
+Needs = tuple[Sequence[Need], Need]
+Lowering = Callable[[Node], Sequence[Value] | None]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def any_layout(node: Node) -> Needs:
+    return [ANY] * len(node.operands), ANY
+
+
+@dataclass(frozen=True)
+class Kernel:
+    engine: str
+    # Makes a node runnable. Its signature is the backend's own business.
+    bind: Callable[..., Any]
+    accepts: Callable[[Node], bool] = lambda node: True
+    needs: Callable[[Node], Needs] = any_layout
+    # Whether it can run a `Node.epilogue`. It must then read and write each position exactly once.
+    epilogue: bool = False
+
+
+class Engine:
+    """A named set of kernels, and of lowerings that rewrite ops into ones that it runs better."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.kernels: Registry[Kernel] = Registry(f"{name} kernel")
+        self.lowerings: Registry[Lowering] = Registry(f"{name} lowering")
+
+    def kernel(self, *op_types: type[Op], **traits: Any) -> Callable[[F], F]:
+        def register(bind: F) -> F:
+            for op_type in op_types:
+                self.kernels.add(op_type.name, Kernel(self.name, bind, **traits))
+            return bind
+
+        return register
+
+    def lowering(self, op_type: type[Op]) -> Callable[[F], F]:
+        """Register `rule(node)`, which adds nodes and returns their values, or returns None to decline."""
+
+        def register(rule: F) -> F:
+            self.lowerings.add(op_type.name, rule)
+            return rule
+
+        return register
+
+
+def needs_kernel(node: Node) -> bool:
+    return not isinstance(node.op, View | Concat)
+
+
+@dataclass(frozen=True)
+class KernelTable:
+    engines: Sequence[Engine]
+    # The engine that a layer prefers. It may raise a diagnostic.
+    choose_engine: Callable[[Layer], str]
+    # Tried in order for the ops that the preferred engine lacks.
+    fallbacks: tuple[str, ...]
+
+    def engines_for(self, node: Node) -> Iterator[Engine]:
+        preferred = [node.role.layer.engine] if node.role.layer else []
+        for name in dict.fromkeys([*preferred, *self.fallbacks]):
+            yield self._engine(name)
+
+    def find(self, node: Node) -> Kernel | None:
+        for engine in self.engines_for(node):
+            kernel = engine.kernels.find(node.op.name)
+            if kernel and kernel.accepts(node):
+                return kernel
+        return None
+
+    def bind(self, node: Node) -> None:
+        kernel = self.find(node)
+        if kernel is None:
+            raise InternalError(f"no engine runs {node.op}")
+        node.engine = kernel.engine
+
+    def kernel_of(self, node: Node) -> Kernel:
+        """The kernel that a node is bound to."""
+        return self._engine(node.engine).kernels.get(node.op.name)
+
+    def _engine(self, name: str) -> Engine:
+        return next(engine for engine in self.engines if engine.name == name)

@@ -1,0 +1,93 @@
+"""A net's learnable blobs, and Caffe's rules for sharing them."""
+
+import math
+from dataclasses import dataclass, field
+
+from caffec import proto
+from caffec.diagnostics import quoted
+from caffec.ir.graph import Kind, Port
+from caffec.ir.net import Layer
+from caffec.ir.types import Shape, shape_text
+from caffec.proto import Message
+
+_MULTIPLIERS = ("lr_mult", "decay_mult")
+
+
+@dataclass(eq=False)
+class Param:
+    """One array of weights, however many layers use it. The first of them owns it."""
+
+    key: str
+    shape: Shape
+    filler: Message | float
+    owner: Layer
+    # False for statistics, which their layer updates and the solver leaves alone.
+    learnable: bool
+    multipliers: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def lr_mult(self) -> float:
+        return self.multipliers.get("lr_mult", 1.0) if self.learnable else 0.0
+
+    @property
+    def decay_mult(self) -> float:
+        return self.multipliers.get("decay_mult", 1.0)
+
+    @property
+    def port(self) -> Port:
+        return Port(Kind.PARAM, self.key)
+
+    @property
+    def gradient_port(self) -> Port:
+        return Port(Kind.GRADIENT, self.key)
+
+    def history_port(self, slot: int) -> Port:
+        return Port(Kind.HISTORY, f"{self.key}/{slot}")
+
+
+@dataclass(frozen=True)
+class ParamUse:
+    """One of a layer's blobs. A PERMISSIVE sharer may see it in another shape than its owner does."""
+
+    param: Param
+    shape: Shape
+    owned: bool
+
+
+class ParamTable:
+    def __init__(self) -> None:
+        # In Caffe's order, which a solver state follows.
+        self.params: dict[str, Param] = {}
+        self._shared: dict[str, Param] = {}
+
+    def declare(self, layer: Layer, position: int, shape: Shape, filler: Message | float, learnable: bool) -> ParamUse:
+        specs = layer.message.param
+        spec = specs[position] if position < len(specs) else proto.new("ParamSpec")
+        if not learnable and spec.HasField("lr_mult") and spec.lr_mult:
+            message = "keeps statistics in this blob, so its lr_mult must be 0"
+            raise layer.problem("bad-multiplier", message, "param", position, "lr_mult")
+        param = self._shared.get(spec.name)
+        owned = param is None
+        if param is None:
+            key = f"{layer.name}/{position}"
+            while key in self.params:
+                key += f"#{len(self.params)}"
+            param = self.params[key] = Param(key, shape, filler, layer, learnable)
+            if spec.name:
+                self._shared[spec.name] = param
+        else:
+            _check_sharing(layer, position, shape, param)
+        param.multipliers.update({name: getattr(spec, name) for name in _MULTIPLIERS if spec.HasField(name)})
+        return ParamUse(param, shape, owned)
+
+
+def _check_sharing(layer: Layer, position: int, shape: Shape, param: Param) -> None:
+    spec = layer.message.param[position]
+    shares = f"shares {quoted(spec.name)} with layer {quoted(param.owner.name)}"
+    permissive = proto.enum_name(spec, "share_mode") == "PERMISSIVE"
+    if shape != param.shape and not (permissive and math.prod(shape) == math.prod(param.shape)):
+        message = f"{shares}, but needs shape {shape_text(shape)} and not {shape_text(param.shape)}"
+        raise layer.problem("bad-sharing", message, "param", position, "name")
+    for name in _MULTIPLIERS:
+        if spec.HasField(name) and param.multipliers.get(name, getattr(spec, name)) != getattr(spec, name):
+            raise layer.problem("bad-sharing", f"{shares}, but gives another {name}", "param", position, name)

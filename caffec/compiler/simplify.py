@@ -1,0 +1,62 @@
+"""Removes work that is repeated, empty or unread."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from caffec.compiler.passes import graph_pass, no_dead_nodes
+from caffec.compiler.unit import Job
+from caffec.ir import ops, opset
+from caffec.ir.graph import Graph, Node, Value
+
+
+@graph_pass("simplify", ensures=[no_dead_nodes])
+def simplify(graph: Graph, job: Job) -> None:
+    remove_dead_nodes(graph)
+    known: dict[tuple[opset.Op, tuple[Value, ...]], list[Value]] = {}
+
+    def rule(node: Node) -> Sequence[Value] | None:
+        earlier = known.setdefault((node.op, tuple(node.inputs)), node.outputs)
+        results = _without_empties(graph, node) or _without_detours(node) if earlier is node.outputs else earlier
+        if results:
+            known[node.op, tuple(node.inputs)] = list(results)
+        return results
+
+    graph.rewrite(rule)
+    remove_dead_nodes(graph)
+
+
+def remove_dead_nodes(graph: Graph) -> None:
+    live = set(graph.outputs.values())
+    kept = []
+    for node in reversed(graph.nodes):
+        if live.isdisjoint(node.outputs):
+            continue
+        if isinstance(node.op, opset.MaxPool) and node.op.indexed and node.outputs[1] not in live:
+            node.op = dataclasses.replace(node.op, indexed=False)
+            del node.outputs[1]
+        live.update(node.inputs)
+        kept.append(node)
+    graph.nodes = kept[::-1]
+    graph.inputs = {port: value for port, value in graph.inputs.items() if value in live}
+    graph.constants = {port: array for port, array in graph.constants.items() if port in graph.inputs}
+
+
+def _without_empties(graph: Graph, node: Node) -> Sequence[Value] | None:
+    """No kernel has to cope with a blob that has no elements, as Filter can make."""
+    if all(0 not in value.shape for value in [*node.inputs, *node.outputs]):
+        return None
+    if isinstance(node.op, opset.Concat) and node.outputs[0].size:
+        return [ops.concat([value for value in node.inputs if value.size], node.op.axis)]
+    nothing = float("-inf") if isinstance(node.op, opset.Reduce) and node.op.fold == "max" else 0.0
+    return [ops.broadcast(graph.constant(nothing), value.shape) for value in node.outputs]
+
+
+def _without_detours(node: Node) -> Sequence[Value] | None:
+    """A view of a view of its own kind is one view, or none."""
+    inner = node.inputs[0].producer
+    match node.op, inner and inner.op:
+        case opset.Reshape(shape), opset.Reshape() if inner:
+            return [ops.reshape(inner.inputs[0], shape)]
+        case opset.Transpose(axes), opset.Transpose(inner_axes) if inner:
+            return [ops.transpose(inner.inputs[0], [inner_axes[axis] for axis in axes])]
+    return None

@@ -1,0 +1,253 @@
+"""A dataflow graph of ops on SSA values, kept in the order of execution."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.diagnostics import Diagnostic
+from caffec.ir.formula import Formula, FormulaBuilder
+from caffec.ir.layout import Layout
+from caffec.ir.net import Layer
+from caffec.ir.opset import Broadcast, Map, Op
+from caffec.ir.types import Array, Shape
+
+
+class Kind(StrEnum):
+    """What a port carries."""
+
+    # Passed in and out on each run.
+    BLOB = "blob"
+    DIFF = "diff"
+    TAPE = "tape"  # a forward value that a later backward program reads
+    CONTROL = "control"  # the loss, the rate, the iteration and the random key
+    CHECK = "check"  # above -inf if the data was bad
+    # Variables, which outlive a run. A variable that is both input and output is updated in place.
+    PARAM = "param"
+    GRADIENT = "gradient"
+    HISTORY = "history"
+    STATE = "state"
+    CONSTANT = "constant"
+    DERIVED = "derived"  # computed from params and constants alone: packed weights, folded scales
+
+
+_PER_RUN = frozenset([Kind.BLOB, Kind.DIFF, Kind.TAPE, Kind.CONTROL, Kind.CHECK])
+
+
+class Port(NamedTuple):
+    """A graph's input or output. Ops are pure, so ports are a graph's only effects."""
+
+    kind: Kind
+    name: str
+
+    @property
+    def is_variable(self) -> bool:
+        return self.kind not in _PER_RUN
+
+
+LOSS, RATE, ITERATION, RANDOM_KEY = (Port(Kind.CONTROL, name) for name in ("loss", "rate", "iteration", "key"))
+
+
+class Section(StrEnum):
+    FORWARD = "forward"
+    BACKWARD = "backward"
+    UPDATE = "update"
+
+
+class Role(NamedTuple):
+    """On whose behalf a node runs."""
+
+    layer: Layer | None = None
+    section: Section = Section.FORWARD
+
+
+@dataclass(eq=False)
+class Storage:
+    """A stretch of memory: a variable's own, or `size` bytes at `offset` in the arena."""
+
+    size: int
+    variable: Port | None = None
+    offset: int = 0
+
+
+class Value:
+    """A tensor. Arithmetic and ordering operators add nodes to its graph; operands agree in shape or are scalars."""
+
+    __slots__ = ("dtype", "graph", "invariant", "layout", "producer", "shape", "storage")
+    # NumPy scalars on the left of an operator defer to ours.
+    __array_ufunc__ = None
+
+    layout: Layout
+    storage: Storage
+
+    def __init__(self, graph: Graph, shape: Shape, dtype: str, producer: Node | None, invariant: bool) -> None:
+        self.graph = graph
+        self.shape = shape
+        self.dtype = dtype
+        self.producer = producer
+        # Whether it stays the same from run to run, until someone edits the weights.
+        self.invariant = invariant
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * np.dtype(self.dtype).itemsize
+
+    def made_by(self, op_type: type[Op]) -> bool:
+        return self.producer is not None and isinstance(self.producer.op, op_type)
+
+    def __add__(self, other: Operand) -> Value:
+        return self.graph.apply("add", self, other)
+
+    def __radd__(self, other: float) -> Value:
+        return self.graph.apply("add", self, other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self.graph.apply("sub", self, other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.graph.apply("sub", other, self)
+
+    def __mul__(self, other: Operand) -> Value:
+        return self.graph.apply("mul", self, other)
+
+    def __rmul__(self, other: float) -> Value:
+        return self.graph.apply("mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self.graph.apply("div", self, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.graph.apply("div", other, self)
+
+    def __neg__(self) -> Value:
+        return self.graph.apply("neg", self)
+
+    def __abs__(self) -> Value:
+        return self.graph.apply("abs", self)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self.graph.apply("lt", self, other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self.graph.apply("le", self, other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self.graph.apply("lt", other, self)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self.graph.apply("le", other, self)
+
+
+Operand = Value | float
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    op: Op
+    inputs: list[Value]
+    outputs: list[Value]
+    role: Role
+    engine: str = ""
+    # Elementwise work fused onto the op. Its operands are the op's result, then the last `extra` inputs.
+    epilogue: Formula | None = None
+    extra: int = 0
+
+    @property
+    def operands(self) -> list[Value]:
+        """The inputs of the op itself."""
+        return self.inputs[: len(self.inputs) - self.extra]
+
+    @property
+    def epilogue_inputs(self) -> list[Value]:
+        return self.inputs[len(self.inputs) - self.extra :]
+
+
+class Graph:
+    def __init__(self, dtype: str) -> None:
+        self.dtype = dtype
+        self.nodes: list[Node] = []
+        self.inputs: dict[Port, Value] = {}
+        self.outputs: dict[Port, Value] = {}
+        self.constants: dict[Port, Array] = {}
+        # For each CHECK output, the error to raise, given the offending number.
+        self.checks: dict[Port, Callable[[float], Diagnostic]] = {}
+        # Given to the nodes added next.
+        self.role = Role()
+        self.arena_size = 0
+
+    def value(self, shape: Shape, dtype: str | None = None, invariant: bool = False) -> Value:
+        return Value(self, shape, dtype or self.dtype, None, invariant)
+
+    def input(self, port: Port, shape: Shape, dtype: str | None = None, invariant: bool = False) -> Value:
+        if port not in self.inputs:
+            self.inputs[port] = self.value(shape, dtype, invariant)
+        return self.inputs[port]
+
+    def constant(self, numbers: ArrayLike) -> Value:
+        array = np.array(numbers, dtype=self.dtype, order="C")
+        digest = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()
+        port = Port(Kind.CONSTANT, digest[:24])
+        self.constants[port] = array
+        return self.input(port, array.shape, invariant=True)
+
+    def add(self, op: Op, *inputs: Value) -> list[Value]:
+        node = Node(op, list(inputs), [], self.role)
+        invariant = all(value.invariant for value in inputs)
+        shapes = op.infer([value.shape for value in inputs])
+        node.outputs = [Value(self, shape, self.dtype, node, invariant) for shape in shapes]
+        self.nodes.append(node)
+        return node.outputs
+
+    def apply(self, primitive: str, *operands: Operand) -> Value:
+        """One scalar primitive, elementwise."""
+        shape = max((operand.shape for operand in operands if isinstance(operand, Value)), key=len)
+        builder: FormulaBuilder[Value] = FormulaBuilder()
+        args = []
+        for operand in operands:
+            if not isinstance(operand, Value):
+                args.append(builder.constant(operand))
+            elif shape and not operand.shape:
+                args.append(builder.operand(self.add(Broadcast(shape, ()), operand)[0]))
+            else:
+                args.append(builder.operand(operand))
+        formula, inputs = builder.finish([builder.apply(primitive, args)])
+        return self.add(Map(formula), *inputs)[0]
+
+    def users(self) -> dict[Value, list[Node]]:
+        users: dict[Value, list[Node]] = defaultdict(list)
+        for node in self.nodes:
+            for value in dict.fromkeys(node.inputs):
+                users[value].append(node)
+        return users
+
+    def rewrite(
+        self, rule: Callable[[Node], Sequence[Value] | None], replaced: dict[Value, Value] | None = None
+    ) -> None:
+        """Offer each node to `rule`, in order, which may add nodes and return values to stand for its outputs."""
+        nodes, self.nodes = self.nodes, []
+        replaced = dict(replaced or {})
+        for node in nodes:
+            node.inputs = [replaced.get(value, value) for value in node.inputs]
+            self.role = node.role
+            results = rule(node)
+            if results is None:
+                self.nodes.append(node)
+            else:
+                replaced.update(zip(node.outputs, results, strict=False))
+        self.outputs = {port: replaced.get(value, value) for port, value in self.outputs.items()}

@@ -1,0 +1,215 @@
+"""The functions in which layers and solvers are written. Each adds nodes to its operands' graph.
+
+Axes count from 0. Nothing broadcasts by itself except a scalar: say where an operand lies with `broadcast`.
+"""
+
+import builtins
+from collections.abc import Iterable, Sequence
+
+from caffec.ir import opset
+from caffec.ir.formula import IDENTITY
+from caffec.ir.graph import Operand, Value
+from caffec.ir.types import Shape
+from caffec.ir.window import Window
+
+
+def emit(op: opset.Op, *inputs: Value) -> Value:
+    """The first output of any op."""
+    return inputs[0].graph.add(op, *inputs)[0]
+
+
+def _apply(primitive: str, *operands: Operand) -> Value:
+    graph = next(operand.graph for operand in operands if isinstance(operand, Value))
+    return graph.apply(primitive, *operands)
+
+
+def exp(x: Value) -> Value:
+    return _apply("exp", x)
+
+
+def log(x: Value) -> Value:
+    return _apply("log", x)
+
+
+def sqrt(x: Value) -> Value:
+    return _apply("sqrt", x)
+
+
+def tanh(x: Value) -> Value:
+    return _apply("tanh", x)
+
+
+def floor(x: Value) -> Value:
+    return _apply("floor", x)
+
+
+def trunc(x: Value) -> Value:
+    return _apply("trunc", x)
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+def sign(x: Value) -> Value:
+    return (x > 0) - (x < 0)
+
+
+def power(x: Operand, exponent: Operand) -> Value:
+    """C's pow, by cheaper means for the exponents that nets use."""
+    if isinstance(x, Value) and not isinstance(exponent, Value):
+        if exponent == 1:
+            return x
+        if exponent == 2:
+            return x * x
+        if exponent == 0.5:
+            return sqrt(x)
+        if exponent == 0.75:
+            root = sqrt(x)
+            return root * sqrt(root)
+        if exponent in (-0.5, -0.75, -1, -2):
+            return 1 / power(x, -exponent)
+    return _apply("pow", x, exponent)
+
+
+def maximum(a: Operand, b: Operand) -> Value:
+    """A NaN in `a` is passed on."""
+    return _apply("max", a, b)
+
+
+def minimum(a: Operand, b: Operand) -> Value:
+    """A NaN in `a` is passed on."""
+    return _apply("min", a, b)
+
+
+def equal(a: Operand, b: Operand) -> Value:
+    return _apply("eq", a, b)
+
+
+def not_equal(a: Operand, b: Operand) -> Value:
+    return _apply("ne", a, b)
+
+
+def where(condition: Value, a: Operand, b: Operand) -> Value:
+    return _apply("where", condition, a, b)
+
+
+def add_all(values: Iterable[Value]) -> Value:
+    total, *rest = values
+    for value in rest:
+        total = total + value
+    return total
+
+
+def _reduce(fold: str, x: Value, axes: Iterable[int] | None) -> Value:
+    folded = tuple(range(x.rank)) if axes is None else tuple(sorted(axes))
+    return emit(opset.Reduce(IDENTITY, fold, folded), x) if folded else x
+
+
+def sum(x: Value, axes: Iterable[int] | None = None) -> Value:
+    """The sum over `axes`, by default all. They disappear."""
+    return _reduce("sum", x, axes)
+
+
+def max(x: Value, axes: Iterable[int] | None = None) -> Value:
+    return _reduce("max", x, axes)
+
+
+def other_axes(x: Value, axes: Iterable[int]) -> tuple[int, ...]:
+    return tuple(sorted(set(range(x.rank)) - set(axes)))
+
+
+def broadcast(x: Value, shape: Shape, axes: Iterable[int] = ()) -> Value:
+    """`x` laid along `axes` of `shape`, and repeated along the others."""
+    axes = tuple(axes)
+    return x if len(axes) == len(shape) and x.shape == shape else emit(opset.Broadcast(shape, axes), x)
+
+
+def unbroadcast(x: Value, axes: Iterable[int]) -> Value:
+    """The adjoint of `broadcast`: the sum over all axes but these."""
+    return sum(x, other_axes(x, axes))
+
+
+def full_like(x: Value, number: float, shape: Shape | None = None) -> Value:
+    return broadcast(x.graph.constant(number), x.shape if shape is None else shape)
+
+
+def iota_like(x: Value, axis: int) -> Value:
+    """Each position's index along `axis`."""
+    return broadcast(x.graph.constant(range(x.shape[axis])), x.shape, [axis])
+
+
+def reshape(x: Value, shape: Sequence[int]) -> Value:
+    return x if tuple(shape) == x.shape else emit(opset.Reshape(tuple(shape)), x)
+
+
+def transpose(x: Value, axes: Sequence[int] = (1, 0)) -> Value:
+    return x if list(axes) == sorted(axes) else emit(opset.Transpose(tuple(axes)), x)
+
+
+def narrow(x: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
+    return emit(opset.Slice(axis, start, size, step), x)
+
+
+def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
+    return [narrow(x, axis, builtins.sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+
+
+def concat(values: Sequence[Value], axis: int) -> Value:
+    return values[0] if len(values) == 1 else emit(opset.Concat(axis), *values)
+
+
+def pad(x: Value, widths: Sequence[tuple[int, int]]) -> Value:
+    """Zeros before and after each of the last `len(widths)` axes."""
+    if not any(before or after for before, after in widths):
+        return x
+    return emit(opset.Pad(((0, 0),) * (x.rank - len(widths)) + tuple(widths)), x)
+
+
+def gather(x: Value, indices: Value, axis: int) -> Value:
+    return emit(opset.Gather(axis), x, indices)
+
+
+def scatter(values: Value, indices: Value, axis: int, size: int) -> Value:
+    return emit(opset.Scatter(axis, size), values, indices)
+
+
+def top_k(x: Value, axis: int, k: int) -> Value:
+    return emit(opset.TopK(axis, k), x)
+
+
+def matmul(a: Value, b: Value) -> Value:
+    return emit(opset.Matmul(), a, b)
+
+
+def softmax(x: Value, axis: int) -> Value:
+    return emit(opset.Softmax(axis), x)
+
+
+def conv(x: Value, w: Value, window: Window, groups: int = 1) -> Value:
+    return emit(opset.Conv(window, groups), x, w)
+
+
+def conv_data_grad(dy: Value, w: Value, window: Window, groups: int, size: Shape) -> Value:
+    return emit(opset.ConvDataGrad(window, groups, size), dy, w)
+
+
+def conv_weight_grad(x: Value, dy: Value, window: Window, groups: int = 1) -> Value:
+    return emit(opset.ConvWeightGrad(window, groups), x, dy)
+
+
+def max_pool(x: Value, window: Window, size: Shape) -> tuple[Value, Value]:
+    maxima, places = x.graph.add(opset.MaxPool(window, size), x)
+    return maxima, places
+
+
+def max_pool_grad(dy: Value, places: Value, window: Window, size: Shape) -> Value:
+    return emit(opset.MaxPoolGrad(window, size), dy, places)
+
+
+def ave_pool(x: Value, window: Window, size: Shape) -> Value:
+    return emit(opset.AvePool(window, size), x)
+
+
+def ave_pool_grad(dy: Value, window: Window, size: Shape) -> Value:
+    return emit(opset.AvePoolGrad(window, size), dy)

@@ -1,0 +1,311 @@
+"""The ops. Each is a frozen record of its settings, with the rule for its output shapes.
+
+Ops are pure. Images are (batch, channel, *spatial) whatever their layout in memory, and indices are
+floats, as in Caffe.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from typing import ClassVar
+
+from caffec.diagnostics import InternalError
+from caffec.ir.formula import Formula
+from caffec.ir.types import Shape
+from caffec.ir.window import Window
+
+
+@dataclass(frozen=True)
+class Op:
+    name: ClassVar[str]
+
+    def __init_subclass__(cls) -> None:
+        cls.name = re.sub(r"(?<=[a-zA-Z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        """The shapes of the outputs. Layers check the user's settings first, so a misfit here is a bug."""
+        raise NotImplementedError
+
+    def require(self, condition: bool, shapes: list[Shape]) -> None:
+        if not condition:
+            raise InternalError(f"{self} does not fit inputs of shapes {shapes}")
+
+
+def _replaced(shape: Shape, axis: int, size: int) -> Shape:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+# Views: other ways to index the same memory. They need no kernel.
+
+
+@dataclass(frozen=True)
+class View(Op):
+    pass
+
+
+@dataclass(frozen=True)
+class Reshape(View):
+    shape: Shape
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(math.prod(shapes[0]) == math.prod(self.shape), shapes)
+        return [self.shape]
+
+
+@dataclass(frozen=True)
+class Transpose(View):
+    axes: tuple[int, ...]
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(sorted(self.axes) == list(range(len(shapes[0]))), shapes)
+        return [tuple(shapes[0][axis] for axis in self.axes)]
+
+
+@dataclass(frozen=True)
+class Slice(View):
+    axis: int
+    start: int
+    size: int
+    step: int = 1
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        last = self.start + (self.size - 1) * self.step
+        self.require(self.start >= 0 and self.size >= 0 and self.step > 0, shapes)
+        self.require(last < shapes[0][self.axis], shapes)
+        return [_replaced(shapes[0], self.axis, self.size)]
+
+
+@dataclass(frozen=True)
+class Broadcast(View):
+    """Repeats the input, whose axes become `axes` of the result, along all other axes."""
+
+    shape: Shape
+    axes: tuple[int, ...]
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(tuple(self.shape[axis] for axis in self.axes) == shapes[0], shapes)
+        self.require(list(self.axes) == sorted(set(self.axes)), shapes)
+        return [self.shape]
+
+
+@dataclass(frozen=True)
+class Concat(Op):
+    """It needs no kernel either: the layout pass has each input written into its part of the result."""
+
+    axis: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len({_replaced(shape, self.axis, 0) for shape in shapes}) == 1, shapes)
+        return [_replaced(shapes[0], self.axis, sum(shape[self.axis] for shape in shapes))]
+
+
+# Generic ops.
+
+
+@dataclass(frozen=True)
+class Map(Op):
+    """A formula applied at each position of inputs of one shape."""
+
+    formula: Formula
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(set(shapes)) == 1, shapes)
+        return [shapes[0]] * len(self.formula.results)
+
+
+@dataclass(frozen=True)
+class Reduce(Op):
+    """Each result of a formula, folded by "sum" or "max" over `axes`, which disappear."""
+
+    formula: Formula
+    fold: str
+    axes: tuple[int, ...]
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(set(shapes)) == 1 and all(0 <= axis < len(shapes[0]) for axis in self.axes), shapes)
+        kept = tuple(size for axis, size in enumerate(shapes[0]) if axis not in self.axes)
+        return [kept] * len(self.formula.results)
+
+
+@dataclass(frozen=True)
+class Gather(Op):
+    """(x, indices): NumPy's take_along_axis. Indices are truncated and clamped into range; NaN is 0."""
+
+    axis: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        x, indices = shapes
+        self.require(_replaced(x, self.axis, 0) == _replaced(indices, self.axis, 0), shapes)
+        return [indices]
+
+
+@dataclass(frozen=True)
+class Scatter(Op):
+    """(values, indices): the adjoint of Gather. Adds the values into zeros with `size` along the axis."""
+
+    axis: int
+    size: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(shapes[0] == shapes[1], shapes)
+        return [_replaced(shapes[0], self.axis, self.size)]
+
+
+@dataclass(frozen=True)
+class TopK(Op):
+    """The indices of the k largest along an axis, largest first. NaN is largest; ties go to the highest index."""
+
+    axis: int
+    k: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(0 < self.k <= shapes[0][self.axis], shapes)
+        return [_replaced(shapes[0], self.axis, self.k)]
+
+
+@dataclass(frozen=True)
+class Uniform(Op):
+    """(key): numbers in [0, 1) hashed from the key, the salt and the row-major index; see `ir.random`."""
+
+    shape: Shape
+    salt: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(shapes == [(2,)], shapes)
+        return [self.shape]
+
+
+# Coarse ops, which tuned kernels and libraries need whole.
+
+
+@dataclass(frozen=True)
+class Matmul(Op):
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        a, b = shapes
+        self.require(len(a) == len(b) == 2 and a[1] == b[0], shapes)
+        return [(a[0], b[1])]
+
+
+@dataclass(frozen=True)
+class Conv(Op):
+    """(x, w): cross-correlation, with w of shape (outputs, channels / groups, *kernel)."""
+
+    window: Window
+    groups: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        x, w = shapes
+        self.require(x[1] == w[1] * self.groups and w[2:] == self.window.kernel, shapes)
+        return [(x[0], w[0], *self.window.convolved(x[2:]))]
+
+
+@dataclass(frozen=True)
+class ConvDataGrad(Op):
+    """(dy, w): the gradient of Conv for an x of spatial `size`. Also the forward pass of deconvolution."""
+
+    window: Window
+    groups: int
+    size: Shape
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        dy, w = shapes
+        self.require(dy[1] == w[0] and dy[2:] == self.window.convolved(self.size), shapes)
+        return [(dy[0], w[1] * self.groups, *self.size)]
+
+
+@dataclass(frozen=True)
+class ConvWeightGrad(Op):
+    """(x, dy): the gradient of Conv for w."""
+
+    window: Window
+    groups: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        x, dy = shapes
+        self.require(x[0] == dy[0] and dy[2:] == self.window.convolved(x[2:]), shapes)
+        return [(dy[1], x[1] // self.groups, *self.window.kernel)]
+
+
+@dataclass(frozen=True)
+class Pool(Op):
+    """Pooling of 2-D images, or its gradient; `size` is the spatial size of the result."""
+
+    window: Window
+    size: Shape
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(shapes[0]) == 4 and len(set(shapes)) == 1, shapes)
+        return [(*shapes[0][:2], *self.size)]
+
+
+@dataclass(frozen=True)
+class MaxPool(Pool):
+    """The first maximum in row order, or a NaN; if `indexed`, also its place h * width + w in the plane.
+
+    Padding is ignored. A window with no pixel in it gives 0 at place -1.
+    """
+
+    indexed: bool = True
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return super().infer(shapes) * (2 if self.indexed else 1)
+
+
+@dataclass(frozen=True)
+class MaxPoolGrad(Pool):
+    """(dy, places): adds each dy at its place, which is -1 or lies in its window."""
+
+
+@dataclass(frozen=True)
+class AvePool(Pool):
+    """Divides by the area of the window clipped to the padded image. A window outside it gives 0."""
+
+
+@dataclass(frozen=True)
+class AvePoolGrad(Pool):
+    """(dy)."""
+
+
+# Composite ops. An engine without a kernel for one gets its decomposition into the ops above.
+
+
+@dataclass(frozen=True)
+class Pad(Op):
+    """Zeros before and after each axis."""
+
+    widths: tuple[tuple[int, int], ...]
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [tuple(size + sum(width) for size, width in zip(shapes[0], self.widths, strict=True))]
+
+
+@dataclass(frozen=True)
+class Softmax(Op):
+    axis: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [shapes[0]]
+
+
+@dataclass(frozen=True)
+class ChannelWindow(Op):
+    size: int
+    alpha: float
+    beta: float
+    k: float
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(set(shapes)) == 1 and self.size % 2 == 1, shapes)
+        return [shapes[0]]
+
+
+@dataclass(frozen=True)
+class LRN(ChannelWindow):
+    """x / (k + alpha / size * the sum of x squared over `size` neighbouring channels) ** beta."""
+
+
+@dataclass(frozen=True)
+class LRNGrad(ChannelWindow):
+    """(x, dy)."""

@@ -1,0 +1,71 @@
+"""The layer registry, and what a layer function returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from caffec.ir.graph import Value
+from caffec.layers.host import HostLayer
+from caffec.registry import Registry
+
+Gradients = Value | Sequence[Value | None] | None
+# An exact number, or the least and the most, with None for no limit.
+Count = int | tuple[int, int | None]
+
+
+@dataclass(frozen=True)
+class Expansion:
+    """A layer's tops, and how to differentiate them.
+
+    `backward` runs at compile time. It takes one gradient per top and returns one per bottom and then one
+    per param; None, or a short list, means no gradient. Gradients that nobody needs cost nothing.
+    """
+
+    tops: Value | Sequence[Value] = ()
+    backward: Callable[..., Gradients] | None = None
+
+
+@dataclass(frozen=True)
+class LayerType:
+    name: str
+    bottoms: Count = 1
+    tops: Count = 1
+    # The parameter blocks that it reads. Any other block draws a warning.
+    blocks: tuple[str, ...] = ()
+    # Its first top weighs 1 in the loss unless told otherwise, and need not be named.
+    loss: bool = False
+    # Whether Caffe's forward pass is right when a top overwrites its bottom.
+    in_place: bool = False
+    # Whether, in Caffe, the tops of a layer with these numbers of bottoms and tops are its bottom's storage.
+    shares_storage: Callable[[int, int], bool] = lambda bottoms, tops: False
+    # One of these two says what it does. With neither it is a data source, which the runtime provides.
+    expand: Callable[..., Expansion] | None = None
+    host: type[HostLayer] | None = None
+
+
+layer_types: Registry[LayerType] = Registry("layer type")
+
+F = TypeVar("F", bound=Callable[..., Expansion])
+H = TypeVar("H", bound=type[HostLayer])
+
+
+def layer(name: str, **traits: Any) -> Callable[[F], F]:
+    """Register `function(site, *bottoms) -> Expansion`. The traits are those of `LayerType`."""
+
+    def register(function: F) -> F:
+        layer_types.add(name, LayerType(name, expand=function, **traits))
+        return function
+
+    return register
+
+
+def host_layer(name: str, **traits: Any) -> Callable[[H], H]:
+    """Register a `HostLayer` class."""
+
+    def register(cls: H) -> H:
+        layer_types.add(name, LayerType(name, host=cls, **traits))
+        return cls
+
+    return register

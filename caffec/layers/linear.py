@@ -1,0 +1,30 @@
+"""Layers that are a learned linear map."""
+
+import math
+
+from caffec.ir import ops
+from caffec.ir.graph import Value
+from caffec.layers.base import Expansion, layer
+from caffec.layers.site import LayerSite
+
+
+@layer("InnerProduct", blocks=("inner_product_param",))
+def inner_product(site: LayerSite, x: Value) -> Expansion:
+    param = site.message.inner_product_param
+    axis = site.axis(param.axis, x, "inner_product_param", "axis")
+    if param.num_output == 0:
+        raise site.error("missing-field", "needs a num_output of 1 or more", "inner_product_param", "num_output")
+    features, outputs = math.prod(x.shape[axis:]), param.num_output
+    rows = ops.reshape(x, (math.prod(x.shape[:axis]), features))
+    stored = site.param((features, outputs) if param.transpose else (outputs, features), param.weight_filler)
+    y = ops.matmul(rows, stored if param.transpose else ops.transpose(stored))
+    if param.bias_term:
+        y = y + ops.broadcast(site.param((outputs,), param.bias_filler), y.shape, [1])
+
+    def backward(top_diff: Value) -> list[Value]:
+        dy = ops.reshape(top_diff, y.shape)
+        dx = ops.matmul(dy, ops.transpose(stored) if param.transpose else stored)
+        dw = ops.matmul(ops.transpose(rows), dy) if param.transpose else ops.matmul(ops.transpose(dy), rows)
+        return [ops.reshape(dx, x.shape), dw, *([ops.sum(dy, [0])] if param.bias_term else [])]
+
+    return Expansion(ops.reshape(y, (*x.shape[:axis], outputs)), backward)

@@ -1,0 +1,148 @@
+"""Runs units of one net: compiles them, keeps the most recent, and binds them to memory."""
+
+import weakref
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.backends import Device, Executable, Memory
+from caffec.compiler.pipeline import Compiler
+from caffec.compiler.unit import Program, Unit
+from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
+from caffec.ir.types import Array, Shape
+from caffec.runtime.variables import Variable
+
+_PROGRAMS_KEPT = 32
+
+
+@dataclass(eq=False)
+class _Bound:
+    """A graph on the device, and the variables that it reads and writes."""
+
+    executable: Executable
+    reads: list[Variable]
+    writes: list[Variable]
+
+    def note_writes(self) -> None:
+        for variable in self.writes:
+            variable.note_change()
+
+
+@dataclass(eq=False)
+class _Entry:
+    program: Program
+    main: _Bound | None = None
+    prepare: _Bound | None = None
+    # Keeps the program's constant and derived variables alive, even while it is not bound.
+    variables: dict[Port, Variable] = field(default_factory=dict)
+
+
+class Executor:
+    def __init__(self, compiler: Compiler, device: Device, variable: Callable[[Port, Shape], Variable]) -> None:
+        self.compiler = compiler
+        self.device = device
+        # While this is a dict, each run adds its kernels' seconds to it.
+        self.timings: dict[Node, float] | None = None
+        self._variable = variable
+        self._entries: OrderedDict[Unit, _Entry] = OrderedDict()
+        # Named by content, so that programs share them; they go with the last program that uses them.
+        self._by_content: weakref.WeakValueDictionary[Port, Variable] = weakref.WeakValueDictionary()
+        # Programs run one at a time and keep nothing in the arena, so one serves them all.
+        self._arena = device.allocate(0)
+
+    def program(self, unit: Unit) -> Program:
+        return self._entry(unit).program
+
+    def run(self, unit: Unit, inputs: Mapping[Port, ArrayLike]) -> dict[Port, Array]:
+        """Gives the outputs that are not variables, as new arrays. Inputs that the program lacks are ignored."""
+        entry = self._entry(unit)
+        graph = entry.program.graph
+        main = entry.main or self._bind_entry(entry)
+        if entry.prepare and _is_stale(entry.prepare):
+            entry.prepare.executable.run()
+            entry.prepare.note_writes()
+        for port, value in graph.inputs.items():
+            if value.storage.variable is None:
+                self._arena.write(value.storage.offset, np.asarray(inputs[port], value.dtype).reshape(value.shape))
+        if self.timings is None:
+            main.executable.run()
+        else:
+            for node, seconds in main.executable.run_timed().items():
+                self.timings[node] = self.timings.get(node, 0.0) + seconds
+        main.note_writes()
+        return self._outputs(entry)
+
+    def unbind(self) -> None:
+        """Bind each program afresh when it next runs, because a variable or the arena has been replaced."""
+        for entry in self._entries.values():
+            entry.main = entry.prepare = None
+
+    def _entry(self, unit: Unit) -> _Entry:
+        if unit not in self._entries:
+            self._entries[unit] = _Entry(self.compiler.compile(unit))
+            if len(self._entries) > _PROGRAMS_KEPT:
+                self._entries.popitem(last=False)
+        self._entries.move_to_end(unit)
+        return self._entries[unit]
+
+    def _bind_entry(self, entry: _Entry) -> _Bound:
+        program = entry.program
+        size = max(program.graph.arena_size, program.prepare.arena_size)
+        if size > self._arena.size:
+            self.unbind()
+            # The old arena goes first, so that the two never exist together.
+            self._arena = self.device.allocate(0)
+            self._arena = self.device.allocate(size)
+        entry.prepare = self._bind(entry, program.prepare) if program.prepare.nodes else None
+        entry.main = self._bind(entry, program.graph)
+        return entry.main
+
+    def _bind(self, entry: _Entry, graph: Graph) -> _Bound:
+        def variables(ports: dict[Port, Value]) -> list[Variable]:
+            found = {port: self._find(graph, port, value) for port, value in ports.items() if port.is_variable}
+            entry.variables.update(found)
+            return list(found.values())
+
+        reads, writes = variables(graph.inputs), variables(graph.outputs)
+        return _Bound(self.device.load(graph, lambda storage: self._locate(entry, storage)), reads, writes)
+
+    def _locate(self, entry: _Entry, storage: Storage) -> tuple[Memory, int]:
+        return (entry.variables[storage.variable].memory, 0) if storage.variable else (self._arena, storage.offset)
+
+    def _find(self, graph: Graph, port: Port, value: Value) -> Variable:
+        if port.kind not in (Kind.CONSTANT, Kind.DERIVED):
+            return self._variable(port, value.shape)
+        variable = self._by_content.get(port)
+        if variable is None:
+            variable = self._by_content[port] = Variable(self.device, value.shape, value.dtype)
+            if port.kind is Kind.CONSTANT:
+                variable.write(graph.constants[port])
+        return variable
+
+    def _outputs(self, entry: _Entry) -> dict[Port, Array]:
+        graph = entry.program.graph
+        outputs: dict[Port, Array] = {}
+        tape: dict[Value, Array] = {}
+        for port, value in graph.outputs.items():
+            if port.is_variable:
+                continue
+            # Only the tape may hold one array twice: users write to the other outputs.
+            if port.kind is Kind.TAPE and value in tape:
+                outputs[port] = tape[value]
+                continue
+            array = outputs[port] = np.empty(value.shape, value.dtype)
+            memory, offset = self._locate(entry, value.storage)
+            memory.read(offset, array)
+            if port.kind is Kind.TAPE:
+                tape[value] = array
+            if port.kind is Kind.CHECK and array > -np.inf:
+                raise graph.checks[port](float(array))
+        return outputs
+
+
+def _is_stale(prepare: _Bound) -> bool:
+    newest_source = max(variable.changed_at for variable in prepare.reads)
+    return min(variable.changed_at for variable in prepare.writes) <= newest_source

@@ -1,0 +1,272 @@
+"""A net that runs: any range of its layers, forward or backward, with any blobs observed."""
+
+import functools
+import secrets
+import zlib
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.backends import Device, backends
+from caffec.compiler.describe import describe
+from caffec.compiler.options import Options
+from caffec.compiler.pipeline import Compiler, Observer, build_layers, ignore_passes
+from caffec.compiler.unit import Mode, Unit
+from caffec.diagnostics import Diagnostic, quoted, suggest
+from caffec.grammar import Document
+from caffec.ir.graph import ITERATION, LOSS, RANDOM_KEY, RATE, Kind, Port
+from caffec.ir.net import NetState
+from caffec.ir.types import Array, Shape
+from caffec.layers import HostContext
+from caffec.proto import Message
+from caffec.runtime import segments
+from caffec.runtime.executor import Executor
+from caffec.runtime.hosts import Hosts
+from caffec.runtime.segments import Segment
+from caffec.runtime.weights import Weights, check_fillers
+
+Feed = Mapping[str, ArrayLike]
+
+
+class Result(NamedTuple):
+    blobs: dict[str, Array]
+    loss: float
+
+
+class Net:
+    """Constructing one checks the net and opens its data sets, but touches no device and fills no weights.
+
+    A net is not thread-safe. Arrays that it returns are the caller's to keep.
+    """
+
+    def __init__(
+        self,
+        document: Document,
+        state: NetState,
+        options: Options,
+        *,
+        solver: Message | None = None,
+        shapes: Mapping[str, Shape] | None = None,
+        seed: int | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        observe_passes: Observer = ignore_passes,
+    ) -> None:
+        self.options = options
+        self.seed = secrets.randbits(32) if seed is None else seed
+        self.rank = rank
+        # Forward passes so far. With the seed it decides every random number that an op draws.
+        self.passes = 0
+        table = backends.get(options.backend).kernels(options)
+        self.graph = build_layers(document, state, table, observe_passes)
+        self.all_layers = range(len(self.graph.layers))
+
+        def context(index: int) -> HostContext:
+            identity = f"{self.seed}/{state.phase}/{index}"
+            return HostContext(options.dtype, zlib.crc32(identity.encode()), rank, ranks)
+
+        self.hosts = Hosts(self.graph, context, shapes or {})
+        self.info = describe(self.graph, options.dtype, self.hosts.probe)
+        check_fillers(self.info)
+        self.compiler = Compiler(self.info, table, options, solver)
+        self._cut = functools.lru_cache(256)(functools.partial(segments.cut, self.graph, self.hosts.layers))
+        # What recorded forward passes have left for backward ones.
+        self._tape: dict[Port, Array] = {}
+        self._bottom_shapes: dict[int, tuple[Shape, ...]] = {}
+        self._host_blobs: dict[int, tuple[list[Array], list[Array]]] = {}
+
+    @functools.cached_property
+    def device(self) -> Device:
+        return backends.get(self.options.backend).open(self.options)
+
+    @functools.cached_property
+    def weights(self) -> Weights:
+        weights = Weights(self.info, self.device, self.options.dtype, self.seed)
+        for index, host in self.hosts.layers.items():
+            for use, array in zip(self.info.uses[index], host.params, strict=True):
+                if use.owned:
+                    weights.assign(use.param, array)
+        return weights
+
+    @functools.cached_property
+    def executor(self) -> Executor:
+        return Executor(self.compiler, self.device, self.weights.variable)
+
+    @functools.cached_property
+    def is_one_unit(self) -> bool:
+        """Whether forward and backward can be one program: no host layer reads a blob or has params."""
+        return not any(self.graph.layers[index].bottoms or self.info.uses[index] for index in self.hosts.layers)
+
+    def forward(
+        self,
+        feed: Feed | None = None,
+        layers: range | None = None,
+        observe: Collection[str] | None = None,
+        record: bool = False,
+    ) -> Result:
+        """Run `layers` (all) and give the `observe`d blobs (the net's outputs) as they are at the end.
+
+        `feed` holds the blobs that the range reads from earlier layers. A layer without bottoms runs
+        unless all its tops are fed. With `record`, `backward` can follow.
+        """
+        return self._forward(Mode.RECORD if record else Mode.FORWARD, feed, layers, observe, {})
+
+    def backward(
+        self, diffs: Feed | None = None, layers: range | None = None, observe: Collection[str] = ()
+    ) -> dict[str, Array]:
+        """Run `layers` in reverse, adding to the params' gradients, and give the gradients of the `observe`d blobs.
+
+        `diffs` holds gradients of blobs that the range writes; loss weights are added to them. A blob that
+        no gradient reaches is left out of the result.
+        """
+        pending = self._arrays(diffs)
+        for segment in reversed(self._cut(self.all_layers if layers is None else layers, ())):
+            if segment.on_host:
+                self._host_backward(segment.layers[0], pending)
+                continue
+            seeds = {name: pending.pop(name) for name in sorted(segment.writes.intersection(pending))}
+            if any(self.info.backward.layers[index] for index in segment.layers):
+                pending.update(self._unit_backward(segment, seeds, observe))
+            for index in segment.sources:
+                self._host_backward(index, pending)
+        return {name: pending[name] for name in observe if name in pending}
+
+    def accumulate_gradients(self, feed: Feed | None = None, observe: Collection[str] | None = None) -> Result:
+        """A whole forward and backward pass."""
+        if self.is_one_unit:
+            return self._forward(Mode.GRADIENTS, feed, None, observe, {})
+        result = self.forward(feed, None, observe, record=True)
+        self.backward()
+        return result
+
+    def update(self, rate: float, iteration: int, update_frozen: bool = False) -> None:
+        """Apply the solver to the accumulated gradients, which then hold what was subtracted."""
+        self.executor.run(Unit(Mode.UPDATE, update_frozen=update_frozen), {RATE: rate, ITERATION: iteration})
+
+    def step(
+        self, rate: float, iteration: int, feed: Feed | None = None, observe: Collection[str] | None = None
+    ) -> Result:
+        """Forward, backward and update as one program, for a net that `is_one_unit`. No gradient is stored."""
+        return self._forward(Mode.STEP, feed, None, observe, {RATE: rate, ITERATION: iteration})
+
+    def declared_units(self, mode: Mode) -> list[Unit]:
+        """The units that a whole pass at the declared shapes compiles."""
+        shapes: dict[str, Shape] = {}
+        units = []
+        for segment in self._cut(self.all_layers, tuple(self.graph.outputs)):
+            for index in segment.sources:
+                shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
+            if not segment.on_host:
+                units.append(_unit(mode, segment, shapes))
+            for index in segment.layers:
+                shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
+        return units
+
+    def close(self) -> None:
+        self.hosts.close()
+
+    def _forward(
+        self,
+        mode: Mode,
+        feed: Feed | None,
+        layers: range | None,
+        observe: Collection[str] | None,
+        controls: dict[Port, ArrayLike],
+    ) -> Result:
+        observed = tuple(self.graph.outputs if observe is None else observe)
+        blobs, loss = self._arrays(feed), 0.0
+        controls[RANDOM_KEY] = ((self.seed + self.rank) % 2**32, self.passes % 2**32)
+        self.passes += 1
+        for segment in self._cut(self.all_layers if layers is None else layers, observed):
+            for index in segment.sources:
+                fed = {name: blobs[name] for name in self.graph.layers[index].tops if name in blobs}
+                if len(fed) < max(len(self.graph.layers[index].tops), 1):
+                    self._host_forward(index, blobs, mode)
+                    blobs.update(fed)
+            self._require(segment.reads, blobs)
+            if segment.on_host:
+                layer = self.graph.layers[segment.layers[0]]
+                self._host_forward(segment.layers[0], blobs, mode)
+                weighted = zip(layer.tops, layer.loss_weights, strict=True)
+                loss += sum(weight * float(blobs[top].sum()) for top, weight in weighted if weight)
+            else:
+                loss += self._unit_forward(mode, segment, blobs, controls)
+        self._require(observed, blobs)
+        return Result({name: blobs[name] for name in observed}, loss)
+
+    def _unit_forward(
+        self, mode: Mode, segment: Segment, blobs: dict[str, Array], controls: dict[Port, ArrayLike]
+    ) -> float:
+        unit = _unit(mode, segment, {name: array.shape for name, array in blobs.items()})
+        outputs = self.executor.run(unit, controls | {Port(Kind.BLOB, name): blobs[name] for name, _ in unit.shapes})
+        blobs.update((port.name, array) for port, array in outputs.items() if port.kind is Kind.BLOB)
+        if mode is Mode.RECORD:
+            self._tape.update((port, array) for port, array in outputs.items() if port.kind is Kind.TAPE)
+            self._bottom_shapes.update(self.executor.program(unit).bottom_shapes)
+        return float(outputs.get(LOSS, 0.0))
+
+    def _unit_backward(self, segment: Segment, seeds: dict[str, Array], observe: Collection[str]) -> dict[str, Array]:
+        self._require_recorded([index for index in segment.layers if index not in segment.sources])
+        # A data layer takes no gradient, so those of its tops are computed only if somebody asks.
+        learning = [index for index in segment.sources if self.info.uses[index]]
+        inert = {name for index in segment.sources if index not in learning for name in self.graph.layers[index].tops}
+        unit = Unit(
+            Mode.BACKWARD,
+            segment.layers,
+            tuple((name, array.shape) for name, array in seeds.items()),
+            tuple(sorted((set(segment.reads) - inert).union(observe))),
+            tuple(self._bottom_shapes.get(index, ()) for index in segment.layers),
+        )
+        outputs = self.executor.run(unit, self._tape | {Port(Kind.DIFF, name): diff for name, diff in seeds.items()})
+        return {port.name: array for port, array in outputs.items()}
+
+    def _host_forward(self, index: int, blobs: dict[str, Array], mode: Mode) -> None:
+        self._lend_params(index)
+        bottoms = self.hosts.forward(index, blobs)
+        if mode is Mode.RECORD:
+            tops = [blobs[name] for name in self.graph.layers[index].tops]
+            self._host_blobs[index] = ([array.copy() for array in bottoms], tops)
+
+    def _host_backward(self, index: int, pending: dict[str, Array]) -> None:
+        layer, uses = self.graph.layers[index], self.info.uses[index]
+        if not self.info.backward.layers[index] or not (layer.bottoms or uses):
+            for name in layer.in_place_tops:
+                pending.pop(name, None)
+            return
+        self._require_recorded([index])
+        self._lend_params(index)
+        bottoms, tops = self._host_blobs[index]
+        wanted = self.info.backward.bottoms[index]
+        gradients = self.hosts.backward(index, bottoms, tops, wanted, pending)
+        for use, gradient in zip(uses, gradients, strict=False):
+            if gradient is not None:
+                variable = self.weights.gradient(use.param)
+                variable.write(variable.read() + np.reshape(gradient, variable.shape))
+
+    def _lend_params(self, index: int) -> None:
+        uses = self.info.uses[index]
+        self.hosts.layers[index].params = [self.weights.data(use.param).read().reshape(use.shape) for use in uses]
+
+    def _arrays(self, feed: Feed | None) -> dict[str, Array]:
+        self._require(feed or (), self.info.blob_shapes)
+        return {name: np.asarray(numbers, self.options.dtype) for name, numbers in (feed or {}).items()}
+
+    def _require(self, names: Collection[str], available: Collection[str]) -> None:
+        for name in names:
+            if name not in self.info.blob_shapes:
+                advice = suggest(name, self.info.blob_shapes)
+                raise Diagnostic("unknown-blob", f"the net has no blob {quoted(name)}", help=advice)
+            if name not in available:
+                raise Diagnostic("missing-blob", f"blob {quoted(name)} is neither given nor made by the layers run")
+
+    def _require_recorded(self, indices: list[int]) -> None:
+        for index in indices:
+            if index not in self._bottom_shapes and index not in self._host_blobs:
+                raise self.graph.layers[index].problem("no-forward", "cannot run backward before it has run forward")
+
+
+def _unit(mode: Mode, segment: Segment, shapes: Mapping[str, Shape]) -> Unit:
+    names = [*segment.reads, *(name for name in segment.aliases if name in shapes)]
+    return Unit(mode, segment.layers, tuple((name, shapes[name]) for name in names), segment.results)
