@@ -31,10 +31,11 @@ _BACKEND = Flag("backend", "lmdb", "the database's format", choices=("lmdb", "le
 
 def _progress(items: Iterable[T], total: int | None) -> Iterator[T]:
     if not sys.stderr.isatty():
-        return iter(items)
+        yield from items
+        return
     from tqdm import tqdm
 
-    return iter(tqdm(items, total=total, unit=" images", leave=False))
+    yield from tqdm(items, total=total, unit=" images", leave=False)
 
 
 def _log_processed(count: int) -> None:
@@ -181,7 +182,8 @@ def compute_image_mean(args: argparse.Namespace) -> None:
 def _mean_image(path: str) -> Array:
     """The sum is in float64: Caffe's float32 starts dropping low bits after 65,000 images."""
     reader = DatabaseReader(path)
-    total, count = np.zeros(0), 0
+    total: Array = np.zeros(0)
+    count = 0
     for record in _progress(reader, reader.size):
         name = datums.record_name(record[0], path)
         [datum] = datums.parse_datums([record], path)

@@ -56,6 +56,7 @@ def decode_image(data: bytes, name: str, color: Color) -> Array:
 def _pixels(image: Image, color: Color) -> Array:
     if image.mode == "F" or (image.mode.startswith("I") and color is Color.AS_STORED):
         raise ValueError("it has more than 8 bits a value; force_gray or force_color reduces 16 bits to 8")
+    pixels: Array
     if image.mode.startswith("I"):
         pixels = (np.asarray(image) >> 8).astype(np.uint8)[..., None]
     elif image.mode in ("1", "L"):
@@ -74,11 +75,13 @@ def _pixels(image: Image, color: Color) -> Array:
     if color is Color.BGR and pixels.shape[2] == 1:
         return pixels.repeat(3, axis=2)
     if color is Color.GRAY and pixels.shape[2] == 3:
-        gray = (
-            _png_gray(pixels, image) if image.format == "PNG" else (pixels @ [1868, 9617, 4899] + 8192) >> 14
-        )
+        gray = _png_gray(pixels, image) if image.format == "PNG" else _opencv_gray(pixels)
         return gray.astype(np.uint8)[..., None]
     return pixels
+
+
+def _opencv_gray(pixels: Array) -> Array:
+    return np.asarray((pixels @ [1868, 9617, 4899] + 8192) >> 14)
 
 
 def _png_gray(pixels: Array, image: Image) -> Array:
@@ -104,6 +107,10 @@ def encode_image(pixels: Array, extension: str) -> bytes:
     file = io.BytesIO()
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., ::-1])
     # OpenCV's defaults.
-    options = {"JPEG": {"quality": 95}, "PNG": {"compress_level": 1}, "WEBP": {"lossless": True}}
+    options: dict[str, dict[str, int]] = {
+        "JPEG": {"quality": 95},
+        "PNG": {"compress_level": 1},
+        "WEBP": {"lossless": True},
+    }
     image.save(file, kind, **options.get(kind, {}))
     return file.getvalue()

@@ -1,6 +1,6 @@
 """Text files that list images and their labels."""
 
-import io
+import codecs
 import os
 import re
 from dataclasses import dataclass
@@ -14,8 +14,8 @@ _LINE_FORM = "each line is a path, then a space or a tab, then a whole number"
 
 
 def read_list(path: str, what: str) -> Source:
-    # File names need not be UTF-8, so other bytes pass through to the file system as they are.
-    text = io.TextIOWrapper(io.BytesIO(read_file(path, what)), "utf-8-sig", "surrogateescape").read()
+    # Decoded as file names are, so that a path's bytes reach the file system unchanged in any locale.
+    text = os.fsdecode(b"\n".join(read_file(path, what).removeprefix(codecs.BOM_UTF8).splitlines()))
     if "\0" in text:
         raise Diagnostic(
             "bad-list",
