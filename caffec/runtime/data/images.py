@@ -81,7 +81,7 @@ def _pixels(image: Image, color: Color) -> Array:
 
 
 def _opencv_gray(pixels: Array) -> Array:
-    return np.asarray((pixels @ [1868, 9617, 4899] + 8192) >> 14)
+    return np.asarray((pixels @ [1868, 9617, 4899] + 8192) // 2**14)
 
 
 def _png_gray(pixels: Array, image: Image) -> Array:
