@@ -81,12 +81,12 @@ def _pixels(image: Image, color: Color) -> Array:
 
 
 def _opencv_gray(pixels: Array) -> Array:
-    return np.asarray((pixels @ [1868, 9617, 4899] + 8192) // 2**14)
+    return np.asarray((pixels @ [1868, 9617, 4899] + 8192) >> 14)
 
 
 def _png_gray(pixels: Array, image: Image) -> Array:
     """OpenCV leaves this to libpng, which rounds its own way and, given a gamma, mixes linear light."""
-    weights = [3737, 19234, 9797]
+    weights: Array = np.array([3737, 19234, 9797])
     gamma = _SRGB_GAMMA if "srgb" in image.info else image.info.get("gamma") or 1.0
     if abs(gamma - 1) <= 0.05:
         return np.asarray(pixels @ weights >> 15)
