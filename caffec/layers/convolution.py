@@ -8,6 +8,7 @@ from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
 from caffec.layers.base import Expansion, layer
+from caffec.layers.shape_checks import require_one_shape, require_output
 from caffec.layers.site import LayerSite
 
 _BLOCK = "convolution_param"
@@ -77,8 +78,9 @@ def convolve(
 ) -> Expansion:
     param = site.message.convolution_param
     shape = bottoms[0].shape
-    if len(bottoms) != site.top_count or any(x.shape != shape for x in bottoms):
-        raise site.error("shape-mismatch", "needs bottoms of one shape, and a top for each", "bottom")
+    if len(bottoms) != site.top_count:
+        raise site.error("wrong-top-count", f"needs a top for each of its {len(bottoms)} bottoms", "top")
+    require_one_shape(site, bottoms)
     axis = channel_axis(site, bottoms[0])
     channels, size, outputs = shape[axis], shape[axis + 1 :], param.num_output
     groups = param.group if groups is None else groups
@@ -89,12 +91,7 @@ def convolve(
         raise site.error("bad-group", message, _BLOCK, "group")
     window = read_window(site, len(size))
     top_size = window.deconvolved(size) if transposed else window.convolved(size)
-    if any(extent <= 0 for extent in top_size):
-        message = (
-            f"has no output for input {shape_text(shape)} with kernel {shape_text(window.kernel)} "
-            f"and pad {shape_text(window.pad)}"
-        )
-        raise site.error("empty-output", message, _BLOCK, help="use a larger input or a smaller kernel")
+    require_output(site, bottoms[0], window, top_size, _BLOCK)
 
     leading = (channels, outputs // groups) if transposed else (outputs, channels // groups)
     filters = _Filters(window, groups, site.param((*leading, *window.kernel), param.weight_filler), transposed)

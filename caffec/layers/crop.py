@@ -1,0 +1,31 @@
+"""Crop: a block of the first bottom, the size of the second."""
+
+from caffec.ir import ops
+from caffec.ir.graph import Value
+from caffec.ir.types import shape_text
+from caffec.layers.base import Expansion, layer
+from caffec.layers.site import LayerSite
+
+
+@layer("Crop", bottoms=2, blocks=("crop_param",))
+def crop(site: LayerSite, x: Value, model: Value) -> Expansion:
+    param = site.message.crop_param
+    if x.rank != model.rank:
+        message = f"needs bottoms with as many axes, but gets {shape_text(x.shape)} and {shape_text(model.shape)}"
+        raise site.error("shape-mismatch", message, "bottom", 1)
+    axes = range(site.axis(param.axis, x, "crop_param", "axis"), x.rank)
+    offsets = list(param.offset) if len(param.offset) > 1 else list(param.offset or [0]) * len(axes)
+    if len(offsets) != len(axes):
+        message = f"gives {len(offsets)} offsets for {len(axes)} cropped axes"
+        raise site.error("bad-offset", message, "crop_param", "offset", help="give one, or one for each axis")
+    margins = [(start, x.shape[axis] - model.shape[axis] - start) for axis, start in zip(axes, offsets, strict=True)]
+    if any(after < 0 for _, after in margins):
+        message = (
+            f"cannot cut {shape_text(model.shape[axes.start :])} out of {shape_text(x.shape[axes.start :])} "
+            f"at offset {shape_text(tuple(offsets))}"
+        )
+        raise site.error("shape-mismatch", message, "bottom", 1)
+    y = x
+    for axis, start in zip(axes, offsets, strict=True):
+        y = ops.narrow(y, axis, start, model.shape[axis])
+    return Expansion(y, lambda dy: ops.pad(dy, margins))

@@ -1,0 +1,194 @@
+"""Pooling, and the pyramid of it that is SPP."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffec import proto
+from caffec.ir import ops
+from caffec.ir.graph import Value
+from caffec.ir.types import Shape, shape_text
+from caffec.ir.window import Window
+from caffec.layers.base import Expansion, layer
+from caffec.layers.patches import Patches, window_places
+from caffec.layers.shape_checks import require_images, require_output
+from caffec.layers.site import LayerSite
+
+_BLOCK = "pooling_param"
+_ONES, _ZEROS = (1, 1), (0, 0)
+
+
+@dataclass(frozen=True)
+class _Pooled:
+    result: Value
+    backward: Callable[[Value], Value]
+    # For MAX, where in its plane each maximum was.
+    places: Value | None = None
+
+
+@layer("Pooling", tops=(1, 2), blocks=(_BLOCK,))
+def pooling(site: LayerSite, x: Value) -> Expansion:
+    param = site.message.pooling_param
+    method = proto.enum_name(param, "pool")
+    require_images(site, x)
+    window = _read_window(site, x, method)
+    if param.global_pooling:
+        pooled = _pool_globally(site, x, method)
+    else:
+        size = _pooled_size(window, x.shape[2:], round_up=proto.enum_name(param, "round_mode") == "CEIL")
+        require_output(site, x, window, size, _BLOCK)
+        if _ends_outside(window, x.shape[2:], size):
+            message = f"has a last window outside its input {shape_text(x.shape)}; it gives 0, where Caffe gives junk"
+            site.warn("empty-window", message, _BLOCK, help="`round_mode: FLOOR` drops that window")
+        pooled = _pool(site, x, method, window, size)
+    if site.top_count == 1:
+        return Expansion(pooled.result, pooled.backward)
+    if pooled.places is None:
+        raise site.error("wrong-top-count", f"has a second top, which MAX pooling has but {method} has not", "top", 1)
+    return Expansion([pooled.result, pooled.places], lambda dy, _: pooled.backward(dy))
+
+
+@layer("SPP", blocks=("spp_param",))
+def spatial_pyramid(site: LayerSite, x: Value) -> Expansion:
+    param = site.message.spp_param
+    method = proto.enum_name(param, "pool")
+    require_images(site, x)
+    if param.pyramid_height == 0:
+        raise site.error("missing-field", "needs a pyramid_height of 1 or more", "spp_param", "pyramid_height")
+    levels = [_pool_globally(site, x, method)]
+    if param.pyramid_height == 1:
+        # Caffe flattens only taller pyramids.
+        return Expansion(levels[0].result, levels[0].backward)
+    for level in range(1, param.pyramid_height):
+        window = _pyramid_window(site, x, bins=2**level)
+        levels.append(_pool(site, x, method, window, _pooled_size(window, x.shape[2:], round_up=True)))
+    widths = [math.prod(each.result.shape[1:]) for each in levels]
+    rows = [ops.reshape(each.result, (x.shape[0], width)) for each, width in zip(levels, widths, strict=True)]
+
+    def backward(dy: Value) -> Value:
+        parts = zip(levels, ops.split(dy, 1, widths), strict=True)
+        return ops.add_all(each.backward(ops.reshape(part, each.result.shape)) for each, part in parts)
+
+    return Expansion(ops.concat(rows, 1), backward)
+
+
+def _pyramid_window(site: LayerSite, x: Value, bins: int) -> Window:
+    kernel = tuple(math.ceil(size / bins) for size in x.shape[2:])
+    pad = tuple((k * bins - size + 1) // 2 for k, size in zip(kernel, x.shape[2:], strict=True))
+    if any(p >= k for p, k in zip(pad, kernel, strict=True)):
+        message = f"cannot cut its input {shape_text(x.shape)} into {bins} by {bins} bins"
+        advice = "use a larger input or a lower pyramid"
+        raise site.error("pad-too-large", message, "spp_param", "pyramid_height", help=advice)
+    return Window(kernel, kernel, pad, _ONES)
+
+
+def _read_window(site: LayerSite, x: Value, method: str) -> Window:
+    param = site.message.pooling_param
+    stride, pad = _pair(site, "stride", "stride", least=1), _pair(site, "pad", "pad", least=0)
+    if param.global_pooling:
+        sized = any(param.HasField(name) for name in ("kernel_size", "kernel_h", "kernel_w"))
+        if sized or stride != _ONES or pad != _ZEROS:
+            message = "pools globally, so it takes no kernel size, stride or pad"
+            raise site.error("conflicting-fields", message, _BLOCK, "global_pooling")
+        return Window(x.shape[2:], stride, pad, _ONES)
+    kernel = _pair(site, "kernel_size", "kernel", least=1)
+    if any(p >= k for p, k in zip(pad, kernel, strict=True)):
+        message = f"has pad {shape_text(pad)}, which must be less than its kernel {shape_text(kernel)}"
+        raise site.error("pad-too-large", message, _BLOCK, "pad" if param.HasField("pad") else "pad_h")
+    if method == "STOCHASTIC" and pad != _ZEROS:
+        raise site.error("bad-window", "has a pad, which only MAX and AVE pooling take", _BLOCK, "pool")
+    return Window(kernel, stride, pad, _ONES)
+
+
+def _pair(site: LayerSite, field: str, stem: str, least: int) -> Shape:
+    param = site.message.pooling_param
+    given = [name for name in (f"{stem}_h", f"{stem}_w") if param.HasField(name)]
+    advice = f"set either {field}, or both {stem}_h and {stem}_w"
+    if given and (len(given) == 1 or param.HasField(field)):
+        message = f"sets {given[0]} " + (f"beside {field}" if param.HasField(field) else "alone")
+        raise site.error("bad-window", message, _BLOCK, given[0], help=advice)
+    names = given or [field, field]
+    sizes = tuple(getattr(param, name) for name in names)
+    if min(sizes) < least:
+        message = f"has {field} {shape_text(sizes)}"
+        raise site.error("bad-window", message, _BLOCK, names[0], help=f"{advice}, to {least} or more")
+    return sizes
+
+
+def _pooled_size(window: Window, size: Shape, round_up: bool) -> Shape:
+    counts = []
+    for n, k, s, p in zip(size, window.kernel, window.stride, window.pad, strict=True):
+        count = (n + 2 * p - k + (s - 1 if round_up else 0)) // s + 1
+        # Padding on either axis makes Caffe drop, on both, a last window that starts beyond the image.
+        counts.append(count - 1 if any(window.pad) and (count - 1) * s >= n + p else count)
+    return tuple(counts)
+
+
+def _ends_outside(window: Window, size: Shape, positions: Shape) -> bool:
+    axes = zip(size, positions, window.stride, window.pad, strict=True)
+    return any((count - 1) * s >= n + p for n, count, s, p in axes)
+
+
+def _pool(site: LayerSite, x: Value, method: str, window: Window, size: Shape) -> _Pooled:
+    plane = x.shape[2:]
+    if method == "MAX":
+        maxima, places = ops.max_pool(x, window, size)
+        return _Pooled(maxima, lambda dy: ops.max_pool_grad(dy, places, window, plane), places)
+    if method == "AVE":
+        return _Pooled(ops.ave_pool(x, window, size), lambda dy: ops.ave_pool_grad(dy, window, plane))
+    return _sample(site, x, window, size) if site.training else _expect_sample(x, window, size)
+
+
+def _pool_globally(site: LayerSite, x: Value, method: str) -> _Pooled:
+    """By reductions: a window as large as the image would need a new kernel for each image size."""
+    plane, top_shape = x.shape[2:], (*x.shape[:2], 1, 1)
+    if 0 in plane:
+        raise site.error("empty-output", f"has no pixels to pool in its input {shape_text(x.shape)}", "bottom")
+    if method == "STOCHASTIC":
+        return _pool(site, x, method, Window(plane, _ONES, _ZEROS, _ONES), _ONES)
+
+    def spread(per_plane: Value) -> Value:
+        return ops.broadcast(ops.reshape(per_plane, x.shape[:2]), x.shape, [0, 1])
+
+    area = math.prod(plane)
+    if method == "AVE":
+        return _Pooled(ops.reshape(ops.sum(x, [2, 3]) / area, top_shape), lambda dy: spread(dy / area))
+    maxima = ops.max(x, [2, 3])
+    pixels = ops.broadcast(site.constant(np.arange(area).reshape(plane)), x.shape, [2, 3])
+    candidates = ops.equal(x, spread(maxima)) + ops.not_equal(x, x)
+    first = -ops.max(ops.where(candidates, -pixels, -math.inf), [2, 3])
+    return _Pooled(
+        ops.reshape(maxima, top_shape),
+        lambda dy: ops.where(ops.equal(pixels, spread(first)), spread(dy), 0),
+        ops.reshape(first, top_shape),
+    )
+
+
+def _sample(site: LayerSite, x: Value, window: Window, size: Shape) -> _Pooled:
+    """One pixel of each window, drawn in proportion to its value."""
+    planes, taps, positions = math.prod(x.shape[:2]), math.prod(window.kernel), math.prod(size)
+    site.layer.check_size((planes, taps, positions))
+    # Ties in `top_k` go to the last tap, so reversing them makes an all-zero window choose its first pixel.
+    patches = Patches(site, x, window_places(window, x.shape[2:], size)[::-1])
+    # A race: of values divided by exponential draws, each is the largest in proportion to its size.
+    speeds = patches.read(patches.places) / -ops.log(site.uniform(patches.places.shape))
+    speeds = ops.where(patches.places >= 0, speeds, -math.inf)
+    winners = ops.top_k(ops.reshape(speeds, (planes, taps, positions)), 1, 1)
+    chosen = ops.gather(ops.reshape(patches.places, (planes, taps, positions)), winners, 1)
+    places = ops.reshape(chosen, (planes, positions))
+    return _Pooled(ops.reshape(patches.read(places), (*x.shape[:2], *size)), lambda dy: patches.read_grad(places, dy))
+
+
+def _expect_sample(x: Value, window: Window, size: Shape) -> _Pooled:
+    """The mean of what `_sample` draws: the sum of squares over the sum."""
+    mean = ops.ave_pool(x, window, size)
+    inverse = ops.where(mean > 0, 1 / mean, 0)
+    y = ops.ave_pool(x * x, window, size) * inverse
+
+    def backward(dy: Value) -> Value:
+        share, plane = dy * inverse, x.shape[2:]
+        return 2 * x * ops.ave_pool_grad(share, window, plane) - ops.ave_pool_grad(share * y, window, plane)
+
+    return _Pooled(y, backward)
