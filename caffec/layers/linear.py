@@ -1,4 +1,4 @@
-"""Layers that are a learned linear map."""
+"""Layers that are a learned linear map, or a learned blob."""
 
 import math
 
@@ -28,3 +28,30 @@ def inner_product(site: LayerSite, x: Value) -> Expansion:
         return [ops.reshape(dx, x.shape), dw, *([ops.sum(dy, [0])] if param.bias_term else [])]
 
     return Expansion(ops.reshape(y, (*x.shape[:axis], outputs)), backward)
+
+
+@layer("Embed", blocks=("embed_param",))
+def embed(site: LayerSite, indices: Value) -> Expansion:
+    param = site.message.embed_param
+    for field in ("num_output", "input_dim"):
+        if getattr(param, field) == 0:
+            raise site.error("missing-field", f"needs {field} of 1 or more", "embed_param", field)
+    site.check_indices(indices, param.input_dim, "word index")
+    places = ops.broadcast(ops.reshape(indices, (indices.size,)), (indices.size, param.num_output), [0])
+    y = ops.gather(site.param((param.input_dim, param.num_output), param.weight_filler), places, 0)
+    if param.bias_term:
+        y = y + ops.broadcast(site.param((param.num_output,), param.bias_filler), y.shape, [1])
+
+    def backward(top_diff: Value) -> list[Value | None]:
+        dy = ops.reshape(top_diff, y.shape)
+        return [None, ops.scatter(dy, places, 0, param.input_dim), *([ops.sum(dy, [0])] if param.bias_term else [])]
+
+    return Expansion(ops.reshape(y, (*indices.shape, param.num_output)), backward)
+
+
+@layer("Parameter", bottoms=0, blocks=("parameter_param",))
+def parameter(site: LayerSite) -> Expansion:
+    shape = tuple(site.message.parameter_param.shape.dim)
+    if any(size < 0 for size in shape):
+        raise site.error("bad-shape", "has a negative dimension", "parameter_param", "shape")
+    return Expansion(site.param(shape), lambda dy: dy)

@@ -3,6 +3,7 @@
 from caffec.layers.host import HostLayer
 from caffec.registry import Registry
 from caffec.runtime.data.database_data import DatabaseData
+from caffec.runtime.data.dummy_data import DummyData
 from caffec.runtime.data.hdf5_data import HDF5Data
 from caffec.runtime.data.hdf5_output import HDF5Output
 from caffec.runtime.data.image_data import ImageData
@@ -11,6 +12,7 @@ from caffec.runtime.data.window_data import WindowData
 
 sources: Registry[type[HostLayer]] = Registry("data source")
 sources.add("Data", DatabaseData)
+sources.add("DummyData", DummyData)
 sources.add("HDF5Data", HDF5Data)
 sources.add("HDF5Output", HDF5Output)
 sources.add("ImageData", ImageData)

@@ -1,0 +1,114 @@
+"""The Python layer: a user's class, called as pycaffe calls it."""
+
+import importlib
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+from caffec.diagnostics import quoted, suggest
+from caffec.ir.net import Layer
+from caffec.ir.types import Array, Shape
+from caffec.layers.base import host_layer
+from caffec.layers.blob import Blob, BlobList
+from caffec.layers.host import HostLayer
+
+_BLOCK = "python_param"
+
+
+class Phase(IntEnum):
+    """Some layers compare it with a number, and others with its name as text."""
+
+    TRAIN = 0
+    TEST = 1
+
+    def __str__(self) -> str:
+        return self.name
+
+
+@host_layer("Python", bottoms=(0, None), tops=(0, None), blocks=(_BLOCK,), in_place=True)
+class PythonLayer(HostLayer):
+    """`instance` is the user's object. It sees the same blobs in every call, so what it leaves in them stays."""
+
+    def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        layer, dtype = self.layer, self.context.dtype
+        blobs = {name: Blob(dtype) for name in [*layer.bottoms, *layer.tops]}
+        self._bottoms = [blobs[name] for name in layer.bottoms]
+        self._tops = [blobs[name] for name in layer.tops]
+        cls = _find_class(layer)
+        # caffe.Layer is made from the layer's message. A class without a constructor needs none.
+        self.instance = cls() if cls.__init__ is object.__init__ else cls(layer.message)
+        self.instance.param_str = self.instance.param_str_ = layer.message.python_param.param_str
+        self.instance.phase = Phase[layer.phase]
+        self.instance.blobs = self._params = BlobList(dtype)
+        self._shape_bottoms(bottoms)
+        self._call("setup", self._bottoms, self._tops)
+        shapes = self.reshape(bottoms)
+        self.params = [blob.data.copy() for blob in self._params]
+        return shapes
+
+    def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        self._shape_bottoms(bottoms)
+        self._call("reshape", self._bottoms, self._tops)
+        return [top.shape for top in self._tops]
+
+    def forward(self, bottoms: Sequence[Array]) -> list[Array]:
+        for blob, array in zip([*self._bottoms, *self._params], [*bottoms, *self.params], strict=False):
+            blob.load(array)
+        self._call("reshape", self._bottoms, self._tops)
+        self._call("forward", self._bottoms, self._tops)
+        self._keep_edited_params()
+        return [top.data.copy() for top in self._tops]
+
+    def backward(self, top_diffs: Sequence[Array], bottoms: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
+        for top, diff in zip(self._tops, top_diffs, strict=True):
+            top.reshape(*diff.shape)
+            top.diff[...] = diff
+        for blob, array in zip(self._params, self.params, strict=False):
+            blob.load(array)
+            # The net adds up the gradients, so the layer may add to this or overwrite it.
+            blob.diff[...] = 0
+        self._call("backward", self._tops, list(wanted), self._bottoms)
+        self._keep_edited_params()
+        return [blob.diff.copy() for blob in [*self._bottoms, *self._params]]
+
+    def _shape_bottoms(self, shapes: Sequence[Shape]) -> None:
+        for blob, shape in zip(self._bottoms, shapes, strict=True):
+            blob.reshape(*shape)
+
+    def _keep_edited_params(self) -> None:
+        if [blob.shape for blob in self._params] != [array.shape for array in self.params]:
+            advice = "make and shape them in setup"
+            raise self.layer.problem("weights-do-not-fit", "changed the shapes of its blobs", help=advice)
+        for blob, array in zip(self._params, self.params, strict=True):
+            array[...] = blob.data
+
+    def _call(self, name: str, *arguments: object) -> None:
+        method = getattr(self.instance, name, None)
+        if method is None:
+            message = f"uses class {type(self.instance).__name__}, which has no method {name}"
+            raise self.layer.problem("missing-method", message, _BLOCK, "layer")
+        try:
+            method(*arguments)
+        except Exception as error:
+            error.add_note(f"raised in {name} of the Python layer {quoted(self.layer.name)}")
+            raise
+
+
+def _find_class(layer: Layer) -> Any:
+    param = layer.message.python_param
+    if not param.layer or not all(param.module.split(".")):
+        raise layer.problem("missing-field", "needs the names of a module and of a layer class in it", _BLOCK)
+    try:
+        module = importlib.import_module(param.module)
+    except ModuleNotFoundError as error:
+        # A module that the user's own module fails to import is theirs to see, with its traceback.
+        if not f"{param.module}.".startswith(f"{error.name}."):
+            raise
+        message = f"needs the module {quoted(param.module)}, which Python cannot find"
+        advice = "name it as in an import statement, and put its folder on PYTHONPATH"
+        raise layer.problem("missing-module", message, _BLOCK, "module", help=advice) from error
+    cls = getattr(module, param.layer, None)
+    if not callable(cls):
+        message = f"needs the class {quoted(param.layer)}, which module {quoted(param.module)} lacks"
+        raise layer.problem("missing-class", message, _BLOCK, "layer", help=suggest(param.layer, dir(module)))
+    return cls

@@ -1,0 +1,63 @@
+"""DummyData: tops drawn by fillers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from caffec import proto
+from caffec.diagnostics import quoted
+from caffec.ir.types import Array, Shape
+from caffec.layers.host import HostLayer
+from caffec.runtime.data.stream import saved_count
+from caffec.runtime.fillers import check_filler, fill
+
+_BLOCK = "dummy_data_param"
+_LEGACY_AXES = ("num", "channels", "height", "width")
+
+
+class DummyData(HostLayer):
+    """A batch is a function of the seed, the rank and the number of batches before it."""
+
+    _batches = 0
+
+    def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        param = self.layer.message.dummy_data_param
+        self.shapes = self._read_shapes()
+        default = [proto.new("FillerParameter")] * len(self.shapes)
+        self.fillers = self._per_top("data_filler") if param.data_filler else default
+        for index, (filler, shape) in enumerate(zip(self.fillers, self.shapes, strict=True)):
+            span = self.layer.span(_BLOCK, "data_filler", min(index, max(len(param.data_filler) - 1, 0)), "type")
+            check_filler(filler, shape, f"layer {quoted(self.layer.name)}", span)
+        return self.shapes
+
+    def forward(self, bottoms: Sequence[Array]) -> list[Array]:
+        random = np.random.default_rng([self.context.seed, self.context.rank, self._batches])
+        self._batches += 1
+        pairs = zip(self.fillers, self.shapes, strict=True)
+        return [np.array(fill(filler, shape, random), self.context.dtype, order="C") for filler, shape in pairs]
+
+    def position(self) -> dict[str, Any]:
+        return {"batches": self._batches}
+
+    def seek(self, position: dict[str, Any]) -> None:
+        self._batches = saved_count(self.layer, position, "batches")
+
+    def _read_shapes(self) -> list[Shape]:
+        param = self.layer.message.dummy_data_param
+        legacy = [axis for axis in _LEGACY_AXES if getattr(param, axis)]
+        if legacy and param.shape:
+            raise self.layer.problem("conflicting-fields", f"sets both shape and {legacy[0]}", _BLOCK, legacy[0])
+        if legacy:
+            return list(zip(*map(self._per_top, _LEGACY_AXES), strict=True))
+        shapes = [tuple(shape.dim) for shape in self._per_top("shape")]
+        if any(size < 0 for shape in shapes for size in shape):
+            raise self.layer.problem("bad-shape", "has a negative dimension", _BLOCK, "shape")
+        return shapes
+
+    def _per_top(self, field: str) -> list[Any]:
+        values, tops = list(getattr(self.layer.message.dummy_data_param, field)), len(self.layer.tops)
+        if len(values) not in (1, tops):
+            message = f"gives {field} {len(values)} times for {tops} tops"
+            raise self.layer.problem("bad-count", message, _BLOCK, field, help="give it once, or once for each top")
+        return values if len(values) == tops else values * tops
