@@ -6,6 +6,10 @@ from pathlib import Path
 import pytest
 
 
+def pytest_addoption(parser):
+    parser.addoption("--random-nets", type=int, default=12, help="how many nets the differential test draws")
+
+
 def _folder_from(setting, what):
     if not os.environ.get(setting):
         pytest.skip(f"set {setting} to {what}")
