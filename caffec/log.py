@@ -24,8 +24,8 @@ class _StderrHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         try:
             print(self.format(record), file=sys.stderr, flush=True)
-        except BrokenPipeError:
-            # Ctrl-C kills `tee` first, and the run must still reach its snapshot.
+        except OSError:
+            # Ctrl-C kills `tee` first, a hang-up takes the terminal, and the run must still reach its snapshot.
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 

@@ -1,12 +1,13 @@
 """Adds the solver's update: clip, average over iter_size, decay, then the registered rule."""
 
+import math
 from collections import defaultdict
 
 from caffec.compiler.params import Param
 from caffec.compiler.passes import graph_pass
 from caffec.compiler.unit import Job, Mode
 from caffec.ir import ops
-from caffec.ir.graph import ITERATION, RATE, Graph, Node, Role, Section, Value
+from caffec.ir.graph import ITERATION, LOSS, RATE, Graph, Kind, Node, Port, Role, Section, Value
 from caffec.proto import Message
 from caffec.solvers import UpdateSite, solver_types
 
@@ -17,6 +18,9 @@ def add_update(graph: Graph, job: Job) -> None:
         return
     solver, learnable = job.solver, [param for param in job.info.params if param.learnable]
     graph.role = Role(None, Section.UPDATE)
+    for port, value in list(graph.outputs.items()):
+        if port.kind in (Kind.PARAM, Kind.STATE):
+            _assign(graph, port, value)
     gradients = {param: _take_gradient(graph, job, param) for param in learnable}
     clipping = solver.clip_gradients >= 0 and bool(gradients)
     if clipping:
@@ -57,9 +61,16 @@ def _apply_rule(graph: Graph, solver: Message, param: Param, gradient: Value) ->
     site = UpdateSite(solver, graph.input(RATE, ()) * param.lr_mult, graph.input(ITERATION, ()))
     ports = [param.history_port(slot) for slot in range(solver_type.slots)]
     update, *history = solver_type.rule(site, gradient, *(graph.input(port, param.shape) for port in ports))
-    graph.outputs.update(zip(ports, history, strict=True))
-    graph.outputs[param.port] = weights - update
+    for port, value in zip([*ports, param.port], [*history, weights - update], strict=True):
+        _assign(graph, port, value)
     return update
+
+
+def _assign(graph: Graph, port: Port, value: Value) -> None:
+    """A step whose loss is not finite changes nothing, so that it can be run again to find the cause."""
+    if LOSS in graph.outputs:
+        value = ops.where(abs(graph.outputs[LOSS]) < math.inf, value, graph.inputs[port])
+    graph.outputs[port] = value
 
 
 def _insert_after_roles(graph: Graph, additions: dict[Role, list[Node]]) -> None:

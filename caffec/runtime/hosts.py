@@ -41,6 +41,14 @@ class Hosts:
             self._unopened.discard(index)
         return self.layers[index]
 
+    def renew_sources(self, context: Callable[[int], HostContext]) -> None:
+        """Replace the data layers, but for those that hold the caller's own arrays."""
+        for index, host in self.layers.items():
+            if host.layer.type in sources and host.layer.type != "MemoryData":
+                host.close()
+                self.layers[index] = _make(host.layer, context(index))
+                self._unopened.add(index)
+
     def forward(self, index: int, blobs: dict[str, Array]) -> list[Array]:
         """Run a layer on `blobs`, and put its tops there. Gives the bottoms that it read."""
         host = self.opened(index)

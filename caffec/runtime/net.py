@@ -57,17 +57,15 @@ class Net:
         self.options = options
         self.seed = secrets.randbits(32) if seed is None else seed
         self.rank = rank
+        self.ranks = ranks
         # Forward passes so far. With the seed it decides every random number that an op draws.
         self.passes = 0
+        # What the layers without bottoms last gave, or were fed. Feeding it again repeats a pass.
+        self.last_batch: dict[str, Array] = {}
         table = backends.get(options.backend).kernels(options)
         self.graph = build_layers(document, state, table, observe_passes)
         self.all_layers = range(len(self.graph.layers))
-
-        def context(index: int) -> HostContext:
-            identity = f"{self.seed}/{state.phase}/{index}"
-            return HostContext(options.dtype, zlib.crc32(identity.encode()), rank, ranks)
-
-        self.hosts = Hosts(self.graph, context, shapes or {})
+        self.hosts = Hosts(self.graph, self._host_context, shapes or {})
         self.info = describe(self.graph, options.dtype, self.hosts.probe)
         check_fillers(self.info)
         self.compiler = Compiler(self.info, table, options, solver)
@@ -164,8 +162,17 @@ class Net:
                 shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
         return units
 
+    def reseed(self, seed: int) -> None:
+        """Draw as a net made with this seed would. Data sets start again from their first record."""
+        self.seed = seed
+        self.hosts.renew_sources(self._host_context)
+
     def close(self) -> None:
         self.hosts.close()
+
+    def _host_context(self, index: int) -> HostContext:
+        identity = f"{self.seed}/{self.graph.state.phase}/{index}"
+        return HostContext(self.options.dtype, zlib.crc32(identity.encode()), self.rank, self.ranks)
 
     def _forward(
         self,
@@ -185,6 +192,7 @@ class Net:
                 if len(fed) < max(len(self.graph.layers[index].tops), 1):
                     self._host_forward(index, blobs, mode)
                     blobs.update(fed)
+                self.last_batch.update((name, blobs[name]) for name in self.graph.layers[index].tops)
             self._require(segment.reads, blobs)
             if segment.on_host:
                 layer = self.graph.layers[segment.layers[0]]

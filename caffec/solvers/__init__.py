@@ -2,5 +2,6 @@
 
 from caffec.solvers import rules
 from caffec.solvers.base import SolverType, UpdateSite, solver, solver_types
+from caffec.solvers.policies import RatePolicy, rate_policies, rate_policy
 
-__all__ = ["SolverType", "UpdateSite", "rules", "solver", "solver_types"]
+__all__ = ["RatePolicy", "SolverType", "UpdateSite", "rate_policies", "rate_policy", "rules", "solver", "solver_types"]

@@ -25,6 +25,8 @@ class SolverType:
     rule: Callable[..., Sequence[Value]]
     slots: int
     takes_momentum: bool
+    # The slots that hold sums of squares. A negative number there shows that a state is another solver's.
+    squares: tuple[int, ...]
 
 
 solver_types: Registry[SolverType] = Registry("solver type")
@@ -32,11 +34,13 @@ solver_types: Registry[SolverType] = Registry("solver type")
 F = TypeVar("F", bound=Callable[..., Sequence[Value]])
 
 
-def solver(name: str, *, slots: int = 1, takes_momentum: bool = True) -> Callable[[F], F]:
+def solver(
+    name: str, *, slots: int = 1, takes_momentum: bool = True, squares: tuple[int, ...] = ()
+) -> Callable[[F], F]:
     """Register an update rule that keeps `slots` arrays of history for each param."""
 
     def register(rule: F) -> F:
-        solver_types.add(name, SolverType(name, rule, slots, takes_momentum))
+        solver_types.add(name, SolverType(name, rule, slots, takes_momentum, squares))
         return rule
 
     return register

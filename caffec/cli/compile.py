@@ -1,0 +1,79 @@
+"""`caffec compile`."""
+
+import argparse
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from caffec.cli import flags
+from caffec.cli.actions import Argument, Flag, action
+from caffec.compiler.options import Options
+from caffec.diagnostics import Diagnostic, quoted, suggest
+from caffec.log import logger
+
+_FINAL, _ALL = "final", "all"
+
+
+def shape(word: str) -> tuple[str, tuple[int, ...]]:
+    name, _, sizes = word.rpartition("=")
+    parts = sizes.replace("x", ",").split(",")
+    if not name or not all(part.strip().isdecimal() for part in parts):
+        raise argparse.ArgumentTypeError(f"write it as data=8,3,224,224, not {word}")
+    return name, tuple(map(int, parts))
+
+
+@action(
+    "compile",
+    "compile a net or a solver to a plan",
+    Argument("source", "a net or a solver prototxt"),
+    Flag("backend", "cpu", "cpu or cuda; compiling for cuda needs no GPU"),
+    flags.WEIGHTS,
+    Flag("solver", "", "a solver to keep in the plan"),
+    Flag("phase", "", "TRAIN or TEST; both if not given"),
+    *flags.STATE,
+    Flag("shape", None, "an input's shape; may be repeated", type=shape, repeat=True, metavar="NAME=N,C,H,W"),
+    *flags.CODE,
+    Flag("dump-ir", None, "print the final IR, or the IR after a pass, or after all", bare=_FINAL, metavar="PASS"),
+    Flag("output", "", "the plan to write; NAME.plan in the working directory if not given", short="o"),
+)
+def compile_plan(args: argparse.Namespace) -> None:
+    from caffec.compiler.pipeline import PASS_NAMES
+    from caffec.runtime import planning
+
+    known = [*PASS_NAMES, _FINAL, _ALL]
+    if args.dump_ir not in (None, *known):
+        notes = ["known: " + ", ".join(known)]
+        raise Diagnostic(
+            "unknown-pass", f"unknown pass {quoted(args.dump_ir)}", notes=notes, help=suggest(args.dump_ir, known)
+        )
+    target = args.output or f"{Path(args.source).stem}.plan"
+    for source in filter(None, (args.source, args.solver, *flags.names(args.weights))):
+        if os.path.exists(source) and os.path.exists(target) and os.path.samefile(source, target):
+            raise Diagnostic("usage", f"the plan would overwrite {quoted(source)}", help="name another file with -o")
+
+    def dump(name: str, text: Callable[[], str]) -> None:
+        if args.dump_ir == _ALL:
+            print(f"# after {name}")
+        if args.dump_ir in (name, _ALL):
+            print(text())
+
+    options = flags.code_options(args, Options())
+    plan = planning.compile(
+        args.source,
+        weights=args.weights,
+        backend=args.backend,
+        solver=args.solver or None,
+        phase=args.phase,
+        stages=args.stage,
+        level=args.level,
+        shapes=dict(args.shape),
+        dtype=options.dtype,
+        optimize=options.optimize,
+        precision=options.precision,
+        deterministic=options.deterministic,
+        observe=dump,
+    )
+    plan.save(target)
+    logger.info("Wrote %s, for %s on %s", target, " and ".join(plan.states), args.backend)
+    if args.dump_ir == _FINAL:
+        print(plan.listing, end="")

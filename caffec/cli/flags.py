@@ -1,0 +1,69 @@
+"""Flags that several commands share, and how they become `Options`."""
+
+import argparse
+import dataclasses
+
+from caffec.cli.actions import Flag
+from caffec.compiler.options import Options
+from caffec.diagnostics import Diagnostic, quoted
+
+_EFFECTS = ("stop", "snapshot", "none")
+
+
+def count(word: str) -> int:
+    if int(word) < 1:
+        raise argparse.ArgumentTypeError(f"must be 1 or more, not {word}")
+    return int(word)
+
+
+def names(word: str) -> tuple[str, ...]:
+    return tuple(name for name in word.split(",") if name)
+
+
+WEIGHTS = Flag("weights", "", "weights to load; of several, between commas, the later ones win")
+PHASE = Flag("phase", "", "TRAIN or TEST")
+GPU = Flag("gpu", "", "run on the GPU with this number", metavar="ID")
+SNAPSHOT = Flag("snapshot", "", "the solver state to resume from")
+KERNELS = Flag("kernels", False, "also print each kernel's time, GFLOP/s and bytes moved")
+STATE = (
+    Flag("level", None, "the net's level", type=int),
+    Flag("stage", (), "the net's stages, between commas", type=names),
+)
+CODE = (
+    Flag("dtype", None, "the type of all numbers; float32 if not given", choices=("float32", "float64")),
+    Flag("optimize", None, "-O0 turns off every optimisation", type=int, choices=range(4), short="O", metavar="N"),
+    Flag("precision", None, "tf32 lets a GPU round the inputs of products", choices=("exact", "tf32")),
+    Flag("deterministic", False, "make GPU runs repeat bit for bit, as CPU runs always do"),
+)
+RUNNING = (GPU, Flag("threads", None, "CPU threads; all that are allowed if not given", type=count), *CODE)
+SIGNALS = (
+    Flag("sigint_effect", "stop", "what Ctrl-C does to training", choices=_EFFECTS),
+    Flag("sighup_effect", "snapshot", "what a hang-up does to training", choices=_EFFECTS),
+)
+
+
+def gpu_ids(word: str) -> list[int]:
+    parts = [part.strip() for part in names(word)]
+    if not all(part.isdecimal() for part in parts):
+        raise Diagnostic("usage", f"{quoted(word)} is not a GPU's number", help="write --gpu 0, or leave it out")
+    return list(map(int, parts))
+
+
+def code_options(args: argparse.Namespace, base: Options) -> Options:
+    """`base`, changed by those of the `CODE` flags that were given."""
+    return dataclasses.replace(
+        base,
+        dtype=args.dtype or base.dtype,
+        optimize=base.optimize if args.optimize is None else args.optimize > 0,
+        precision=args.precision or base.precision,
+        deterministic=args.deterministic or base.deterministic,
+    )
+
+
+def run_options(args: argparse.Namespace, base: Options | None = None) -> Options:
+    """`base`, changed by those of the `RUNNING` flags that were given."""
+    options = dataclasses.replace(code_options(args, base or Options()), threads=args.threads)
+    ids = gpu_ids(args.gpu)
+    if len(ids) > 1:
+        raise Diagnostic("usage", "this command runs on one GPU", help=f"write --gpu {ids[0]}")
+    return dataclasses.replace(options, backend="cuda", gpu=ids[0]) if ids else options

@@ -1,0 +1,117 @@
+"""Inference from Python: `caffec.load` and what it gives."""
+
+import dataclasses
+import threading
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.compiler.options import Options
+from caffec.diagnostics import Diagnostic, quoted, suggest, warn
+from caffec.ir.net import TEST
+from caffec.ir.types import Array, Shape, shape_text
+from caffec.runtime.formats.files import FilePath
+from caffec.runtime.loading import assign_weights, read_weight_files
+from caffec.runtime.net import Net
+from caffec.runtime.opening import phase_name
+from caffec.runtime.plan import Plan, check_options, is_plan, read_plan
+from caffec.runtime.planning import Weights, draft_plan
+
+
+class Model:
+    """A net with its weights. Any thread may call `run`; the calls take turns."""
+
+    def __init__(self, net: Net) -> None:
+        self._net = net
+        self._lock = threading.Lock()
+        sources = [layer for layer in net.graph.layers if not layer.bottoms]
+        self._feedable = {top: layer for layer in sources for top in layer.tops}
+        # The blobs that `run` must be given, with the shapes that the net declares for them.
+        self.inputs: dict[str, Shape] = {
+            top: shape
+            for layer, shapes in zip(net.graph.layers, net.info.top_shapes, strict=True)
+            if layer.type == "Input"
+            for top, shape in zip(layer.tops, shapes, strict=True)
+        }
+        self.outputs: list[str] = list(net.graph.outputs)
+
+    def run(
+        self, inputs: Mapping[str, ArrayLike] | None = None, outputs: Sequence[str] | None = None
+    ) -> dict[str, Array]:
+        """The net's outputs, or the blobs named, as new arrays. Inputs may change shape from call to call."""
+        inputs = {} if inputs is None else inputs
+        if not isinstance(inputs, Mapping):
+            example = quoted(next(iter(self._feedable), "data"))
+            raise Diagnostic("bad-input", "inputs must be a dict by blob name", help=f"write run({{{example}: x}})")
+        feed = {name: self._array(name, numbers) for name, numbers in inputs.items()}
+        for name in self.inputs:
+            if name not in feed:
+                raise Diagnostic(
+                    "missing-input", f"the input {quoted(name)} was not given", self._feedable[name].span()
+                )
+        with self._lock:
+            return self._net.forward(feed, observe=[outputs] if isinstance(outputs, str) else outputs).blobs
+
+    def close(self) -> None:
+        """Release the data sets that the net reads, if any."""
+        with self._lock:
+            self._net.close()
+
+    def _array(self, name: str, numbers: ArrayLike) -> Array:
+        if name not in self._feedable:
+            advice = suggest(str(name), self._feedable) or "its inputs are " + ", ".join(map(quoted, self._feedable))
+            raise Diagnostic("unknown-input", f"the net has no input {quoted(str(name))}", help=advice)
+        try:
+            array = np.asarray(numbers).astype(self._net.options.dtype, casting="same_kind", copy=False)
+        except (TypeError, ValueError):
+            raise Diagnostic("bad-input", f"the input {quoted(name)} is not an array of real numbers") from None
+        declared = self.inputs.get(name)
+        # An image without its batch axis would often run, as a batch of channels. Axes of 1 at the end mean nothing.
+        if declared and array.ndim < len(declared) and any(size != 1 for size in declared[array.ndim :]):
+            message = (
+                f"the input {quoted(name)} has shape {shape_text(array.shape)}, too few axes for {shape_text(declared)}"
+            )
+            raise Diagnostic("bad-input", message, help="the first axis is the batch: for one item, pass x[None]")
+        self._feedable[name].check_size(array.shape)
+        return array
+
+
+def load(
+    source: FilePath | Plan,
+    *,
+    weights: Weights = None,
+    threads: int | None = None,
+    backend: str | None = None,
+    gpu: int | None = None,
+    phase: str | None = None,
+    stages: Sequence[str] = (),
+    level: int | None = None,
+    dtype: str | None = None,
+) -> Model:
+    """Open a plan or a prototxt, in phase TEST. What is given here overrides the plan; `gpu` implies "cuda"."""
+    if isinstance(source, Plan) or is_plan(source):
+        if stages or level is not None:
+            raise Diagnostic("usage", "a plan's stages and level are chosen when it is compiled")
+        plan = source if isinstance(source, Plan) else read_plan(source)
+    else:
+        plan = draft_plan(source, Options(), phase=phase or TEST, stages=stages, level=level)
+    options = dataclasses.replace(
+        plan.options,
+        threads=threads,
+        backend=backend or (plan.options.backend if gpu is None else "cuda"),
+        gpu=gpu or 0,
+        dtype=dtype or plan.options.dtype,
+    )
+    return Model(open_trained(plan, phase_name(phase or TEST), options, weights, plan.shapes))
+
+
+def open_trained(plan: Plan, phase: str, options: Options, weights: Weights, shapes: Mapping[str, Shape]) -> Net:
+    """A net whose every layer has its weights, from the files given or else from the plan."""
+    net = Net(plan.net, plan.state(phase), check_options(options), shapes=shapes, seed=0)
+    files = read_weight_files(weights) or plan.weights
+    if net.info.params and not files:
+        warn(Diagnostic("no-weights", "no weights were given, so the net runs untrained", help="give a .caffemodel"))
+    net.device  # noqa: B018 (a missing GPU is reported now, not at the first run)
+    assign_weights(net, files, complete=True)
+    return net

@@ -1,0 +1,52 @@
+"""Reading a net or a solver from its file, and choosing the state that a net opens in."""
+
+from collections.abc import Iterable
+
+from caffec import proto
+from caffec.compiler.upgrade import upgrade_net, upgrade_solver
+from caffec.diagnostics import Diagnostic, quoted
+from caffec.grammar import Document, parse_file
+from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.runtime.formats.files import FilePath
+
+
+def read_net(path: FilePath) -> Document:
+    return upgrade_net(parse_file(path, "NetParameter"))
+
+
+def read_solver(path: FilePath) -> Document:
+    return upgrade_solver(parse_file(path, "SolverParameter"))
+
+
+def read_net_or_solver(path: FilePath) -> Document:
+    """Whichever of the two knows more of the file's fields, so that a misspelt one gets the right advice."""
+    from caffec.grammar.syntax import parse_fields
+
+    try:
+        return read_net(path)
+    except Diagnostic as problem:
+        if problem.code != "unknown-field" or problem.span is None:
+            raise
+        names = [str(field.name) for field in parse_fields(problem.span.source)]
+        net, solver = (
+            sum(name in proto.message_class(kind).DESCRIPTOR.fields_by_name for name in names)
+            for kind in ("NetParameter", "SolverParameter")
+        )
+        if net >= solver:
+            raise
+    return read_solver(path)
+
+
+def is_solver(document: Document) -> bool:
+    return bool(document.message.DESCRIPTOR.name == "SolverParameter")
+
+
+def phase_name(phase: str) -> str:
+    if str(phase).upper() not in (TRAIN, TEST):
+        raise Diagnostic("bad-phase", f"{quoted(str(phase))} is not a phase", help="give TRAIN or TEST")
+    return phase.upper()
+
+
+def direct_state(net: Document, phase: str, level: int | None = None, stages: Iterable[str] = ()) -> NetState:
+    """For a net opened without a solver. As in Caffe, only the stages of the file's own state survive."""
+    return NetState(phase, level or 0, (*net.message.state.stage, *stages))

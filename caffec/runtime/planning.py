@@ -1,0 +1,150 @@
+"""From a net or a solver to a plan. Nothing here opens a device or generates machine code."""
+
+import contextlib
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from caffec.compiler import upgrade_edit
+from caffec.compiler.filter_layers import filter_layers
+from caffec.compiler.options import Options
+from caffec.compiler.pipeline import Observer, ignore_passes, program_text
+from caffec.compiler.unit import Mode, Unit
+from caffec.diagnostics import Diagnostic, quoted, suggest
+from caffec.grammar import Document, parse_text
+from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.log import logger
+from caffec.runtime.formats.files import FilePath
+from caffec.runtime.loading import WeightsFile, check_weights, read_weight_files
+from caffec.runtime.net import Net
+from caffec.runtime.opening import direct_state, is_solver, phase_name, read_net_or_solver, read_solver
+from caffec.runtime.plan import Plan, check_options, checked_shapes
+from caffec.runtime.training import Settings
+
+DEFAULT_SOLVER = 'base_lr: 0.01 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005 max_iter: 10000 display: 100'
+
+Weights = FilePath | Iterable[FilePath] | None
+
+
+def compile(
+    path: FilePath,
+    *,
+    weights: Weights = None,
+    backend: str = "cpu",
+    solver: FilePath | None = None,
+    phase: str | None = None,
+    stages: Sequence[str] = (),
+    level: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    dtype: str = "float32",
+    optimize: bool = True,
+    precision: str = "exact",
+    deterministic: bool = False,
+    observe: Observer = ignore_passes,
+) -> Plan:
+    """Compile a net or a solver file, for both phases unless `phase` names one. `observe` sees each pass."""
+    options = Options(backend, dtype, optimize, precision=precision, deterministic=deterministic)
+    plan = draft_plan(path, options, solver=solver, phase=phase, stages=stages, level=level, shapes=shapes)
+    plan.weights = read_weight_files(weights)
+    message = (plan.solver or default_solver()).message
+    listings = []
+    for number, (name, state) in enumerate(plan.states.items()):
+        with contextlib.closing(_open_net(plan, state, message, observe)) as net:
+            if number == 0 or plan.solver is None:
+                check_weights(net.info, plan.weights)
+            for unit in _units(net, message.iter_size) if name == TRAIN else net.declared_units(Mode.FORWARD):
+                listings.append(program_text(net.compiler.compile(unit, observe), f"{state.phase} {unit.mode}"))
+    plan.listing = "\n".join(listings) + "\n"
+    if plan.solver is None:
+        names = {layer.name for layer in plan.net.message.layer}
+        plan.weights = [
+            WeightsFile(file.name, [layer for layer in file.layers if layer.name in names]) for file in plan.weights
+        ]
+    return plan
+
+
+def default_solver() -> Document:
+    return parse_text(DEFAULT_SOLVER, "SolverParameter", "<default solver>")
+
+
+def draft_plan(
+    path: FilePath,
+    options: Options,
+    *,
+    solver: FilePath | None = None,
+    phase: str | None = None,
+    stages: Sequence[str] = (),
+    level: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+) -> Plan:
+    """A plan whose files are read but whose net is not yet checked or lowered. It runs as well as any."""
+    stages = (stages,) if isinstance(stages, str) else tuple(stages)
+    document, source, settings = read_net_or_solver(path), Path(path).name, None
+    if is_solver(document):
+        if solver is not None:
+            raise Diagnostic("usage", f"{quoted(os.fspath(path))} is a solver, so no other can be given")
+        settings = Settings(document, path, None, level, stages)
+        document, source = settings.train_net.document, Path(settings.message.net or settings.message.train_net).name
+    elif solver is not None:
+        settings = Settings(read_solver(solver), solver, document, level, stages)
+        settings.warn_if_not_for(document, source)
+
+    states = {name: direct_state(document, name, level, stages) for name in (TRAIN, TEST)}
+    if settings:
+        states[TRAIN] = settings.train_net.state
+        states[TEST] = next((net.state for net in settings.test_nets if net.document is document), states[TEST])
+    states = {phase_name(phase): states[phase_name(phase)]} if phase else _with_data(document, states)
+    plan = Plan(document, source, check_options(options), states, level, stages, checked_shapes(shapes or {}))
+    plan.solver = settings and _self_contained(settings)
+    _check_shape_names(plan)
+    return plan
+
+
+def _with_data(net: Document, states: dict[str, NetState]) -> dict[str, NetState]:
+    """A file whose data layers are all for one phase is a net of that phase alone."""
+    if not net.message.layer:
+        raise Diagnostic("empty-net", "the net has no layers", net.origin.span, help="is this the right file?")
+    fed = {
+        name: state
+        for name, state in states.items()
+        if any(not layer.bottoms for layer in filter_layers(net, state).layers)
+    }
+    if len(fed) == 1:
+        logger.info("The net has data in phase %s only", *fed)
+    return fed or states
+
+
+def _self_contained(settings: Settings) -> Document:
+    """The solver with its test nets inline, and its snapshots still named after its own file."""
+    solver = upgrade_edit.copy(settings.document)
+    inline = len(solver.message.test_net_param)
+    for net in settings.test_nets[inline : inline + len(solver.message.test_net)]:
+        upgrade_edit.put(solver, "test_net_param", net.document.message, net.document.origin)
+    upgrade_edit.remove(solver, "test_net")
+    solver.message.snapshot_prefix = settings.snapshot_prefix
+    return solver
+
+
+def _check_shape_names(plan: Plan) -> None:
+    known = [top for layer in plan.net.message.layer if not layer.bottom for top in layer.top]
+    for name in plan.shapes:
+        if name not in known:
+            advice = suggest(name, known) or "its inputs are " + ", ".join(map(quoted, dict.fromkeys(known)))
+            raise Diagnostic("unknown-blob", f"the net has no input {quoted(name)} to give a shape to", help=advice)
+
+
+def _open_net(plan: Plan, state: NetState, solver: object, observe: Observer) -> Net:
+    try:
+        return Net(plan.net, state, plan.options, solver=solver, shapes=plan.shapes, seed=0, observe_passes=observe)
+    except Diagnostic as problem:
+        if problem.code in ("missing-database", "missing-file"):
+            note = "to compile without the data, give its shape, as in --shape data=64,3,224,224"
+            problem.notes = (*problem.notes, note)
+        raise
+
+
+def _units(net: Net, iter_size: int) -> list[Unit]:
+    """The programs of a training step."""
+    if net.is_one_unit and iter_size == 1:
+        return net.declared_units(Mode.STEP)
+    return [*net.declared_units(Mode.GRADIENTS if net.is_one_unit else Mode.RECORD), Unit(Mode.UPDATE)]

@@ -1,0 +1,33 @@
+"""Turns signals into requests, which the solver honours between iterations."""
+
+import contextlib
+import signal
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import FrameType
+
+
+@dataclass
+class Requests:
+    stop: bool = False
+    snapshot: bool = False
+    # The stop came from SIGTERM, which saves whatever `snapshot_after_train` says.
+    terminated: bool = False
+
+
+@contextlib.contextmanager
+def handling_signals(requests: Requests, sigint: str = "stop", sighup: str = "snapshot") -> Iterator[None]:
+    """An effect is "stop", "snapshot" or "none"."""
+    effects: dict[int, str] = {signal.SIGINT: sigint, signal.SIGHUP: sighup, signal.SIGTERM: "stop"}
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        requests.stop |= effects[number] == "stop"
+        requests.snapshot |= effects[number] == "snapshot"
+        requests.terminated |= number == signal.SIGTERM
+
+    with contextlib.ExitStack() as restore:
+        # Python lets only the main thread handle signals.
+        for number in effects if threading.current_thread() is threading.main_thread() else ():
+            restore.callback(signal.signal, number, signal.signal(number, handle))
+        yield

@@ -1,0 +1,101 @@
+"""A snapshot's two files: their names, writing them, and checking that a state belongs to a solver."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from caffec import proto
+from caffec.compiler.params import Param
+from caffec.diagnostics import Diagnostic, quoted
+from caffec.ir.graph import Kind
+from caffec.ir.types import Array, shape_text
+from caffec.log import logger
+from caffec.runtime.formats.files import FilePath
+from caffec.runtime.formats.state import SolverSnapshot, write_state
+from caffec.runtime.loading import save_weights
+from caffec.runtime.net import Net
+from caffec.runtime.tracing import spoilt_layer
+from caffec.runtime.training.settings import Settings
+
+_LONGEST_ENDING = "_iter_2147483647.solverstate.h5"
+_FINE_TUNE = "to keep only the weights, give the .caffemodel to -weights"
+
+
+def check_destination(settings: Settings) -> None:
+    folder, name = os.path.split(settings.snapshot_prefix + _LONGEST_ENDING)
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder or os.curdir) as trial:
+            Path(trial, name).touch()
+    except (OSError, ValueError) as error:
+        message = f"cannot write snapshots to {quoted(settings.snapshot_prefix)}: {getattr(error, 'strerror', error)}"
+        advice = f"create the folder {quoted(folder)}" if isinstance(error, FileNotFoundError) else None
+        raise settings.problem("cannot-write", message, "snapshot_prefix", help=advice) from None
+
+
+def history_slots(settings: Settings, net: Net) -> list[tuple[Param, int]]:
+    """In the order of a solver state, which lists frozen params and statistics too."""
+    return [(param, slot) for slot in range(settings.solver_type.slots) for param in net.info.params]
+
+
+def write_snapshot(settings: Settings, net: Net, iteration: int, extra: dict[str, Any]) -> str:
+    """Gives the path of the state. The model comes first, so a state that exists can always be resumed."""
+    used = net.weights.of_kind(Kind.HISTORY)
+    history, spoilt = [], spoilt_layer(net)
+    for param, slot in history_slots(settings, net):
+        variable = used.get(param.history_port(slot))
+        history.append(variable.read() if variable else np.zeros(param.shape, net.options.dtype))
+        if spoilt is None and np.isnan(history[-1]).any():
+            spoilt = param.owner
+    if spoilt:
+        message = f"has weights that are not finite at iteration {iteration}, so no snapshot was written"
+        raise spoilt.problem("non-finite-weights", message, help="resume from an earlier one with a lower base_lr")
+
+    hdf5 = proto.enum_name(settings.message, "snapshot_format") == "HDF5"
+    kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")
+    model, state = (
+        f"{settings.snapshot_prefix}_iter_{iteration}.{each}{suffix}" for each in ("caffemodel", "solverstate")
+    )
+    logger.info("Snapshotting to %s file %s", kind, model)
+    save_weights(net, model, hdf5, settings.message.snapshot_diff)
+    logger.info("Snapshotting solver state to %s file %s", kind, state)
+    write_state(state, SolverSnapshot(iteration, model, settings.rate_steps(iteration - 1), history, extra), hdf5)
+    return state
+
+
+def find_model(state_path: FilePath, learned_net: str) -> str:
+    """The file beside the state comes first: if the pair was moved, another run may have taken the old place."""
+    state = Path(state_path)
+    beside = state.parent / Path(learned_net).name
+    renamed = state.with_name(state.name.replace(".solverstate", ".caffemodel"))
+    for candidate in (beside, Path(learned_net), renamed):
+        if candidate != state and os.path.isfile(candidate):
+            return str(candidate)
+    message = f"the solver state {quoted(str(state))} needs the weights {quoted(learned_net)}, which do not exist"
+    raise Diagnostic("missing-file", message, help="put the .caffemodel beside the .solverstate")
+
+
+def check_history(settings: Settings, net: Net, snapshot: SolverSnapshot, path: FilePath) -> list[Array]:
+    """The history, in the shapes of the params."""
+    label, wanted = f"the solver state {quoted(os.fspath(path))}", settings.solver_type
+    written_by = snapshot.extra.get("type", wanted.name)
+    slots = history_slots(settings, net)
+    if written_by != wanted.name:
+        message = f"{label} was written by the solver type {quoted(str(written_by))}, not {quoted(wanted.name)}"
+        raise Diagnostic("other-solver", message, settings.span("type"), help=_FINE_TUNE)
+    if len(snapshot.history) != len(slots):
+        message = (
+            f"{label} has {len(snapshot.history)} arrays of history; {wanted.name} keeps {len(slots)} for this net"
+        )
+        raise Diagnostic("other-solver", message, notes=["it is for another net or solver type"], help=_FINE_TUNE)
+    for (param, slot), array in zip(slots, snapshot.history, strict=True):
+        if array.size != np.prod(param.shape):
+            message = f"has weights of shape {shape_text(param.shape)}, but {label} has {shape_text(array.shape)}"
+            raise param.owner.problem("weights-mismatch", message, help=_FINE_TUNE)
+        # Caffe does not record the type.
+        if slot in wanted.squares and (array < 0).any():
+            message = f"{label} was not written by {wanted.name}: it has negative numbers in place of squares"
+            raise Diagnostic("other-solver", message, settings.span("type"), help=_FINE_TUNE)
+    return [array.reshape(param.shape) for (param, _), array in zip(slots, snapshot.history, strict=True)]
