@@ -74,7 +74,9 @@ class KernelTable:
     fallbacks: tuple[str, ...]
 
     def engines_for(self, node: Node) -> Iterator[Engine]:
-        preferred = [node.role.layer.engine] if node.role.layer else []
+        # A host layer has ops too, for its loss and for the update of its params.
+        layer = node.role.layer
+        preferred = [layer.engine] if layer and layer.engine != "host" else []
         for name in dict.fromkeys([*preferred, *self.fallbacks]):
             yield self._engine(name)
 

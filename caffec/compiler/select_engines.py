@@ -13,6 +13,9 @@ def select_engines(net: LayerGraph, table: KernelTable) -> None:
         if layer_type.loss:
             layer.tops = layer.tops or [f"(automatic {index})"]
             layer.loss_weights = layer.loss_weights or [1.0]
+        if len(layer.loss_weights) > len(layer.tops):
+            message = "has a loss weight but no top"
+            raise layer.problem("bad-loss-weights", message, "loss_weight", help="give one for each top")
         layer.loss_weights += [0.0] * (len(layer.tops) - len(layer.loss_weights))
         _check_count(layer, "bottom", len(layer.bottoms), layer_type.bottoms)
         _check_count(layer, "top", len(layer.tops), layer_type.tops)

@@ -22,6 +22,10 @@ def read_from_tape(graph: Graph, job: Job) -> None:
     """Replace forward values by inputs, which leaves the forward nodes dead."""
     entries = {port: value for expanded in job.expanded for port, value in _entries(expanded).items()}
     graph.rewrite(lambda node: None, {value: graph.input(port, value.shape) for port, value in entries.items()})
+    # The tape comes in on each run, even where it holds what was made from weights alone.
+    for node in graph.nodes:
+        for value in node.outputs:
+            value.invariant = all(each.invariant for each in node.inputs)
 
 
 def _entries(expanded: ExpandedLayer) -> dict[Port, Value]:

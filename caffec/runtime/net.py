@@ -208,12 +208,20 @@ class Net:
         self, mode: Mode, segment: Segment, blobs: dict[str, Array], controls: dict[Port, ArrayLike]
     ) -> float:
         unit = _unit(mode, segment, {name: array.shape for name, array in blobs.items()})
-        outputs = self.executor.run(unit, controls | {Port(Kind.BLOB, name): blobs[name] for name, _ in unit.shapes})
+        inputs = controls | {Port(Kind.BLOB, name): blobs[name] for name, _ in unit.shapes}
+        staging = segment.sources and self.device.stages_inputs
+        outputs = self.executor.run(unit, inputs, self._stage_next_batch if staging else None)
         blobs.update((port.name, array) for port, array in outputs.items() if port.kind is Kind.BLOB)
         if mode is Mode.RECORD:
             self._tape.update((port, array) for port, array in outputs.items() if port.kind is Kind.TAPE)
             self._bottom_shapes.update(self.executor.program(unit).bottom_shapes)
         return float(outputs.get(LOSS, 0.0))
+
+    def _stage_next_batch(self) -> None:
+        """It is only looked at, so the data layers' positions stay where a snapshot needs them."""
+        batches = [batch for host in self.hosts.layers.values() if (batch := host.upcoming()) is not None]
+        if batches:
+            self.device.stage([top for batch in batches for top in batch])
 
     def _unit_backward(self, segment: Segment, seeds: dict[str, Array], observe: Collection[str]) -> dict[str, Array]:
         self._require_recorded([index for index in segment.layers if index not in segment.sources])
@@ -233,6 +241,7 @@ class Net:
     def _host_forward(self, index: int, blobs: dict[str, Array], mode: Mode) -> None:
         self._lend_params(index)
         bottoms = self.hosts.forward(index, blobs)
+        self._take_back_params(index)
         if mode is Mode.RECORD:
             tops = [blobs[name] for name in self.graph.layers[index].tops]
             self._host_blobs[index] = ([array.copy() for array in bottoms], tops)
@@ -248,6 +257,7 @@ class Net:
         bottoms, tops = self._host_blobs[index]
         wanted = self.info.backward.bottoms[index]
         gradients = self.hosts.backward(index, bottoms, tops, wanted, pending)
+        self._take_back_params(index)
         for use, gradient in zip(uses, gradients, strict=False):
             if gradient is not None:
                 variable = self.weights.gradient(use.param)
@@ -256,6 +266,11 @@ class Net:
     def _lend_params(self, index: int) -> None:
         uses = self.info.uses[index]
         self.hosts.layers[index].params = [self.weights.data(use.param).read().reshape(use.shape) for use in uses]
+
+    def _take_back_params(self, index: int) -> None:
+        """A Python layer may have edited them."""
+        for use in self.info.uses[index]:
+            self.weights.data(use.param).commit()
 
     def _arrays(self, feed: Feed | None) -> dict[str, Array]:
         self._require(feed or (), self.info.blob_shapes)

@@ -1,0 +1,68 @@
+"""Short ways to write, build and print nets."""
+
+import numpy as np
+
+from caffec import proto
+from caffec.compiler.options import Options
+from caffec.grammar import parse_text
+from caffec.ir.net import NetState
+from caffec.runtime.net import Net
+
+GAUSSIAN = 'weight_filler { type: "gaussian" std: 0.3 } bias_filler { type: "gaussian" std: 0.3 }'
+
+
+def layer(name, kind, bottoms="", tops=None, fields=""):
+    """Bottoms and tops are names with spaces between. The top is named after the layer unless given."""
+    ends = [f'bottom: "{blob}"' for blob in bottoms.split()]
+    ends += [f'top: "{blob}"' for blob in (name if tops is None else tops).split()]
+    return f'layer {{ name: "{name}" type: "{kind}" {" ".join(ends)} {fields} }}\n'
+
+
+def given(name, *shape):
+    return layer(name, "Input", fields=f"input_param {{ shape {{ dim: {list(shape)} }} }}")
+
+
+def conv(name, bottom, outputs=4, fields=""):
+    param = f"convolution_param {{ num_output: {outputs} kernel_size: 3 pad: 1 {GAUSSIAN} }}"
+    return layer(name, "Convolution", bottom, fields=f"{param} {fields}")
+
+
+def dense(name, bottom, outputs=3, fields=""):
+    param = f"inner_product_param {{ num_output: {outputs} {GAUSSIAN} }}"
+    return layer(name, "InnerProduct", bottom, fields=f"{param} {fields}")
+
+
+def build(text, phase="TEST", level=0, stages=(), observe_passes=lambda name, text: None, **options):
+    return Net(
+        parse_text(text, "NetParameter", "net.prototxt"),
+        NetState(phase, level, stages),
+        Options(**{"verify_passes": True} | options),
+        solver=proto.new("SolverParameter"),
+        seed=1,
+        observe_passes=observe_passes,
+    )
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
+
+
+def gradients(net):
+    return {param.key: net.weights.gradient(param).read().copy() for param in net.info.params}
+
+
+def assert_close(actual, expected):
+    """Two dicts of arrays."""
+    assert actual.keys() == expected.keys()
+    for name, array in actual.items():
+        np.testing.assert_allclose(array, expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
+
+
+def train(net, feed, steps, rate=0.05):
+    """The loss before each step."""
+    losses = []
+    for iteration in range(steps):
+        net.weights.clear_gradients()
+        losses.append(net.accumulate_gradients(feed).loss)
+        net.update(rate, iteration)
+    return losses

@@ -1,0 +1,165 @@
+"""The passes over ops, on their printed IR. A made-up engine keeps them apart from any real one's choices."""
+
+import re
+
+import pytest
+
+from caffec import proto
+from caffec.backends.cpu.reference import reference
+from caffec.compiler.kernels import Engine, KernelTable
+from caffec.compiler.options import Options
+from caffec.compiler.pipeline import PASS_NAMES, Compiler
+from caffec.compiler.unit import Mode
+from caffec.ir import opset
+from caffec.ir.layout import ANY, Need, channels_last
+from tests.compiler.nets import build, conv, dense, given, layer
+
+PIXELS = Need(channels_last(4), dense=True)
+picky = Engine("picky")
+picky.kernel(opset.Conv, needs=lambda node: ([PIXELS, ANY], PIXELS), epilogue=True)(lambda *_: None)
+
+IMAGE = given("data", 2, 3, 8, 8)
+BLOCK = (
+    IMAGE
+    + conv("conv", "data")
+    + layer("norm", "BatchNorm", "conv", "conv")
+    + layer("scale", "Scale", "conv", "conv", "scale_param { bias_term: true }")
+    + layer("relu", "ReLU", "conv", "conv")
+)
+
+
+def passes(text, mode=Mode.FORWARD, phase="TEST", engine=reference, optimize=True):
+    """The IR after each pass."""
+    net = build(text, phase, optimize=False)
+    for each in net.graph.layers:
+        each.engine = engine.name
+    table = KernelTable([engine, reference], lambda _: engine.name, ("reference",))
+    compiler = Compiler(net.info, table, Options(optimize=optimize, verify_passes=True), proto.new("SolverParameter"))
+    texts = {}
+    compiler.compile(net.declared_units(mode)[0], lambda name, show: texts.update({name: show()}))
+    return texts
+
+
+def steps(text, op, shape=""):
+    """The lines of the main graph that apply `op`, to give something of that shape."""
+    main = text[text.rindex("graph ") :]
+    return [line.strip() for line in main.splitlines() if f" = {op} " in line and shape in line.split(" = ")[0]]
+
+
+def arena(text):
+    return int(re.findall(r"arena=(\d+)", text)[-1])
+
+
+def test_every_pass_can_be_printed():
+    assert list(passes(BLOCK)) == PASS_NAMES[PASS_NAMES.index("expand") :]
+
+
+def test_bias_batch_norm_and_scale_fold_into_one_product_and_one_sum():
+    ir = passes(BLOCK)
+    assert len(steps(ir["simplify"], "map", "(2, 4, 8, 8)")) == 6
+    product, total, relu = steps(ir["fold"], "map", "(2, 4, 8, 8)")
+    assert (" * " in product, " + " in total, "max(" in relu) == (True, True, True)
+
+
+def test_a_blob_that_is_read_twice_ends_a_fold():
+    text = IMAGE + layer("a", "Bias", "data") + layer("b", "Bias", "a") + layer("c", "TanH", "a")
+    ir = passes(text)
+    assert ir["fold"] == ir["simplify"]
+
+
+def test_weights_that_train_are_neither_folded_nor_hoisted():
+    ir = passes(BLOCK, phase="TRAIN")
+    assert ir["fold"] == ir["simplify"]
+    assert 'param "scale/0"' in ir["hoist"]
+    assert "derived" not in ir["hoist"]
+
+
+def test_work_on_weights_alone_is_hoisted():
+    prepare, main = passes(BLOCK)["hoist"].split("graph TEST forward {")
+    assert "sqrt" in prepare
+    assert "sqrt" not in main
+    assert re.findall(r'= (param ".*"|derived)', main) == ['param "conv/0"', "derived", "derived"]
+
+
+def test_unoptimised_programs_skip_the_optimisations():
+    ir = passes(BLOCK, optimize=False)
+    assert ir["fold"] == ir["simplify"]
+    assert ir["fuse"] == ir["hoist"] == ir["lower"]
+
+
+def test_a_chain_of_maps_becomes_one_loop():
+    text = given("data", 5) + layer("a", "TanH", "data") + layer("b", "ReLU", "a") + layer("c", "AbsVal", "b")
+    assert steps(passes(text)["fuse"], "map") == ["%1: (5) = map {abs(max(tanh(%0), 0))} engine=reference"]
+
+
+def test_a_map_fuses_into_the_reduction_that_reads_it():
+    ir = passes(given("a", 2, 3) + given("b", 2, 3) + layer("loss", "EuclideanLoss", "a b"))["fuse"]
+    assert steps(ir, "map", "(2, 3)") == []
+    assert "reduce {t0 = (%0 - %1); (t0 * t0)} fold=sum axes=[0,1]" in ir
+
+
+def test_maps_become_the_epilogue_of_a_kernel_that_takes_one():
+    ir = passes(BLOCK, engine=picky)["fuse"]
+    assert steps(ir, "map") == []
+    assert re.search(r"then \{max\(\(\(it \* %\d\) \+ %\d\), 0\)\} engine=picky", steps(ir, "conv")[0])
+
+
+def test_repeated_work_is_done_once():
+    text = given("data", 5) + layer("a", "TanH", "data") + layer("b", "TanH", "data")
+    ir = passes(text)
+    assert (len(steps(ir["expand"], "map")), len(steps(ir["simplify"], "map"))) == (2, 1)
+
+
+def test_layouts_change_only_at_the_ends_of_a_run_of_kernels():
+    text = IMAGE + conv("a", "data") + layer("relu", "ReLU", "a", "a") + conv("b", "a", 5)
+    ir = passes(text, engine=picky)["layout"]
+    first, last = steps(ir, "map")
+    assert re.fullmatch(r"%\d+: \(2, 3, 8, 8\) order=\[0,2,3,1\] = map \{%0\} engine=reference", first)
+    assert re.fullmatch(r"%\d+: \(2, 5, 8, 8\) = map \{%\d+\} engine=reference", last)
+    assert len(steps(ir, "conv", "order=[0,2,3,1]")) == 2
+
+
+def test_the_parts_of_a_concat_are_written_in_place():
+    text = IMAGE + layer("a", "TanH", "data") + layer("b", "AbsVal", "data") + layer("both", "Concat", "a b")
+    ir = passes(text)["memory"]
+    (whole,) = (int(offset) for offset in re.findall(r"@(\d+) = concat", ir))
+    parts = re.findall(r"@(\d+)", " ".join(steps(ir, "map")))
+    assert sorted(map(int, parts)) == [whole, whole + 3 * 8 * 8 * 4]
+
+
+def test_slices_and_reshapes_copy_nothing():
+    text = given("data", 4, 2, 3) + layer("flat", "Flatten", "data") + layer("cut", "Slice", "flat", "a b")
+    ir = passes(text + layer("sum", "Eltwise", "a b"))["memory"]
+    assert ir.count("engine=") == 1
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_memory_does_not_grow_with_depth(optimize):
+    def chain(depth):
+        return given("x0", 16, 64) + "".join(dense(f"x{n + 1}", f"x{n}", 64) for n in range(depth))
+
+    shallow, deep = (arena(passes(chain(depth), optimize=optimize)["memory"]) for depth in (2, 12))
+    assert shallow == deep == 2 * 16 * 64 * 4
+
+
+def test_a_map_takes_over_the_memory_of_its_input():
+    assert arena(passes(given("data", 1024) + layer("a", "TanH", "data"))["memory"]) == 4096
+
+
+def test_a_step_stores_no_gradient_and_computes_none_for_the_data():
+    ir = passes(IMAGE + conv("conv", "data", fields="loss_weight: 1"), Mode.STEP, "TRAIN")["memory"]
+    assert 'param "conv/0" <-' in ir
+    assert "gradient" not in ir
+    assert "conv_data_grad" not in ir
+
+
+def test_an_lstm_grows_linearly_and_multiplies_its_inputs_once():
+    def lstm(length):
+        fields = "recurrent_param { num_output: 5 } loss_weight: 1"
+        text = given("x", length, 2, 7) + given("cont", length, 2) + layer("h", "LSTM", "x cont", fields=fields)
+        return passes(text, Mode.GRADIENTS, "TRAIN")["simplify"]
+
+    short, middle, long = (lstm(length) for length in (4, 8, 12))
+    assert long.count("\n") - middle.count("\n") == middle.count("\n") - short.count("\n")
+    assert len(steps(long, "matmul", "(24, 20)")) == len(steps(long, "matmul", "(20, 7)")) == 1
+    assert len(steps(long, "matmul", "(20, 5)")) == 1

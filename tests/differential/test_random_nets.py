@@ -1,0 +1,144 @@
+"""Random nets give the same numbers optimised, at -O0 and in real Caffe. `--random-nets N` says how many."""
+
+import functools
+import math
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from caffec import proto
+from caffec.compiler.options import Options
+from caffec.grammar import parse_text
+from caffec.ir.graph import Kind
+from caffec.ir.net import NetState
+from caffec.runtime.net import Net
+from tests.differential.random_nets import draw_net
+
+TOLERANCE = 1e-4
+
+
+def pytest_generate_tests(metafunc):
+    name, seeds = "seed", range(metafunc.config.getoption("random_nets"))
+    if metafunc.function is test_real_caffe_agrees:
+        name, seeds = "oracle_seed", [seed for seed in seeds if draw_net(seed).caffe_is_oracle]
+    metafunc.parametrize(name, seeds)
+
+
+class Trial:
+    """A drawn net with its weights. Results are arrays by name."""
+
+    def __init__(self, seed, optimize):
+        self.draft = draw_net(seed)
+        solver = proto.new("SolverParameter", momentum=0.9, weight_decay=0.01)
+        options = Options(optimize=optimize, verify_passes=True)
+        document = parse_text(self.draft.text, "NetParameter")
+        self.net = Net(document, NetState(self.draft.phase), options, solver=solver, seed=seed)
+        self.params = {f"param {param.key}": param for param in self.net.info.params}
+        random = np.random.default_rng(seed)
+        self.start = {name: initial_weights(param, random) for name, param in self.params.items()}
+        self.restart()
+
+    def restart(self):
+        self.net.passes = 0
+        self.net.weights.clear_gradients()
+        for name, param in self.params.items():
+            self.net.weights.assign(param, self.start[name])
+            self.net.weights.history(param, 0).write(0)
+        for variable in self.net.weights.of_kind(Kind.STATE).values():
+            variable.write(0)
+
+    def recorded(self):
+        feed = self.draft.feed
+        result = self.net.forward(feed, observe=[*self.draft.observed, *self.net.graph.outputs], record=True)
+        diffs = self.net.backward(observe=feed)
+        inputs = {f"gradient of blob {name}": diffs.get(name, np.zeros_like(x)) for name, x in feed.items()}
+        return blobs_of(result) | inputs | self.weights() | self.gradients()
+
+    def fused(self):
+        return blobs_of(self.net.accumulate_gradients(self.draft.feed)) | self.weights() | self.gradients()
+
+    def inferred(self):
+        return blobs_of(self.net.forward(self.draft.feed))
+
+    def trained(self, as_one_program):
+        """Two steps, so that momentum, recurrent state and the new weights all get read."""
+        for iteration in range(2):
+            if as_one_program:
+                result = self.net.step(1e-3, iteration, self.draft.feed)
+            else:
+                self.net.weights.clear_gradients()
+                result = self.net.accumulate_gradients(self.draft.feed)
+                self.net.update(1e-3, iteration)
+        history = {
+            f"history of {name}": self.net.weights.history(param, 0).read() for name, param in self.params.items()
+        }
+        return blobs_of(result) | self.weights() | {name: array * 1e3 for name, array in history.items()}
+
+    def weights(self):
+        return {name: self.net.weights.data(param).read().copy() for name, param in self.params.items()}
+
+    def gradients(self):
+        # Caffe leaves anything at all in the gradient of a param that does not learn.
+        learning = {name: param for name, param in self.params.items() if param.lr_mult}
+        return {
+            f"gradient of {name}": self.net.weights.gradient(param).read().copy() for name, param in learning.items()
+        }
+
+
+def initial_weights(param, random):
+    if not param.learnable:
+        return random.uniform(0.5, 1.5, param.shape).astype(np.float32)
+    fan = math.prod(param.shape) / max(min(param.shape[:2]), 1) if len(param.shape) > 1 else 2
+    return np.asarray(random.standard_normal(param.shape) / math.sqrt(fan), np.float32)
+
+
+def blobs_of(result):
+    return {f"blob {name}": array for name, array in result.blobs.items()}
+
+
+@functools.cache
+def unoptimised(seed):
+    return Trial(seed, optimize=False).recorded()
+
+
+def assert_agree(actual, expected, draft):
+    for name, array in actual.items():
+        assert np.isfinite(array).all(), f"{name} in\n{draft.text}"
+        scale = max(1, np.abs(expected[name]).max())
+        np.testing.assert_allclose(
+            array, expected[name], rtol=0, atol=TOLERANCE * scale, err_msg=f"{name} in\n{draft.text}", strict=True
+        )
+
+
+def test_optimised_agrees_with_unoptimised(seed):
+    trial = Trial(seed, optimize=True)
+    for run in (trial.recorded, trial.fused, trial.inferred):
+        trial.restart()
+        assert_agree(run(), unoptimised(seed), trial.draft)
+
+
+def test_a_fused_step_agrees_with_gradients_then_update(seed):
+    trial = Trial(seed, optimize=True)
+    assert_agree(trial.trained(as_one_program=True), Trial(seed, optimize=False).trained(False), trial.draft)
+
+
+@pytest.fixture(scope="module")
+def caffe_results(real_caffe, tmp_path_factory, pytestconfig):
+    folder = tmp_path_factory.mktemp("random_nets")
+    for seed in range(pytestconfig.getoption("random_nets")):
+        trial = Trial(seed, optimize=False)
+        if trial.draft.caffe_is_oracle:
+            (folder / f"{seed}.prototxt").write_text(trial.draft.text)
+            blobs = {f"blob {name}": array for name, array in trial.draft.feed.items()}
+            np.savez(folder / f"{seed}.npz", phase=trial.draft.phase, **blobs, **trial.start)
+    command = [real_caffe / "bin" / "python", "-I", Path(__file__).with_name("caffe_side.py"), folder]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert run.returncode == 0, f"Caffe stopped at seed {run.stdout.split()[-1:]}:\n{run.stderr[-2000:]}"
+    return folder
+
+
+def test_real_caffe_agrees(oracle_seed, caffe_results):
+    with np.load(caffe_results / f"{oracle_seed}.result.npz") as expected:
+        assert_agree(unoptimised(oracle_seed), expected, draw_net(oracle_seed))
