@@ -11,6 +11,8 @@ class Options:
     optimize: bool = True
     # CPU threads; None takes what the process is allowed.
     threads: int | None = None
+    # A narrower one than the CPU's widest: "avx512", "avx2", "neon" or "generic".
+    instruction_set: str | None = None
     gpu: int = 0
     # "tf32" lets a GPU round the inputs of products.
     precision: str = "exact"

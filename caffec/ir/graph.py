@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,15 @@ from caffec.ir.layout import Layout
 from caffec.ir.net import Layer
 from caffec.ir.opset import Broadcast, Map, Op
 from caffec.ir.types import Array, Shape
+
+
+if TYPE_CHECKING:
+    import typing_extensions
+
+    OpT = typing_extensions.TypeVar("OpT", bound=Op, default=Op, covariant=True)
+else:
+    # A default for a type variable needs Python 3.13.
+    OpT = TypeVar("OpT")
 
 
 class Kind(StrEnum):
@@ -158,8 +167,8 @@ Operand = Value | float
 
 
 @dataclass(eq=False, slots=True)
-class Node:
-    op: Op
+class Node(Generic[OpT]):
+    op: OpT
     inputs: list[Value]
     outputs: list[Value]
     role: Role

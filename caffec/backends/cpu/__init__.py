@@ -12,16 +12,16 @@ def _kernels(options: Options) -> KernelTable:
 
     engines = [reference]
     if options.optimize:
-        from caffec.backends.cpu.native import native
+        from caffec.backends.cpu.native import engine_for, host_target
 
-        engines.insert(0, native)
+        engines.insert(0, engine_for(host_target(options.instruction_set)))
     return KernelTable(engines, lambda layer: engines[0].name, tuple(engine.name for engine in engines))
 
 
 def _open(options: Options) -> Device:
     from caffec.backends.cpu.device import CpuDevice
 
-    return CpuDevice(_kernels(options), options)
+    return CpuDevice(options)
 
 
 backends.add("cpu", Backend(_kernels, _open))

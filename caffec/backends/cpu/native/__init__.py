@@ -1,5 +1,7 @@
-"""Kernels generated through LLVM."""
+"""Kernels generated through LLVM: vectorised, multi-threaded, and taking all sizes at run time."""
 
-from caffec.compiler.kernels import Engine
+from caffec.backends.cpu.native import convolution, elementwise, matmul, pooling, uniform
+from caffec.backends.cpu.native.engine import engine_for, native
+from caffec.backends.cpu.native.target import host_target
 
-native = Engine("native")
+__all__ = ["convolution", "elementwise", "engine_for", "host_target", "matmul", "native", "pooling", "uniform"]

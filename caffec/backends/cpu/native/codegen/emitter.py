@@ -1,0 +1,214 @@
+"""A small language for writing one LLVM function: control flow, variables and memory.
+
+Addresses are plain 64-bit integers, and indices count elements. Python's own loops and conditions run while
+the kernel is generated, and so unroll; `range`, `repeat` and `when` run when the kernel does.
+"""
+
+from __future__ import annotations
+
+import builtins
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from caffec.backends.cpu.native.codegen.values import I1, I8, I32, I64, POINTER, Val, constant, select
+from caffec.backends.cpu.native.target import Target
+
+Index = Val | int
+# Which lanes of a vector are touched; None is all.
+Mask = Val | None
+
+
+class Variable:
+    def __init__(self, emitter: Emitter, initial: Val) -> None:
+        self._builder, self._type = emitter.builder, initial.type
+        self._slot = emitter.prologue.alloca(initial.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Val:
+        return Val(self._builder, self._builder.load(self._slot, typ=self._type))
+
+    @value.setter
+    def value(self, new: Val) -> None:
+        self._builder.store(new.ir, self._slot)
+
+
+class Emitter:
+    """The function takes as many 64-bit integers as its generator asks for, and returns nothing."""
+
+    def __init__(self, name: str, arity: int, target: Target, dtype: str) -> None:
+        self.target = target
+        self.lanes = target.lanes(dtype)
+        self.itemsize = np.dtype(dtype).itemsize
+        self.real = ir.FloatType() if dtype == "float32" else ir.DoubleType()
+        self.vector = ir.VectorType(self.real, self.lanes)
+        self.module = ir.Module(name)
+        self.module.triple = target.triple
+        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64] * arity), name)
+        function.attributes.add("nounwind")
+        self.prologue = ir.IRBuilder(function.append_basic_block())
+        self.builder = ir.IRBuilder(function.append_basic_block())
+        self.prologue.position_before(self.prologue.branch(self.builder.block))
+        self.parameters = [self.wrap(argument) for argument in function.args]
+
+    def finish(self) -> str:
+        self.builder.ret_void()
+        return str(self.module)
+
+    # Values.
+
+    def wrap(self, value: Any) -> Val:
+        return Val(self.builder, value)
+
+    def integer(self, number: Index) -> Val:
+        return number if isinstance(number, Val) else self.wrap(constant(I64, number))
+
+    def filled(self, number: float) -> Val:
+        return self.wrap(constant(self.vector, number))
+
+    def splat(self, scalar: Val) -> Val:
+        undefined = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
+        first = self.builder.insert_element(undefined, scalar.ir, constant(I32, 0))
+        return self.wrap(self.builder.shuffle_vector(first, undefined, constant(ir.VectorType(I32, self.lanes), 0)))
+
+    def lane_numbers(self) -> Val:
+        return self.wrap(ir.Constant(ir.VectorType(I32, self.lanes), list(builtins.range(self.lanes))))
+
+    def first_lanes(self, count: Index) -> Val:
+        return self.lane_numbers() < self.splat(self.integer(count).cast("trunc", I32))
+
+    def first_lane(self, vector: Val) -> Val:
+        return self.wrap(self.builder.extract_element(vector.ir, constant(I32, 0)))
+
+    def shuffle(self, a: Val, b: Val, lanes: Sequence[int]) -> Val:
+        return self.wrap(self.builder.shuffle_vector(a.ir, b.ir, ir.Constant(ir.VectorType(I32, len(lanes)), lanes)))
+
+    def intrinsic(self, name: str, result: Any, *args: Val) -> Val:
+        function = self.module.globals.get(name) or ir.Function(
+            self.module, ir.FunctionType(result, [arg.type for arg in args]), name
+        )
+        return self.wrap(self.builder.call(function, [arg.ir for arg in args]))
+
+    def math(self, name: str, *args: Val) -> Val:
+        """One of LLVM's functions of float vectors."""
+        return self.intrinsic(f"llvm.{name}.{self._vector_name}", self.vector, *args)
+
+    def fma(self, a: Val, b: Val | float, c: Val | float) -> Val:
+        return self.math("fmuladd", a, a.like(b), a.like(c))
+
+    def variable(self, initial: Index) -> Variable:
+        return Variable(self, self.integer(initial))
+
+    # Control flow.
+
+    def when(self, condition: Val) -> AbstractContextManager[Any]:
+        manager: AbstractContextManager[Any] = self.builder.if_then(condition.ir)
+        return manager
+
+    def repeat(self, condition: Callable[[], Val]) -> Iterator[None]:
+        """`for _ in repeat(condition)` is a while loop."""
+        test, body, after = (self.builder.append_basic_block() for _ in builtins.range(3))
+        self.builder.branch(test)
+        self.builder.position_at_end(test)
+        self.builder.cbranch(condition().ir, body, after)
+        self.builder.position_at_end(body)
+        yield
+        self.builder.branch(test)
+        self.builder.position_at_end(after)
+
+    def range(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Val]:
+        index = self.variable(start)
+        for _ in self.repeat(lambda: index.value < stop):
+            yield index.value
+            index.value += step
+
+    def vectors(self, count: Val) -> Iterator[tuple[Val, Mask]]:
+        """Covers `count` elements. The body is emitted twice: for whole vectors, and masked for the rest."""
+        whole = count & -self.lanes
+        for index in self.range(0, whole, self.lanes):
+            yield index, None
+        with self.when(whole < count):
+            yield whole, self.first_lanes(count - whole)
+
+    def call(self, address: Val, *args: Index) -> None:
+        signature = ir.FunctionType(ir.VoidType(), [I64] * len(args))
+        function = self.builder.inttoptr(address.ir, signature.as_pointer())
+        self.builder.call(function, [self.integer(arg).ir for arg in args])
+
+    # Memory.
+
+    def stack(self, size: int) -> Val:
+        """The address of `size` bytes that last until the function returns."""
+        slot = self.prologue.alloca(I8, size)
+        slot.align = 64
+        return self.wrap(self.prologue.ptrtoint(slot, I64))
+
+    def pointer(self, address: Val, index: Index, element: Any) -> Any:
+        base = self.builder.inttoptr(address.ir, POINTER)
+        return self.builder.gep(base, [self.integer(index).ir], source_etype=element)
+
+    def advance(self, address: Val, elements: Index) -> Val:
+        return address + self.integer(elements) * self.itemsize
+
+    def word(self, address: Val, index: Index = 0) -> Val:
+        return self.wrap(self.builder.load(self.pointer(address, index, I64), typ=I64))
+
+    def set_word(self, address: Val, index: Index, value: Index) -> None:
+        self.builder.store(self.integer(value).ir, self.pointer(address, index, I64))
+
+    def offset(self, table: Val, index: Index) -> Val:
+        """An entry of a table of 32-bit offsets."""
+        return self.wrap(self.builder.load(self.pointer(table, index, I32), typ=I32)).cast("sext", I64)
+
+    def scalar(self, address: Val, index: Index = 0) -> Val:
+        return self.wrap(self.builder.load(self.pointer(address, index, self.real), typ=self.real))
+
+    def set_scalar(self, address: Val, index: Index, value: Val) -> None:
+        self.builder.store(value.ir, self.pointer(address, index, self.real))
+
+    def load(self, address: Val, index: Index = 0, mask: Mask = None) -> Val:
+        """Lanes outside the mask are not read, and give 0."""
+        pointer = self.pointer(address, index, self.real)
+        if mask is None:
+            return self.wrap(self.builder.load(pointer, typ=self.vector, align=self.itemsize))
+        name = f"llvm.masked.load.{self._vector_name}.p0"
+        return self.intrinsic(name, self.vector, self.wrap(pointer), self._alignment, mask, self.filled(0))
+
+    def store(self, address: Val, index: Index, value: Val, mask: Mask = None) -> None:
+        pointer = self.pointer(address, index, self.real)
+        if mask is None:
+            self.builder.store(value.ir, pointer, align=self.itemsize)
+        else:
+            name = f"llvm.masked.store.{self._vector_name}.p0"
+            self.intrinsic(name, ir.VoidType(), value, self.wrap(pointer), self._alignment, mask)
+
+    def gather(self, address: Val, index: Index, step: Val, mask: Mask = None) -> Val:
+        """The elements at index, index + step, and so on."""
+        offsets = self.lane_numbers() * self.splat(step.cast("trunc", I32))
+        pointers = self.builder.gep(self.pointer(address, index, self.real), [offsets.ir], source_etype=self.real)
+        # llvmlite does not know that a vector of offsets gives a vector of pointers.
+        pointers.type = ir.VectorType(POINTER, self.lanes)
+        if mask is None:
+            mask = self.wrap(constant(ir.VectorType(I1, self.lanes), 1))
+        name = f"llvm.masked.gather.{self._vector_name}.v{self.lanes}p0"
+        return self.intrinsic(name, self.vector, self.wrap(pointers), self._alignment, mask, self.filled(0))
+
+    def prefetch(self, address: Val, level: int) -> None:
+        """A hint to bring a line into cache level 1 or 2. It reads nothing, so any address will do."""
+        hints = (self.wrap(constant(I32, number)) for number in (0, 4 - level, 1))
+        self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.wrap(self.pointer(address, 0, I8)), *hints)
+
+    def masked(self, value: Val, mask: Mask, otherwise: float) -> Val:
+        return value if mask is None else select(mask, value, otherwise)
+
+    @property
+    def _vector_name(self) -> str:
+        return f"v{self.lanes}f{self.itemsize * 8}"
+
+    @property
+    def _alignment(self) -> Val:
+        return self.wrap(constant(I32, self.itemsize))

@@ -1,0 +1,108 @@
+"""Compiles generators to machine code, once for each set of parameters, and loads it."""
+
+import functools
+import hashlib
+import os
+import threading
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from caffec.backends.cpu.native.codegen import code_cache
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.target import Target, host_target
+from caffec.version import VERSION
+
+
+@dataclass(frozen=True)
+class Code:
+    """Everything that decides a function's machine code. `generator(emitter, *parameters)` writes its body."""
+
+    generator: Callable[..., None]
+    parameters: tuple[Hashable, ...]
+    target: Target
+    dtype: str
+    # How many 64-bit integers the function takes.
+    arity: int = 3
+
+    @property
+    def symbol(self) -> str:
+        identity = (_generators_digest(), self.generator.__module__, self.parameters, self.target, self.dtype)
+        return f"{self.generator.__name__.strip('_')}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}"
+
+
+# The address of every function that this process has loaded.
+loaded: dict[Code, int] = {}
+
+# LLVM's context is not thread-safe. A fork waits for the lock, so that a child never inherits it taken.
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def address_of(code: Code) -> int:
+    if code not in loaded:
+        with _lock:
+            if code not in loaded:
+                loaded[code] = _load(code)
+    return loaded[code]
+
+
+def compile_object(code: Code) -> bytes:
+    machine = _machine(code.target)
+    return bytes(machine.emit_object(optimised_module(code)))
+
+
+def optimised_module(code: Code) -> Any:
+    emitter = Emitter(code.symbol, code.arity, code.target, code.dtype)
+    code.generator(emitter, *code.parameters)
+    machine = _machine(code.target)
+    module = llvm.parse_assembly(emitter.finish())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    # Generators vectorise and unroll for themselves.
+    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
+    tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
+    passes = llvm.create_pass_builder(machine, tuning)
+    passes.getModulePassManager().run(module, passes)
+    return module
+
+
+def _load(code: Code) -> int:
+    symbol = code.symbol
+    machine_code = code_cache.read(symbol)
+    if machine_code is None:
+        machine_code = compile_object(code)
+        code_cache.write(symbol, machine_code)
+    engine = _engine()
+    engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    return int(engine.get_function_address(symbol))
+
+
+@functools.cache
+def _generators_digest() -> str:
+    """Any change to a generator, released or not, makes new cache keys."""
+    digest = hashlib.sha256(repr((VERSION, llvm.llvm_version_info)).encode())
+    for source in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(source.read_bytes())
+    return digest.hexdigest()
+
+
+def _new_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{feature}" for feature in target.features)
+    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
+
+
+_machine = functools.cache(_new_machine)
+
+
+@functools.cache
+def _engine() -> Any:
+    # The engine takes ownership of its machine, so it gets one of its own.
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host_target()))

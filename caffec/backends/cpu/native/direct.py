@@ -1,0 +1,178 @@
+"""Convolution and its gradients as products over tables of offsets: any dimension, stride, dilation and groups."""
+
+import itertools
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.launch import Binder, Launch, offsets, pieces
+from caffec.backends.cpu.native.packing import filter_matrices, pack
+from caffec.backends.cpu.native.product import Left, Part, Right, launch_product
+from caffec.backends.cpu.native.target import Target
+from caffec.compiler.kernels import Needs
+from caffec.ir import ops
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import ANY, Need, channels_last, row_major
+from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad, Op
+from caffec.ir.types import Array, Shape
+from caffec.ir.window import Window
+
+# A weight gradient with fewer elements has too few tiles to share out, so its sum over pixels is cut instead.
+_FEW_WEIGHTS = 160_000
+_MOST_PARTIAL_SUMS = 16
+_LEAST_PIXELS_PER_SUM = 512
+# With fewer channels, an image is best read in whatever layout it has.
+_FEW_CHANNELS = 8
+
+
+@dataclass(frozen=True)
+class DirectConv(Op):
+    """(padded x, packed filters)."""
+
+    window: Window
+    groups: int
+    shape: Shape
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [self.shape]
+
+
+@dataclass(frozen=True)
+class DirectDataGrad(DirectConv):
+    """(dy with `margins` before each axis and enough after, filters packed with their taps in order of phase)."""
+
+    margins: Shape
+
+
+@dataclass(frozen=True)
+class DirectWeightGrad(DirectConv):
+    """(padded x, dy) to (partial sum, channel of the group and tap, output)."""
+
+
+def conv(op: Conv, x: Value, w: Value, target: Target) -> Value:
+    (shape,) = op.infer([x.shape, w.shape])
+    padded = ops.pad(x, op.window.padding(x.shape[2:], shape[2:]))
+    return ops.emit(DirectConv(op.window, op.groups, shape), padded, pack(filter_matrices(w, op.groups, False), target))
+
+
+def data_grad(op: ConvDataGrad, dy: Value, w: Value, target: Target) -> Value:
+    (shape,) = op.infer([dy.shape, w.shape])
+    widths = [_reach(op.window, axis, op.size[axis], count) for axis, count in enumerate(dy.shape[2:])]
+    taps = tuple(tap for phase in _taps_by_phase(op.window).values() for tap in phase)
+    packed = pack(filter_matrices(w, op.groups, True), target, taps)
+    margins = tuple(before for before, _ in widths)
+    return ops.emit(DirectDataGrad(op.window, op.groups, shape, margins), ops.pad(dy, widths), packed)
+
+
+def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
+    ((outputs, *filter_shape),) = op.infer([x.shape, dy.shape])
+    depth, pixels = math.prod(filter_shape), dy.size // outputs
+    is_small = depth * outputs < _FEW_WEIGHTS
+    sums = min(_MOST_PARTIAL_SUMS, math.ceil(pixels / _LEAST_PIXELS_PER_SUM)) if is_small else 1
+    padded = ops.pad(x, op.window.padding(x.shape[2:], dy.shape[2:]))
+    partial = ops.emit(DirectWeightGrad(op.window, op.groups, (sums, depth, outputs)), padded, dy)
+    total = ops.reshape(ops.sum(partial, [0]) if is_small else partial, (*filter_shape, outputs))
+    return ops.transpose(total, (len(filter_shape), *range(len(filter_shape))))
+
+
+def _image_need(x: Value) -> Need:
+    return ANY if x.shape[1] < _FEW_CHANNELS else Need(channels_last(x.rank))
+
+
+def _conv_needs(node: Node) -> Needs:
+    x = node.inputs[0]
+    return [_image_need(x), Need(row_major(4), dense=True)], Need(channels_last(x.rank))
+
+
+def _weight_grad_needs(node: Node) -> Needs:
+    x = node.inputs[0]
+    return [_image_need(x), Need(channels_last(x.rank))], Need(row_major(3), dense=True)
+
+
+def _window_tables(op: DirectConv, x: Value, positions: Shape, binder: Binder) -> tuple[int, Array]:
+    """Where each position of the window starts, and where each tap and channel lies from there."""
+    batch_stride, channel_stride, *strides = x.layout.strides
+    moves = [stride * step for stride, step in zip(strides, op.window.stride, strict=True)]
+    gaps = [stride * gap for stride, gap in zip(strides, op.window.dilation, strict=True)]
+    starts = binder.offset_table([x.shape[0], *positions], [batch_stride, *moves])
+    return starts, offsets([*op.window.kernel, x.shape[1] // op.groups], [*gaps, channel_stride])
+
+
+def _group_stride(x: Value, groups: int) -> int:
+    return x.shape[1] // groups * x.layout.strides[1]
+
+
+@native.kernel(DirectConv, needs=_conv_needs, epilogue=True)
+def bind_conv(node: Node[DirectConv], binder: Binder) -> list[Launch]:
+    op, (x, packed) = node.op, node.operands
+    starts, taps = _window_tables(op, x, op.shape[2:], binder)
+    left = Left(x, starts, binder.table(taps), _group_stride(x, op.groups))
+    part = Part(0, math.prod(op.shape) // op.shape[1], 0, len(taps))
+    return [launch_product(node, binder, left, Right(packed), [part], op.groups)]
+
+
+@native.kernel(DirectWeightGrad, needs=_weight_grad_needs)
+def bind_weight_grad(node: Node[DirectWeightGrad], binder: Binder) -> list[Launch]:
+    """The forward product with its two tables exchanged: the rows are taps, and the sum runs over pixels."""
+    op, (x, dy) = node.op, node.operands
+    sums, depth, outputs = op.shape
+    starts, taps = _window_tables(op, x, dy.shape[2:], binder)
+    left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups))
+    pixel_axes = [0, *range(2, dy.rank)]
+    pixels = binder.offset_table(*zip(*((dy.shape[axis], dy.layout.strides[axis]) for axis in pixel_axes), strict=True))
+    shares = zip(*pieces(dy.size // outputs, sums), strict=True)
+    parts = [Part(index * depth, depth, first, count) for index, (first, count) in enumerate(shares)]
+    # Channels are neighbours in the image, but taps are neighbours in the weights.
+    row_order = np.arange(sums * depth).reshape(sums, x.shape[1] // op.groups, -1).swapaxes(1, 2).ravel()
+    return [launch_product(node, binder, left, Right(dy, pixels), parts, op.groups, row_order)]
+
+
+# Pixel i of the data gradient receives from tap t only if i + pad and t * dilation are equal modulo the stride.
+# That remainder is their phase, and each phase is a dense convolution of dy with its own taps.
+
+
+def _taps_by_phase(window: Window) -> dict[Shape, list[int]]:
+    phases: dict[Shape, list[int]] = defaultdict(list)
+    for number, tap in enumerate(np.ndindex(window.kernel)):
+        phases[tuple(t * d % s for t, d, s in zip(tap, window.dilation, window.stride, strict=True))].append(number)
+    return phases
+
+
+def _reach(window: Window, axis: int, size: int, count: int) -> tuple[int, int]:
+    """How far before and after its `count` elements dy is read along one axis."""
+    stride, pad = window.stride[axis], window.pad[axis]
+    shifts = [pad - tap * window.dilation[axis] for tap in range(window.kernel[axis])]
+    lowest = min(math.ceil(shift / stride) for shift in shifts)
+    highest = max((size - 1 + shift) // stride for shift in shifts)
+    return max(0, -lowest), max(0, highest - count + 1)
+
+
+@native.kernel(DirectDataGrad, needs=_conv_needs, epilogue=True)
+def bind_data_grad(node: Node[DirectDataGrad], binder: Binder) -> list[Launch]:
+    op, (dy, packed), window = node.op, node.operands, node.op.window
+    batch, _, *size = op.shape
+    batch_stride, channel_stride, *strides = dy.layout.strides
+    channels = offsets([dy.shape[1] // op.groups], [channel_stride])
+    tap_offsets = -(np.array(list(np.ndindex(window.kernel)), int) * window.dilation // window.stride) @ strides
+    phases = _taps_by_phase(window)
+    steps = np.add.outer(tap_offsets[[tap for taps in phases.values() for tap in taps]].astype(int), channels)
+    first_taps = dict(zip(phases, itertools.accumulate(map(len, phases.values()), initial=0), strict=False))
+
+    numbers = np.arange(batch * math.prod(size)).reshape(batch, *size)
+    parts, starts, row_order, row = [], [], [], 0
+    for first in np.ndindex(*np.minimum(size, window.stride).astype(int)):
+        pixels = numbers[(slice(None), *map(slice, first, size, window.stride))]
+        places = [divmod(i + pad, stride) for i, pad, stride in zip(first, window.pad, window.stride, strict=True)]
+        phase = tuple(remainder for _, remainder in places)
+        corner = sum((q + margin) * s for (q, _), margin, s in zip(places, op.margins, strides, strict=True))
+        starts.append(corner + offsets(pixels.shape, [batch_stride, *strides]))
+        row_order.append(pixels.ravel())
+        taps = len(phases.get(phase, []))
+        parts.append(Part(row, pixels.size, first_taps.get(phase, 0) * len(channels), taps * len(channels)))
+        row += pixels.size
+    left = Left(dy, binder.table(np.concatenate(starts)), binder.table(steps), _group_stride(dy, op.groups))
+    order = np.concatenate(row_order) if len(parts) > 1 else None
+    return [launch_product(node, binder, left, Right(packed), parts, op.groups, order)]

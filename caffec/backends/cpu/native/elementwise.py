@@ -1,0 +1,169 @@
+"""Maps and reductions, for operands of any strides."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native import loop_nest
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
+from caffec.backends.cpu.native.codegen.formulas import render
+from caffec.backends.cpu.native.codegen.values import Val, maximum, select
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, round_up
+from caffec.backends.cpu.native.loop_nest import DEPTH, Loop, Tasks
+from caffec.compiler.kernels import Needs
+from caffec.ir.formula import IDENTITY, Formula
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import ANY, Access, Need, Order, row_major
+from caffec.ir.opset import Map, Reduce
+
+_NEUTRAL = {"sum": 0.0, "max": -math.inf}
+
+
+@native.kernel(Map)
+def bind_map(node: Node[Map], binder: Binder) -> list[Launch]:
+    formula, values = node.op.formula, [*node.inputs, *node.outputs]
+    order = node.outputs[0].layout.order
+    accesses = _accesses(node.inputs, order)
+    loops = loop_nest.merge_axes(values[0].shape, order, [value.layout.strides for value in values])
+    tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, Access.STRIDED in accesses), binder.lanes)
+    function = binder.function(_map_kernel, formula.code(), accesses)
+    return [_launch(binder, function, formula, [binder.address(value) for value in values], loops, tasks)]
+
+
+def _reduce_needs(node: Node) -> Needs:
+    return [ANY] * len(node.inputs), Need(dense=True)
+
+
+@native.kernel(Reduce, needs=_reduce_needs)
+def bind_reduce(node: Node[Reduce], binder: Binder) -> list[Launch]:
+    """Tasks that share a result each fold into a partial one, and a second launch folds those."""
+    op, shape, result = node.op, node.inputs[0].shape, node.outputs[0]
+    kept = [axis for axis in range(len(shape)) if axis not in op.axes]
+    order = _reduction_order(node, kept)
+    spread = [result.layout.strides[kept.index(axis)] if axis in kept else 0 for axis in range(len(shape))]
+    strides = [value.layout.strides for value in node.inputs] + [spread] * len(node.outputs)
+    loops = loop_nest.merge_axes(shape, order, strides, op.axes)
+    accesses = _accesses(node.inputs, order)
+    tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, Access.STRIDED in accesses), binder.lanes)
+    function = binder.function(_reduce_kernel, op.formula.code(), accesses, op.fold, loops[0].reduced)
+    # Compiled even if this shape does not need it, since the next may.
+    combine = binder.function(_reduce_kernel, IDENTITY, (Access.UNIT,), op.fold, False)
+
+    inputs, outputs = ([binder.address(value) for value in values] for values in (node.inputs, node.outputs))
+    if tasks.part_count == 1:
+        return [_launch(binder, function, op.formula, inputs + outputs, loops, tasks)]
+    pitch = round_up(result.size, binder.lanes)
+    partials = [binder.zeros(tasks.part_count * pitch) for _ in outputs]
+    tasks.offsets[:, len(inputs) :] += tasks.parts[:, None] * pitch
+    launches = [_launch(binder, function, op.formula, inputs + partials, loops, tasks)]
+    loops = [Loop(result.size, (1, 1)), Loop(tasks.part_count, (pitch, 0), reduced=True), Loop(1, (0, 0))]
+    tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, False, may_cut_reductions=False), binder.lanes)
+    pairs = zip(partials, outputs, strict=True)
+    return launches + [_launch(binder, combine, IDENTITY, pair, loops, tasks) for pair in pairs]
+
+
+def _reduction_order(node: Node[Reduce], kept: Sequence[int]) -> Order:
+    """The order of a full operand, with the kept axes arranged as in the result."""
+    full = [value.layout.order for value in node.inputs if 0 not in value.layout.strides]
+    default = row_major(node.inputs[0].rank)
+    order = next((each for each in full if each != default), default)
+    arranged = iter(kept[axis] for axis in node.outputs[0].layout.order)
+    return tuple(next(arranged) if axis in kept else axis for axis in order)
+
+
+def _accesses(values: Sequence[Value], order: Order) -> tuple[Access, ...]:
+    return tuple(value.layout.access(order[-1]) if order else Access.UNIT for value in values)
+
+
+def _launch(
+    binder: Binder, function: int, formula: Formula, addresses: Sequence[int], loops: Sequence[Loop], tasks: Tasks
+) -> Launch:
+    strides = [stride for loop in loops[:DEPTH] for stride in loop.strides]
+    table = np.hstack([tasks.sizes, tasks.offsets * binder.itemsize + np.array(addresses)])
+    return binder.launch(function, [binder.constants(formula.constants), *strides], table)
+
+
+class _Row(NamedTuple):
+    """One run of the innermost loop."""
+
+    inputs: list[Val]
+    outputs: list[Val]
+    # Whether no earlier row of this task has had the same outputs.
+    is_first: Val
+
+
+class _Nest:
+    def __init__(self, k: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
+        arguments, task, _ = kernel_inputs(k)
+        count = len(accesses) + len(formula.results)
+        constants = arguments.next()
+        self.k, self.formula, self.accesses = k, formula, accesses
+        self.constants = [k.splat(k.scalar(constants, index)) for index in range(len(formula.constants))]
+        self.strides = [arguments.take(count) for _ in range(DEPTH)]
+        self.length, *self.sizes = task.take(DEPTH)
+        self.addresses = task.take(count)
+
+    def rows(self) -> Iterator[_Row]:
+        k, (_, middle, outer), split = self.k, self.strides, len(self.accesses)
+        for i in k.range(0, self.sizes[1]):
+            for j in k.range(0, self.sizes[0]):
+                row = [k.advance(*each) for each in zip(self.addresses, _dot(i, outer, j, middle), strict=True)]
+                is_first = (i.equals(0) | outer[-1].differs(0)) & (j.equals(0) | middle[-1].differs(0))
+                yield _Row(row[:split], row[split:], is_first)
+
+    def evaluate(self, row: _Row, index: Val, mask: Mask) -> list[Val]:
+        k, operands = self.k, []
+        for address, access, step in zip(row.inputs, self.accesses, self.strides[0], strict=False):
+            if access is Access.STRIDED:
+                operands.append(k.gather(address, index * step, step, mask))
+            else:
+                operands.append(k.load(address, index, mask) if access is Access.UNIT else k.splat(k.scalar(address)))
+        return render(k, self.formula, operands, self.constants)
+
+
+def _dot(i: Val, outer: Sequence[Val], j: Val, middle: Sequence[Val]) -> list[Val]:
+    return [i * a + j * b for a, b in zip(outer, middle, strict=True)]
+
+
+def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
+    nest = _Nest(k, formula, accesses)
+    for row in nest.rows():
+        for index, mask in k.vectors(nest.length):
+            for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
+                k.store(address, index, result, mask)
+
+
+def _reduce_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], fold: str, along_rows: bool) -> None:
+    nest = _Nest(k, formula, accesses)
+    for row in nest.rows():
+        if along_rows:
+            for address, total in zip(row.outputs, _fold_row(k, nest, row, fold), strict=True):
+                k.set_scalar(address, 0, select(row.is_first, total, _fold(fold, k.scalar(address), total)))
+            continue
+        for index, mask in k.vectors(nest.length):
+            for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
+                folded = _fold(fold, k.load(address, index, mask), result)
+                k.store(address, index, select(row.is_first, result, folded), mask)
+
+
+def _fold_row(k: Emitter, nest: _Nest, row: _Row, fold: str) -> list[Val]:
+    totals = [k.variable(k.filled(_NEUTRAL[fold])) for _ in row.outputs]
+    for index, mask in k.vectors(nest.length):
+        for total, result in zip(totals, nest.evaluate(row, index, mask), strict=True):
+            total.value = _fold(fold, total.value, k.masked(result, mask, _NEUTRAL[fold]))
+    return [_fold_lanes(k, total.value, fold) for total in totals]
+
+
+def _fold_lanes(k: Emitter, vector: Val, fold: str) -> Val:
+    distance = k.lanes // 2
+    while distance:
+        vector = _fold(fold, vector, k.shuffle(vector, vector, [lane ^ distance for lane in range(k.lanes)]))
+        distance //= 2
+    return k.first_lane(vector)
+
+
+def _fold(fold: str, total: Val, value: Val) -> Val:
+    return total + value if fold == "sum" else select(value.differs(value), value, maximum(total, value))

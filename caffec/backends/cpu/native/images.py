@@ -1,0 +1,65 @@
+"""What the kernels that walk channels-last images pixel by pixel have in common."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
+from caffec.backends.cpu.native.codegen.values import Val
+from caffec.backends.cpu.native.launch import Binder, Word, pieces, task_table
+from caffec.compiler.kernels import Needs
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import Need, channels_last
+from caffec.ir.types import Array, Shape
+
+CHANNELS_LAST = Need(channels_last(4))
+
+# Channels are taken this many vectors at a time, which spreads the cost of walking a window.
+_BLOCK_VECTORS = 4
+_TASK_ELEMENTS = 32768
+_MOST_TASKS = 128
+
+
+class Image(NamedTuple):
+    address: Word
+    height: Word
+    width: Word
+    image_stride: Word
+    row_stride: Word
+    pixel_stride: Word
+
+    @classmethod
+    def of(cls, value: Value, binder: Binder) -> "Image":
+        image_stride, _, row_stride, pixel_stride = value.layout.strides
+        return cls(binder.address(value), value.shape[2], value.shape[3], image_stride, row_stride, pixel_stride)
+
+    def pixel(self, k: Emitter, image: Val, row: Index, column: Index) -> Val:
+        return k.advance(self.address, image * self.image_stride + self.row_stride * row + self.pixel_stride * column)
+
+
+def all_channels_last(node: Node) -> Needs:
+    return [CHANNELS_LAST] * len(node.operands), CHANNELS_LAST
+
+
+def line_tasks(shape: Shape, work_per_element: int) -> Array:
+    """Ranges of lines: the rows of all the images, numbered through."""
+    count = min(_MOST_TASKS, math.prod(shape) * work_per_element // _TASK_ELEMENTS)
+    first, size = pieces(shape[0] * shape[2], count)
+    return task_table([first, np.add(first, size)])
+
+
+def channel_tail(channels: int, binder: Binder) -> int:
+    """The channels that `channel_blocks` has left after its whole blocks. Kernels are compiled for it."""
+    return channels % (_BLOCK_VECTORS * binder.lanes)
+
+
+def channel_blocks(k: Emitter, channels: Val, tail: int) -> Iterator[list[tuple[Val, Mask]]]:
+    """For each block, the first channel and the mask of each of its vectors."""
+    whole = channels - tail
+    for first in k.range(0, whole, _BLOCK_VECTORS * k.lanes):
+        yield [(first + vector * k.lanes, None) for vector in range(_BLOCK_VECTORS)]
+    if tail:
+        starts = range(0, tail, k.lanes)
+        yield [(whole + start, k.first_lanes(tail - start) if tail - start < k.lanes else None) for start in starts]

@@ -1,0 +1,132 @@
+"""How a kernel is called, from both sides: binding a node to launches, and reading them in generated code.
+
+Every kernel is `kernel(arguments, task, scratch)`. The first two point at 64-bit words: those of the launch,
+and one row of its table of tasks. Tasks may run in any order on any thread, and no result depends on which.
+"""
+
+import math
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.backends.base import Locator
+from caffec.backends.cpu.memory import HostMemory, place_of
+from caffec.backends.cpu.native.codegen import jit
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import Val
+from caffec.backends.cpu.native.target import Target
+from caffec.ir.graph import Value
+from caffec.ir.types import Array
+
+# A field of a record of words: an int, or an array of them for a table of tasks, when binding; a Val in a kernel.
+Word = Any
+R = TypeVar("R", bound=tuple[Any, ...])
+
+
+@dataclass(frozen=True)
+class Launch:
+    function: int
+    arguments: Array
+    tasks: Array
+    scratch_bytes: int
+
+
+class Binder:
+    """Makes the launches of one graph, and keeps alive everything that they point to."""
+
+    def __init__(self, target: Target, dtype: str, threads: int, locate: Locator) -> None:
+        self.target = target
+        self.dtype = dtype
+        self.threads = threads
+        self.lanes = target.lanes(dtype)
+        self.itemsize = np.dtype(dtype).itemsize
+        self._locate = locate
+        self._kept: list[object] = []
+        self._shared: dict[Hashable, int] = {}
+
+    def address(self, value: Value) -> int:
+        memory, offset = place_of(value, self._locate)
+        self._kept.append(memory)
+        return memory.address + offset
+
+    def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3) -> int:
+        return jit.address_of(jit.Code(generator, parameters, self.target, self.dtype, arity))
+
+    def table(self, numbers: ArrayLike, dtype: str = "int32") -> int:
+        array = np.ascontiguousarray(numbers, dtype)
+        self._kept.append(array)
+        return int(array.ctypes.data)
+
+    def shared(self, key: Hashable, make: Callable[[], int]) -> int:
+        if key not in self._shared:
+            self._shared[key] = make()
+        return self._shared[key]
+
+    def offset_table(self, sizes: Sequence[int], strides: Sequence[int]) -> int:
+        return self.shared((*sizes, *strides), lambda: self.table(offsets(sizes, strides)))
+
+    def constants(self, numbers: Sequence[float]) -> int:
+        with np.errstate(over="ignore"):
+            return self.table(numbers, self.dtype)
+
+    def zeros(self, elements: int) -> int:
+        """A buffer of the launch's own."""
+        memory = HostMemory(elements * self.itemsize)
+        self._kept.append(memory)
+        return memory.address
+
+    def launch(self, function: int, arguments: Sequence[int], tasks: Array, scratch_elements: int = 0) -> Launch:
+        return Launch(function, np.array(arguments, np.int64), tasks, scratch_elements * self.itemsize)
+
+
+class Words:
+    """Reads a launch's arguments or a task, in the order in which they were packed."""
+
+    def __init__(self, k: Emitter, address: Val) -> None:
+        self._words: Iterator[Val] = (k.word(address, index) for index in range(2**31))
+
+    def next(self) -> Val:
+        return next(self._words)
+
+    def take(self, count: int) -> list[Val]:
+        return [self.next() for _ in range(count)]
+
+    def record(self, record_type: type[R]) -> R:
+        """A NamedTuple of words."""
+        return record_type(*self.take(len(record_type.__annotations__)))
+
+
+def kernel_inputs(k: Emitter) -> tuple[Words, Words, Val]:
+    arguments, task, scratch = k.parameters
+    return Words(k, arguments), Words(k, task), scratch
+
+
+def task_table(fields: Sequence[Word]) -> Array:
+    """One row for each element of the fields, broadcast together, in row-major order."""
+    table = np.empty((*np.broadcast_shapes(*map(np.shape, fields)), len(fields)), np.int64)
+    for column, field in enumerate(fields):
+        table[..., column] = field
+    return table.reshape(-1, len(fields))
+
+
+def offsets(sizes: Sequence[int], strides: Sequence[int]) -> Array:
+    """The offset of every index of a strided array, in row-major order."""
+    result = np.zeros(1, np.int32)
+    for size, stride in zip(sizes, strides, strict=True):
+        result = np.add.outer(result, (np.arange(size) * stride).astype(np.int32)).ravel()
+    return result
+
+
+def pieces(total: int, count: int, unit: int = 1) -> tuple[Array, Array]:
+    """The starts and sizes of at most `count` nearly equal pieces, which begin at multiples of `unit`."""
+    units = math.ceil(total / unit)
+    count = max(1, min(count, units))
+    bounds = np.minimum(np.arange(count + 1) * units // count * unit, total)
+    return bounds[:-1], np.diff(bounds)
+
+
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit

@@ -1,0 +1,82 @@
+"""Cuts the index space of a map or a reduction into tasks, each a nest of three loops."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native.launch import pieces
+from caffec.ir.layout import Order
+from caffec.ir.types import Array, Shape
+
+DEPTH = 3
+_TASK_ELEMENTS = 16384
+_MOST_TASKS = 256
+# When an operand is read across its rows, tasks are this narrow, so that the lines it touches stay in cache.
+_TRANSPOSING_WIDTH = 128
+
+
+class Loop(NamedTuple):
+    size: int
+    # One for each operand.
+    strides: tuple[int, ...]
+    reduced: bool = False
+
+
+def merge_axes(shape: Shape, order: Order, strides: Sequence[Sequence[int]], reduced: Sequence[int] = ()) -> list[Loop]:
+    """At least DEPTH loops, innermost first. The innermost always steps along the last axis of `order`."""
+    loops: list[Loop] = []
+    for axis in reversed(order):
+        loop = Loop(shape[axis], tuple(each[axis] for each in strides), axis in reduced)
+        inner = loops[-1] if loops else None
+        if inner and loop.size == 1:
+            continue
+        if inner and inner.reduced == loop.reduced and loop.strides == tuple(inner.size * s for s in inner.strides):
+            loops[-1] = inner._replace(size=inner.size * loop.size)
+        else:
+            loops.append(loop)
+    return loops + [Loop(1, (0,) * len(strides))] * (DEPTH - len(loops))
+
+
+def piece_counts(loops: Sequence[Loop], transposing: bool, may_cut_reductions: bool = True) -> list[int]:
+    """Into how many pieces to cut each loop. It depends on shapes alone, and so does the order of sums."""
+    counts = [1] * DEPTH + [loop.size for loop in loops[DEPTH:]]
+    wanted = min(_MOST_TASKS, math.prod(loop.size for loop in loops) // _TASK_ELEMENTS)
+    if transposing and not loops[0].reduced:
+        counts[0] = math.ceil(loops[0].size / _TRANSPOSING_WIDTH)
+    for level in reversed(range(DEPTH)):
+        if may_cut_reductions or not loops[level].reduced:
+            more = max(1, wanted // math.prod(counts))
+            counts[level] = min(loops[level].size, counts[level] * more)
+    return counts
+
+
+class Tasks(NamedTuple):
+    """Each array has a row for each task."""
+
+    # The trip counts of the DEPTH loops.
+    sizes: Array
+    # Where each operand starts.
+    offsets: Array
+    # Which of the `part_count` partial results of a reduction the task adds to.
+    parts: Array
+    part_count: int
+
+
+def cut(loops: Sequence[Loop], counts: Sequence[int], lanes: int) -> Tasks:
+    if math.prod(counts) == 1:
+        sizes = np.array([[loop.size for loop in loops[:DEPTH]]])
+        return Tasks(sizes, np.zeros((1, len(loops[0].strides)), np.int64), np.zeros(1, np.int64), 1)
+    cuts = [
+        pieces(loop.size, count, 1 if level else lanes)
+        for level, (loop, count) in enumerate(zip(loops, counts, strict=True))
+    ]
+    indices = np.indices([len(starts) for starts, _ in reversed(cuts)]).reshape(len(loops), -1)[::-1]
+    starts = np.stack([starts[index] for (starts, _), index in zip(cuts, indices, strict=True)], axis=1)
+    sizes = np.stack([sizes[index] for (_, sizes), index in zip(cuts[:DEPTH], indices, strict=False)], axis=1)
+    parts, part_count = np.zeros(len(starts), np.int64), 1
+    for loop, (each, _), index in zip(loops, cuts, indices, strict=True):
+        if loop.reduced:
+            parts, part_count = parts + index * part_count, part_count * len(each)
+    return Tasks(sizes, starts @ np.array([loop.strides for loop in loops]), parts, part_count)

@@ -1,0 +1,83 @@
+"""Matrix products."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.launch import Binder, Launch
+from caffec.backends.cpu.native.packing import pack
+from caffec.backends.cpu.native.product import Left, Part, Right, launch_product
+from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.tiles import bind_tiles
+from caffec.compiler.kernels import Needs
+from caffec.ir import ops
+from caffec.ir.graph import Kind, Node, Value
+from caffec.ir.layout import ANY, Need, row_major
+from caffec.ir.opset import Matmul, Op, Transpose
+from caffec.ir.types import Shape
+
+_ROWS = Need(row_major(2))
+
+
+@dataclass(frozen=True)
+class PackedMatmul(Op):
+    """(a, packed b)."""
+
+    columns: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [(shapes[0][0], self.columns)]
+
+
+@native.lowering(Matmul)
+def lower_matmul(node: Node[Matmul], target: Target) -> Sequence[Value] | None:
+    a, b = node.inputs
+    if b.invariant and not a.invariant:
+        packed = pack(ops.broadcast(b, (1, 1, *b.shape), (2, 3)), target)
+        return [ops.emit(PackedMatmul(b.shape[1]), a, packed)]
+    if _is_transposed_param(b) and not _is_param(a):
+        # Weights that change at every step are not worth transposing: (a b) is (b' a')', and a is the smaller.
+        return [ops.transpose(ops.matmul(ops.transpose(b), ops.transpose(a)))]
+    return None
+
+
+def _is_param(value: Value) -> bool:
+    return value.producer is None and any(
+        port.kind is Kind.PARAM and each is value for port, each in value.graph.inputs.items()
+    )
+
+
+def _is_transposed_param(value: Value) -> bool:
+    view = value.producer
+    return view is not None and isinstance(view.op, Transpose) and _is_param(view.inputs[0])
+
+
+def _left(a: Value, binder: Binder) -> Left:
+    rows, steps = (
+        binder.offset_table([size], [stride]) for size, stride in zip(a.shape, a.layout.strides, strict=True)
+    )
+    return Left(a, rows, steps)
+
+
+def _matmul_needs(node: Node) -> Needs:
+    return [ANY, _ROWS], _ROWS
+
+
+@native.kernel(Matmul, needs=_matmul_needs, epilogue=True)
+def bind_matmul(node: Node[Matmul], binder: Binder) -> list[Launch]:
+    a, b = node.operands
+    # The columns may be the batch, so the next batch size may want a tile of any width.
+    for vectors in binder.target.tile_widths:
+        bind_tiles(binder, vectors * binder.lanes)
+    right = Right(b, binder.offset_table(b.shape[:1], b.layout.strides[:1]))
+    return [launch_product(node, binder, _left(a, binder), right, [Part(0, a.shape[0], 0, a.shape[1])])]
+
+
+def _packed_needs(node: Node) -> Needs:
+    return [ANY, Need(row_major(4), dense=True)], _ROWS
+
+
+@native.kernel(PackedMatmul, needs=_packed_needs, epilogue=True)
+def bind_packed_matmul(node: Node[PackedMatmul], binder: Binder) -> list[Launch]:
+    a, packed = node.operands
+    return [launch_product(node, binder, _left(a, binder), Right(packed), [Part(0, a.shape[0], 0, a.shape[1])])]

@@ -1,0 +1,95 @@
+"""Copies the right operand of a product into panels: rows of one tile's width, padded with zeros."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, offsets, pieces, task_table
+from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.tiles import panel_width
+from caffec.compiler.kernels import Needs
+from caffec.ir import ops
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import ANY, Access, Need, row_major
+from caffec.ir.opset import Op
+from caffec.ir.types import Shape
+
+_TASK_ROWS = 1024
+
+
+@dataclass(frozen=True)
+class Pack(Op):
+    """(group, tap, depth, column) to (group, panel, tap and depth, column of the panel), with the taps reordered."""
+
+    width: int
+    taps: tuple[int, ...]
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        groups, taps, depth, columns = shapes[0]
+        return [(groups, math.ceil(columns / self.width), taps * depth, self.width)]
+
+
+def filter_matrices(w: Value, groups: int, transposed: bool) -> Value:
+    """Convolution weights as (group, tap, depth, column). The columns are outputs, or channels if `transposed`."""
+    grouped = ops.reshape(w, (groups, w.shape[0] // groups, w.shape[1], math.prod(w.shape[2:])))
+    return ops.transpose(grouped, (0, 3, 1, 2) if transposed else (0, 3, 2, 1))
+
+
+def pack(matrices: Value, target: Target, taps: tuple[int, ...] | None = None) -> Value:
+    width = panel_width(matrices.shape[3], target, matrices.dtype)
+    return ops.emit(Pack(width, taps or tuple(range(matrices.shape[1]))), matrices)
+
+
+def dense_result(node: Node) -> Needs:
+    return [ANY] * len(node.inputs), Need(row_major(node.outputs[0].rank), dense=True)
+
+
+@native.kernel(Pack, needs=dense_result)
+def bind_pack(node: Node[Pack], binder: Binder) -> list[Launch]:
+    source, packed = node.inputs[0], node.outputs[0]
+    groups, panels, depth, width = packed.shape
+    group_stride, tap_stride, depth_stride, step = source.layout.strides
+    rows = np.add.outer(np.array(node.op.taps) * tap_stride, offsets(source.shape[2:3], [depth_stride]))
+    group, panel = np.arange(groups)[:, None, None], np.arange(panels)[:, None]
+    first, count = pieces(depth, math.ceil(depth / _TASK_ROWS))
+    tasks = task_table(
+        [
+            binder.address(source) + (group * group_stride + panel * width * step) * binder.itemsize,
+            binder.table(rows) + first * 4,
+            count,
+            np.minimum(width, source.shape[3] - panel * width),
+            binder.address(packed) + ((group * panels + panel) * depth + first) * width * binder.itemsize,
+        ]
+    )
+    function = binder.function(_pack_kernel, source.layout.access(3) is Access.UNIT)
+    return [binder.launch(function, [step, width], tasks)]
+
+
+def _pack_kernel(k: Emitter, contiguous: bool) -> None:
+    arguments, task, _ = kernel_inputs(k)
+    step, width = arguments.take(2)
+    source, rows, count, columns, panel = task.take(5)
+    copy_panel(k, source, rows, count, None if contiguous else step, columns, panel, width)
+
+
+def copy_panel(
+    k: Emitter, source: Val, rows: Val, count: Val, step: Val | None, columns: Val, panel: Val, width: Val
+) -> None:
+    """`rows` is a table of offsets into `source`. Columns lie `step` apart, or side by side."""
+    if step is None:
+        for row in k.range(0, count):
+            start, destination = k.advance(source, k.offset(rows, row)), k.advance(panel, row * width)
+            for column, mask in k.vectors(columns):
+                k.store(destination, column, k.load(start, column, mask))
+            for column in k.range((columns + k.lanes - 1) & -k.lanes, width, k.lanes):
+                k.store(destination, column, k.filled(0))
+        return
+    # Gathering down the rows comes back to the same lines of the source while they are still in cache.
+    for column in k.range(0, width, k.lanes):
+        mask = k.first_lanes(minimum(columns - column, k.lanes))
+        for row in k.range(0, count):
+            k.store(panel, row * width + column, k.gather(source, k.offset(rows, row) + column * step, step, mask))

@@ -1,0 +1,188 @@
+"""The blocked product that matmul and the direct convolutions all come down to."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
+from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
+from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, round_up, task_table
+from caffec.backends.cpu.native.packing import copy_panel
+from caffec.backends.cpu.native.tiles import TileCall, Tiles, Upcoming, bind_tiles, panel_width
+from caffec.ir.graph import Node, Value
+from caffec.ir.types import Array
+
+# A block of a panel, and the rows that are multiplied by it, stay in the second-level cache.
+_PANEL_BLOCK_BYTES = 96 * 1024
+_ROW_BLOCK_BYTES = 256 * 1024
+_MOST_BLOCK_ROWS = 512
+_TASKS_PER_THREAD = 8
+_LEAST_TASK_PRODUCTS = 200_000
+
+
+class Part(NamedTuple):
+    """A product of its own within a launch: a range of the table of rows, by a range of the table of steps."""
+
+    first_row: int
+    rows: int
+    first_step: int
+    steps: int
+
+
+@dataclass(frozen=True)
+class Left:
+    """Element (i, t) of group g is value[g * group_stride + rows[i] + steps[t]]. Tables are given by address."""
+
+    value: Value
+    rows: int
+    steps: int
+    group_stride: int = 0
+
+
+@dataclass(frozen=True)
+class Right:
+    """The result of a Pack. Or, with a table of `steps`, a matrix with contiguous rows that is packed on the fly."""
+
+    value: Value
+    steps: int | None = None
+
+
+class _Arguments(NamedTuple):
+    a_rows: Word
+    a_steps: Word
+    b_steps: Word
+    # The elements in one whole panel of a packed right operand.
+    panel_size: Word
+    block_rows: Word
+    block_steps: Word
+
+
+class _Task(NamedTuple):
+    a: Word
+    b: Word
+    first_row: Word
+    rows: Word
+    first_step: Word
+    steps: Word
+    first_column: Word
+    columns: Word
+
+
+def launch_product(
+    node: Node,
+    binder: Binder,
+    left: Left,
+    right: Right,
+    parts: Sequence[Part],
+    groups: int = 1,
+    row_order: Array | None = None,
+) -> Launch:
+    """The node's result has the rows of all parts, and the columns of all groups."""
+    result, is_packed = node.outputs[0], right.steps is None
+    columns = result.shape[result.layout.order[-1]] // groups
+    width = right.value.shape[3] if is_packed else panel_width(columns, binder.target, binder.dtype)
+    tiles = bind_tiles(binder, width)
+    depth = max(1, *(part.steps for part in parts))
+    block_steps = _even_block(depth, _PANEL_BLOCK_BYTES // (width * binder.itemsize), 4)
+    block_rows = _block_rows(binder, tiles, depth, is_packed)
+    panel_size = right.value.shape[2] * width if is_packed else 0
+
+    tables = []
+    a, b = binder.address(left.value), binder.address(right.value)
+    group = np.arange(groups)[:, None, None]
+    for part in parts:
+        (first_row, rows), (first_column, count) = _cut(binder, tiles, part, columns, groups * len(parts), is_packed)
+        if is_packed:
+            b_offset = (group * right.value.shape[1] + first_column // width) * panel_size
+        else:
+            b_offset = group * columns + first_column
+        task = _Task(
+            a + group * left.group_stride * binder.itemsize,
+            b + b_offset * binder.itemsize,
+            part.first_row + first_row,
+            rows,
+            part.first_step,
+            part.steps,
+            group * columns + first_column,
+            count,
+        )
+        tables.append(task_table(task))
+
+    epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
+    arguments = _Arguments(left.rows, left.steps, right.steps or 0, panel_size, block_rows, block_steps)
+    scratch = (block_rows + (0 if is_packed else block_steps)) * width
+    function = binder.function(_product_kernel, is_packed, epilogue)
+    return binder.launch(function, [*arguments, *tiles, *epilogue_words], np.vstack(tables), scratch)
+
+
+def _even_block(total: int, most: int, unit: int) -> int:
+    return round_up(math.ceil(total / math.ceil(total / most)), unit)
+
+
+def _block_rows(binder: Binder, tiles: Tiles, depth: int, is_packed: bool) -> int:
+    # Packing on the fly is done again for each block of rows, so then a block is as tall as can be.
+    rows = _ROW_BLOCK_BYTES // (depth * binder.itemsize) if is_packed else _MOST_BLOCK_ROWS
+    return round_up(min(max(rows, 96), _MOST_BLOCK_ROWS), tiles.most_rows)
+
+
+def _cut(
+    binder: Binder, tiles: Tiles, part: Part, columns: int, siblings: int, is_packed: bool
+) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """Pieces of the rows and of the columns, shaped to broadcast.
+
+    Neighbouring tasks go to one thread, so the larger operand is cut first: each thread then reads only its
+    share of that one.
+    """
+    products = part.rows * columns * max(part.steps, 16) * siblings
+    wanted = min(binder.threads * _TASKS_PER_THREAD, max(1, products // _LEAST_TASK_PRODUCTS))
+    wanted = math.ceil((wanted if binder.threads > 1 else 1) / siblings)
+    panels = math.ceil(columns / tiles.width)
+    if is_packed and part.rows >= columns:
+        row_cuts = min(wanted, math.ceil(part.rows / (4 * tiles.most_rows)))
+        first_row, rows = pieces(part.rows, round_up(row_cuts, min(wanted, binder.threads)), tiles.most_rows)
+        return (first_row[:, None], rows[:, None]), pieces(columns, wanted // len(rows), tiles.width)
+    column_cuts = min(wanted, panels)
+    # Cutting the rows too makes each panel be read again, so it is done only as far as balance needs.
+    row_cuts = 1 if column_cuts % binder.threads == 0 or wanted <= column_cuts else binder.threads
+    if not is_packed:
+        row_cuts = max(row_cuts, min(wanted // column_cuts, part.rows // 128))
+    first_column, count = pieces(columns, column_cuts, tiles.width)
+    return pieces(part.rows, row_cuts, tiles.most_rows), (first_column[:, None], count[:, None])
+
+
+def _product_kernel(k: Emitter, is_packed: bool, epilogue_code: EpilogueCode) -> None:
+    words, task_words, sums = kernel_inputs(k)
+    arguments, tiles, task = words.record(_Arguments), words.record(Tiles), task_words.record(_Task)
+    epilogue = Epilogue(k, epilogue_code, words)
+    width = tiles.width
+    several_blocks = task.steps > arguments.block_steps
+
+    def panel_block(column: Val, step: Val, count: Val) -> Val:
+        if is_packed:
+            return k.advance(task.b, column // width * arguments.panel_size + step * width)
+        panel = k.advance(sums, arguments.block_rows * width)
+        columns = minimum(task.columns - column, width)
+        copy_panel(k, k.advance(task.b, column), arguments.b_steps + step * 4, count, None, columns, panel, width)
+        return panel
+
+    for block in k.range(0, task.rows, arguments.block_rows):
+        first_row, rows = task.first_row + block, minimum(task.rows - block, arguments.block_rows)
+        for column in k.range(0, task.columns, width):
+            # A product of no steps still has to store its zeros.
+            for done in k.range(0, maximum(task.steps, 1), arguments.block_steps):
+                step, count = task.first_step + done, minimum(task.steps - done, arguments.block_steps)
+                b = panel_block(column, step, count)
+                upcoming = Upcoming(k, b, count, width if is_packed else k.integer(0))
+                for row, height in tiles.cover(k, rows):
+                    tile_sums = k.advance(sums, select(several_blocks, row * width, 0))
+                    a_rows, a_steps = arguments.a_rows + (first_row + row) * 4, arguments.a_steps + step * 4
+                    tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, upcoming.next()))
+                    with k.when(done + count >= task.steps):
+                        columns = minimum(task.columns - column, width)
+                        for each in k.range(0, height):
+                            source = k.advance(tile_sums, each * width)
+                            epilogue.store_row(first_row + row + each, task.first_column + column, source, columns)

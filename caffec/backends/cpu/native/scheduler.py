@@ -1,0 +1,141 @@
+"""The generated code that runs a list of launches on several threads, with no Python in between.
+
+Each thread takes tasks from its own share of a launch and then from the others', and waits only for tasks that
+are already running. So a thread that is late, or never comes, holds nobody up.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from llvmlite import ir
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
+from caffec.backends.cpu.native.codegen.values import I32, I64, Val, select
+from caffec.backends.cpu.native.launch import Word, Words
+
+# Counters that threads contend for lie a cache line apart.
+LINE_BYTES = 64
+_SPINS_BEFORE_YIELDING = 300
+# About a third of a millisecond: enough to bridge the Python between two training steps.
+_POLLS_BEFORE_SLEEPING = _SPINS_BEFORE_YIELDING + 700
+_FLUSH_SUBNORMALS = 0x8040
+
+# The words of a mailbox, through which a caller offers a job to the workers.
+_JOB, _SERIAL, _HELPERS = 0, 1, 8
+MAILBOX_WORDS = 16
+
+
+class Step(NamedTuple):
+    function: Word
+    arguments: Word
+    tasks: Word
+    task_bytes: Word
+    task_count: Word
+
+
+class Job(NamedTuple):
+    steps: Word
+    step_count: Word
+    threads: Word
+    # For each step, a line that counts finished tasks, then one for each thread that counts those taken.
+    counters: Word
+    scratch: Word
+    scratch_bytes: Word
+
+
+def lead(k: Emitter) -> None:
+    """(mailbox, job, yield function): run a job, with whichever workers turn up."""
+    mailbox, job, give_way = k.parameters
+    _store(k, mailbox, _JOB, job)
+    _add(k, mailbox, _SERIAL, 1)
+    _work(k, job, k.integer(0), give_way)
+    _store(k, mailbox, _JOB, 0)
+    # The job's memory must outlive every worker that has seen it.
+    _wait(k, lambda: _load(k, mailbox, _HELPERS).equals(0), give_way)
+
+
+def serve(k: Emitter) -> None:
+    """(mailbox, thread, yield function): help with jobs until none has come for a while."""
+    mailbox, thread, give_way = k.parameters
+    seen, polls = k.variable(0), k.variable(0)
+    for _ in k.repeat(lambda: polls.value < _POLLS_BEFORE_SLEEPING):
+        serial = _load(k, mailbox, _SERIAL)
+        with k.when(serial.differs(seen.value)):
+            _add(k, mailbox, _HELPERS, 1)
+            job = _load(k, mailbox, _JOB)
+            with k.when(job.differs(0)):
+                _work(k, job, thread, give_way)
+            _add(k, mailbox, _HELPERS, -1)
+            seen.value, polls.value = serial, k.integer(0)
+        _relax(k, polls.value, give_way)
+        polls.value += 1
+
+
+def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
+    job = Words(k, address).record(Job)
+    scratch = job.scratch + thread * job.scratch_bytes
+    with _flushing_subnormals(k):
+        for index in k.range(0, job.step_count):
+            step = Words(k, job.steps + index * (8 * len(Step._fields))).record(Step)
+            done = job.counters + index * (job.threads + 1) * LINE_BYTES
+            _run_tasks(k, job, step, done, thread, scratch)
+            _wait(k, lambda done=done, step=step: _load(k, done, 0).equals(step.task_count), give_way)
+
+
+def _run_tasks(k: Emitter, job: Job, step: Step, done: Val, thread: Val, scratch: Val) -> None:
+    finished = k.variable(0)
+    # A lone task stays with the leader, whose cache holds what the last lone task wrote.
+    for turn in k.range(0, select(step.task_count > 1, job.threads, 1)):
+        owner = (thread + turn) % job.threads
+        first, stop = ((step.task_count * each + job.threads - 1) // job.threads for each in (owner, owner + 1))
+        taken = done + (owner + 1) * LINE_BYTES
+        for _ in k.repeat(lambda first=first, stop=stop, taken=taken: first + _load(k, taken, 0) < stop):
+            task = first + _add(k, taken, 0, 1)
+            with k.when(task < stop):
+                k.call(step.function, step.arguments, step.tasks + task * step.task_bytes, scratch)
+                finished.value += 1
+    with k.when(finished.value > 0):
+        _add(k, done, 0, finished.value)
+
+
+def _wait(k: Emitter, ready: Callable[..., Val], give_way: Val) -> None:
+    polls = k.variable(0)
+    for _ in k.repeat(lambda: ready() ^ 1):
+        _relax(k, polls.value, give_way)
+        polls.value += 1
+
+
+def _relax(k: Emitter, polls: Val, give_way: Val) -> None:
+    """Spin briefly, then offer the core: the thread being waited for may need it."""
+    if k.target.is_x86:
+        k.intrinsic("llvm.x86.sse2.pause", ir.VoidType())
+    with k.when(polls > _SPINS_BEFORE_YIELDING):
+        k.call(give_way)
+
+
+@contextmanager
+def _flushing_subnormals(k: Emitter) -> Iterator[None]:
+    """On x86 a product with a subnormal number takes a hundred cycles, and trained weights are full of them."""
+    if not k.target.is_x86:
+        yield
+        return
+    saved, changed = (k.wrap(k.pointer(k.stack(4), 0, I32)) for _ in range(2))
+    k.intrinsic("llvm.x86.sse.stmxcsr", ir.VoidType(), saved)
+    k.builder.store((k.wrap(k.builder.load(saved.ir, typ=I32)) | _FLUSH_SUBNORMALS).ir, changed.ir)
+    k.intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), changed)
+    yield
+    k.intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), saved)
+
+
+def _load(k: Emitter, address: Val, index: int) -> Val:
+    return k.wrap(k.builder.load_atomic(k.pointer(address, index, I64), "seq_cst", 8, typ=I64))
+
+
+def _store(k: Emitter, address: Val, index: int, value: Index) -> None:
+    k.builder.atomic_rmw("xchg", k.pointer(address, index, I64), k.integer(value).ir, "seq_cst")
+
+
+def _add(k: Emitter, address: Val, index: int, amount: Index) -> Val:
+    """Gives the value before the addition."""
+    return k.wrap(k.builder.atomic_rmw("add", k.pointer(address, index, I64), k.integer(amount).ir, "seq_cst"))

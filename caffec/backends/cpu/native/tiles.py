@@ -1,0 +1,119 @@
+"""The register tiles at the heart of every product.
+
+A tile computes sums[i, j] = the sum over t of a[rows[i] + steps[t]] * b[t, j]. Since the left operand is reached
+through two tables of offsets, one tile serves matrices in any layout, and convolutions of any dimension, stride,
+dilation and direction, with no im2col. The right operand is packed in panels as wide as the tile.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import Val, select
+from caffec.backends.cpu.native.launch import Binder, Word
+from caffec.backends.cpu.native.target import Target
+
+_LINE_BYTES = 64
+_UNROLL = 4
+
+
+class TileCall(NamedTuple):
+    a: Word
+    rows: Word
+    steps: Word
+    count: Word
+    b: Word
+    sums: Word
+    # Nonzero to add to the sums that are there.
+    accumulate: Word
+    # One line for each step is prefetched from here on: memory that later tiles will read.
+    upcoming: Word
+
+
+class Tiles(NamedTuple):
+    """The tiles of one width."""
+
+    # A table of functions, indexed by their number of rows.
+    functions: Word
+    most_rows: Word
+    width: Word
+
+    def cover(self, k: Emitter, rows: Val) -> Iterator[tuple[Val, Val]]:
+        """The first row and the height of each tile. The last two share their rows, so that neither is thin."""
+        done = k.variable(0)
+        for _ in k.repeat(lambda: done.value < rows):
+            left = rows - done.value
+            height = select(left <= self.most_rows, left, (left + 1) >> 1)
+            height = select(height < self.most_rows, height, self.most_rows)
+            yield done.value, height
+            done.value += height
+
+    def run(self, k: Emitter, height: Val, call: TileCall) -> None:
+        k.call(k.word(self.functions, height), *call)
+
+
+class Upcoming:
+    """Shares out, among the tiles that use one block of a panel, the prefetching of the block that follows it."""
+
+    def __init__(self, k: Emitter, block: Val, count: Val, width: Val) -> None:
+        self._block, self._share = block, count * _LINE_BYTES
+        self._end = k.advance(block, 2 * count * width)
+        self._next = k.variable(k.advance(block, count * width))
+
+    def next(self) -> Val:
+        start = self._next.value
+        self._next.value = start + self._share
+        return select(start < self._end, start, self._block)
+
+
+def panel_width(columns: int, target: Target, dtype: str) -> int:
+    """The tile width that covers the columns soonest. Narrow tiles load more for each product."""
+    lanes = target.lanes(dtype)
+
+    def cost(vectors: int) -> float:
+        return math.ceil(columns / (vectors * lanes)) * (vectors + (0.4 if vectors == 1 else 0.15))
+
+    return min(reversed(target.tile_widths), key=cost) * lanes
+
+
+def bind_tiles(binder: Binder, width: int) -> Tiles:
+    vectors = width // binder.lanes
+    most_rows = binder.target.tile_rows(vectors)
+
+    def table() -> int:
+        arity = len(TileCall._fields)
+        functions = [binder.function(_tile, rows, vectors, arity=arity) for rows in range(1, most_rows + 1)]
+        return binder.table([0, *functions], "int64")
+
+    return Tiles(binder.shared(("tiles", width), table), most_rows, width)
+
+
+def _tile(k: Emitter, height: int, vectors: int) -> None:
+    call, width = TileCall(*k.parameters), vectors * k.lanes
+    rows = [k.advance(call.a, k.offset(call.rows, row)) for row in range(height)]
+    sums = [k.variable(k.filled(0)) for _ in range(height * vectors)]
+    with k.when(call.accumulate.differs(0)):
+        for index, total in enumerate(sums):
+            total.value = k.load(call.sums, index * k.lanes)
+
+    def multiply(step: Val) -> None:
+        offset = k.offset(call.steps, step)
+        right = [k.load(call.b, step * width + vector * k.lanes) for vector in range(vectors)]
+        k.prefetch(call.upcoming + step * _LINE_BYTES, level=2)
+        for row, address in enumerate(rows):
+            left = k.splat(k.scalar(address, offset))
+            for total, column in zip(sums[row * vectors :], right, strict=False):
+                total.value = k.fma(left, column, total.value)
+
+    # Thin tiles are rare or bound by memory, so they are not worth the time that unrolling takes to compile.
+    unroll = _UNROLL if height >= k.target.tile_rows(vectors) - 1 else 1
+    unrolled = call.count & -unroll
+    for step in k.range(0, unrolled, unroll):
+        for extra in range(unroll):
+            multiply(step + extra)
+    if unroll > 1:
+        for step in k.range(unrolled, call.count):
+            multiply(step)
+    for index, total in enumerate(sums):
+        k.store(call.sums, index * k.lanes, total.value)

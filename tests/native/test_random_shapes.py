@@ -1,0 +1,98 @@
+"""Generated kernels on seeded odd shapes: right on every instruction set, and never outside their buffers."""
+
+import random
+
+import pytest
+
+from caffec.backends.cpu.native.target import supported
+from caffec.diagnostics import Diagnostic
+from tests.native import guarded  # noqa: F401 (registers the backend)
+from tests.native.nets import FILLERS, assert_matches_reference, convolution
+
+
+def any_convolution(draw):
+    axes, groups = draw.choice([1, 2, 2, 2, 3]), draw.choice([1, 1, 2, 3])
+    per_axis = {"kernel_size": (1, 4), "stride": (1, 3), "pad": (0, 2), "dilation": (1, 2)}
+    settings = " ".join(f"{name}: {[draw.randint(*bounds) for _ in range(axes)]}" for name, bounds in per_axis.items())
+    outputs, channels = (groups * draw.choice([1, 3, 8, 17, 35, 70]) for _ in range(2))
+    kind = draw.choice(["Convolution", "Convolution", "Deconvolution"])
+    shape = (draw.randint(1, 3), channels, *(draw.randint(2, 24 // axes) for _ in range(axes)))
+    return [convolution(f"num_output: {outputs} group: {groups} {settings}", kind)], shape
+
+
+def dense_square_convolution(draw):
+    """The kind that Winograd's algorithm takes."""
+    kernel, groups = draw.choice([3, 3, 5]), draw.choice([1, 1, 2])
+    outputs, channels = (groups * draw.choice([16, 33, 80]) for _ in range(2))
+    settings = f"num_output: {outputs} group: {groups} kernel_size: {kernel} pad: {draw.randint(0, kernel)}"
+    return [convolution(settings)], (draw.randint(1, 3), channels, draw.randint(5, 40), draw.randint(5, 40))
+
+
+def depthwise_convolution(draw):
+    channels = draw.choice([3, 16, 70])
+    settings = f"kernel_size: {draw.choice([3, 4])} stride: {draw.randint(1, 2)} pad: {draw.randint(0, 2)}"
+    layer = convolution(
+        f"num_output: {channels} group: {channels} dilation: {draw.randint(1, 2)} {settings}",
+        draw.choice(["Convolution", "Convolution", "Deconvolution"]),
+    )
+    return [layer], (draw.randint(1, 3), channels, draw.randint(3, 30), draw.randint(3, 30))
+
+
+def inner_product(draw):
+    settings = f"num_output: {draw.choice([1, 10, 67, 300])} transpose: {draw.choice(['true', 'false'])} {FILLERS}"
+    return [("InnerProduct", f"inner_product_param {{ {settings} }}")], (draw.randint(1, 70), draw.randint(1, 900))
+
+
+def pooling(draw):
+    kernel = draw.randint(1, 4)
+    settings = f"kernel_size: {kernel} stride: {draw.randint(1, 3)} pad: {draw.randrange(kernel)}"
+    layer = "Pooling", f"pooling_param {{ pool: {draw.choice(['MAX', 'AVE'])} {settings} }}"
+    return [layer], (draw.randint(1, 3), draw.choice([3, 70]), draw.randint(4, 25), draw.randint(4, 25))
+
+
+def normalisation(draw):
+    shape = (draw.randint(2, 5), draw.choice([3, 70]), draw.randint(2, 45), draw.randint(2, 45))
+    layer = draw.choice(
+        [
+            ("BatchNorm", ""),
+            ("Softmax", f"softmax_param {{ axis: {draw.randrange(4)} }}"),
+            ("LRN", f"lrn_param {{ local_size: {draw.choice([3, 5])} }}"),
+            ("Dropout", ""),
+        ]
+    )
+    # A convolution first leaves the blob channels-last.
+    before = f'convolution_param {{ num_output: {shape[1]} kernel_size: 1 weight_filler {{ type: "xavier" }} bias_term: false }}'
+    return [("Convolution", before), layer][draw.randint(0, 1) :], shape
+
+
+FAMILIES = [any_convolution, dense_square_convolution, depthwise_convolution, inner_product, pooling, normalisation]
+WIDEST, *NARROWER = supported()
+
+
+def check(family, count, **options):
+    draw, checked = random.Random(f"{family.__name__}{options}"), 0
+    while checked < count:
+        layers, shape = family(draw)
+        phase, threads = draw.choice(["TRAIN", "TEST"]), draw.randint(1, 3)
+        try:
+            assert_matches_reference(layers, shape, phase, backend="guarded", threads=threads, **options)
+            checked += 1
+        except Diagnostic as error:
+            if error.code != "empty-output":
+                raise
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_widest_instruction_set(family):
+    check(family, 25)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("instruction_set", NARROWER)
+def test_narrower_instruction_sets(family, instruction_set):
+    check(family, 6, instruction_set=instruction_set)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_float64(family):
+    check(family, 4, dtype="float64")
