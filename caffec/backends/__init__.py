@@ -1,6 +1,6 @@
 """Implementations of the ops. Importing this package registers the built-in backends."""
 
-from caffec.backends import cpu
+from caffec.backends import cpu, cuda
 from caffec.backends.base import Backend, Device, Executable, Locator, Memory, backends
 
-__all__ = ["Backend", "Device", "Executable", "Locator", "Memory", "backends", "cpu"]
+__all__ = ["Backend", "Device", "Executable", "Locator", "Memory", "backends", "cpu", "cuda"]

@@ -1,7 +1,7 @@
 """What the runtime asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from caffec.compiler.kernels import KernelTable
@@ -37,7 +37,8 @@ class Executable(ABC):
     """A graph bound to memory."""
 
     @abstractmethod
-    def run(self) -> None: ...
+    def run(self) -> None:
+        """It may return before the work is done. `Memory.read` waits."""
 
     @abstractmethod
     def run_timed(self) -> dict[Node, float]:
@@ -45,11 +46,17 @@ class Executable(ABC):
 
 
 class Device(ABC):
+    # Whether inputs have to travel, so that it pays to `stage` them.
+    stages_inputs = False
+
     @abstractmethod
     def allocate(self, size: int) -> Memory: ...
 
     @abstractmethod
     def load(self, graph: Graph, locate: Locator) -> Executable: ...
+
+    def stage(self, arrays: Sequence[Array]) -> None:  # noqa: B027
+        """Start moving arrays that a later `Memory.write` may store. They must not change until the next call."""
 
     @abstractmethod
     def describe(self) -> dict[str, str]:

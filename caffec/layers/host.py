@@ -41,6 +41,10 @@ class HostLayer(ABC):
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
         """The tops, of any shapes. The caller may keep them, and writes to neither them nor the bottoms."""
 
+    def upcoming(self) -> list[Array] | None:
+        """The very tops that the next `forward` will give, or [] if not ready yet. None if it never reads ahead."""
+        return None
+
     def backward(
         self, top_diffs: Sequence[Array], bottoms: Sequence[Array], wanted: Sequence[bool]
     ) -> Sequence[Array | None]:

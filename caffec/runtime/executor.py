@@ -56,8 +56,13 @@ class Executor:
     def program(self, unit: Unit) -> Program:
         return self._entry(unit).program
 
-    def run(self, unit: Unit, inputs: Mapping[Port, ArrayLike]) -> dict[Port, Array]:
-        """Gives the outputs that are not variables, as new arrays. Inputs that the program lacks are ignored."""
+    def run(
+        self, unit: Unit, inputs: Mapping[Port, ArrayLike], meanwhile: Callable[[], None] | None = None
+    ) -> dict[Port, Array]:
+        """Gives the outputs that are not variables, as new arrays. Inputs that the program lacks are ignored.
+
+        `meanwhile` is called once the device has its work, before the wait for the results.
+        """
         entry = self._entry(unit)
         graph = entry.program.graph
         main = entry.main or self._bind_entry(entry)
@@ -73,6 +78,8 @@ class Executor:
             for node, seconds in main.executable.run_timed().items():
                 self.timings[node] = self.timings.get(node, 0.0) + seconds
         main.note_writes()
+        if meanwhile:
+            meanwhile()
         return self._outputs(entry)
 
     def unbind(self) -> None:

@@ -40,6 +40,11 @@ class Prefetcher:
             self.discard()
             raise
 
+    def peek(self) -> Batch:
+        """What `next` will give, if that has been loaded, and else nothing."""
+        ready = self._ahead and self._ahead[0].done() and not self._ahead[0].exception()
+        return self._ahead[0].result() if ready else []
+
     def discard(self) -> None:
         """Forget what was loaded ahead, and end the thread."""
         while self._ahead:

@@ -93,6 +93,9 @@ class RecordStream(HostLayer):
         self._consumed += self.step
         return batch[: len(self.layer.tops)]
 
+    def upcoming(self) -> list[Array]:
+        return self._prefetcher.peek()[: len(self.layer.tops)]
+
     def _load_from(self, start: int) -> Batch:
         return self.load(np.arange(start + self._rank, start + self.step, self._ranks))
 

@@ -1,0 +1,22 @@
+"""The CUDA backend: cuDNN for convolution (`cudnn`), and generated CUDA C with cuBLAS for every op (`caffe`)."""
+
+from caffec.backends.base import Backend, Device, backends
+from caffec.compiler.kernels import KernelTable
+from caffec.compiler.options import Options
+
+# Nothing is imported until it is used, so that a run on the CPU pays for none of it.
+
+
+def _kernels(options: Options) -> KernelTable:
+    from caffec.backends.cuda.kernels import TABLE
+
+    return TABLE
+
+
+def _open(options: Options) -> Device:
+    from caffec.backends.cuda.device import CudaDevice
+
+    return CudaDevice(_kernels(options), options)
+
+
+backends.add("cuda", Backend(_kernels, _open))

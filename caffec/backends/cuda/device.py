@@ -1,0 +1,149 @@
+"""A GPU as a device: its memory, and programs that run as CUDA graphs."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from caffec.backends.base import Device, Executable, Locator, Memory
+from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.gpu import Gpu, open_gpu
+from caffec.backends.cuda.source import Launch
+from caffec.backends.cuda.staging import Staging
+from caffec.backends.cuda.tensor import Tensor
+from caffec.compiler.kernels import KernelTable, needs_kernel
+from caffec.compiler.options import Options
+from caffec.diagnostics import InternalError
+from caffec.ir.graph import Graph, Node, Value
+from caffec.ir.types import Array
+
+# The lines of Caffe's device_query, and the properties that they show.
+_QUERY = {
+    "Major revision number": "major",
+    "Minor revision number": "minor",
+    "Name": "name",
+    "Total global memory": "totalGlobalMem",
+    "Total shared memory per block": "sharedMemPerBlock",
+    "Total registers per block": "regsPerBlock",
+    "Warp size": "warpSize",
+    "Maximum threads per block": "maxThreadsPerBlock",
+    "Total constant memory": "totalConstMem",
+    "Number of multiprocessors": "multiProcessorCount",
+}
+
+
+class CudaDevice(Device):
+    stages_inputs = True
+
+    def __init__(self, table: KernelTable, options: Options) -> None:
+        self.gpu = open_gpu(options.gpu)
+        self._table = table
+        self._context = Context(self.gpu, options)
+        with self.gpu.current():
+            self._staging = Staging(self.gpu)
+
+    def allocate(self, size: int) -> Memory:
+        return CudaMemory(self.gpu, self._staging, size)
+
+    def load(self, graph: Graph, locate: Locator) -> Executable:
+        memories: set[Memory] = set()
+
+        def tensor(value: Value) -> Tensor:
+            memory, offset = locate(value.storage)
+            if not isinstance(memory, CudaMemory) or memory.gpu is not self.gpu:
+                raise InternalError("a CUDA kernel was given another device's memory")
+            memories.add(memory)
+            address = memory.address + offset + value.layout.offset * np.dtype(value.dtype).itemsize
+            return Tensor(address, value.shape, value.layout.strides, value.dtype)
+
+        def bind(node: Node) -> list[Step]:
+            tensors = [tensor(value) for value in (*node.inputs, *node.outputs)]
+            return list(self._table.kernel_of(node).bind(self._context, node.op, *tensors))
+
+        with self.gpu.current():
+            steps = {node: bind(node) for node in graph.nodes if needs_kernel(node) and node.outputs[0].size}
+            self.gpu.load_kernels(step for step in itertools.chain(*steps.values()) if isinstance(step, Launch))
+        return _CudaExecutable(self.gpu, steps, memories)
+
+    def stage(self, arrays: Sequence[Array]) -> None:
+        with self.gpu.current():
+            self._staging.stage(arrays)
+
+    def describe(self) -> dict[str, str]:
+        properties = self.gpu.properties | {"name": self.gpu.name}
+        return {"Device id": str(self.gpu.number)} | {label: str(properties[key]) for label, key in _QUERY.items()}
+
+
+class CudaMemory(Memory):
+    def __init__(self, gpu: Gpu, staging: Staging, size: int) -> None:
+        self.gpu = gpu
+        self.size = size
+        self._staging = staging
+        with gpu.current():
+            self._buffer = gpu.allocate(size)
+            self.address: int = self._buffer.ptr
+            if size:
+                gpu.zero(self.address, size)
+
+    def write(self, offset: int, array: Array) -> None:
+        if not array.size:
+            return
+        with self.gpu.current():
+            if array.ndim and not any(array.strides) and not any(array.flat[0].tobytes()):
+                # Gradients are cleared by writing one zero, broadcast.
+                self.gpu.zero(self.address + offset, array.nbytes)
+            else:
+                self._staging.write(self.address + offset, np.ascontiguousarray(array))
+
+    def read(self, offset: int, out: Array) -> None:
+        if out.size:
+            with self.gpu.current():
+                self.gpu.download(out.ctypes.data, self.address + offset, out.nbytes)
+
+
+class _CudaExecutable(Executable):
+    """The first run launches its steps one by one, and every later run launches one graph.
+
+    That way the libraries have done their lazy setting up before the capture, and a shape that comes only
+    once costs no graph.
+    """
+
+    def __init__(self, gpu: Gpu, steps: dict[Node, list[Step]], memories: set[Memory]) -> None:
+        self._gpu = gpu
+        self._steps = steps
+        # The steps hold only addresses.
+        self._memories = memories
+        self._has_run = False
+        self._graph: Any = None
+
+    def run(self) -> None:
+        with self._gpu.current():
+            if self._graph is None and self._has_run and self._steps:
+                self._graph = self._gpu.capture(self._enqueue_all)
+            if self._graph is None:
+                self._enqueue_all()
+                self._has_run = True
+            else:
+                self._graph.launch(self._gpu.stream)
+
+    def run_timed(self) -> dict[Node, float]:
+        gpu = self._gpu
+        with gpu.current():
+            events = [gpu.event(timed=True) for _ in range(len(self._steps) + 1)]
+            events[0].record(gpu.stream)
+            for steps, end in zip(self._steps.values(), events[1:], strict=True):
+                self._enqueue(steps)
+                end.record(gpu.stream)
+            spans = zip(self._steps, itertools.pairwise(events), strict=True)
+            return {node: gpu.seconds_between(start, end) for node, (start, end) in spans}
+
+    def _enqueue_all(self) -> None:
+        self._enqueue(itertools.chain(*self._steps.values()))
+
+    def _enqueue(self, steps: Iterable[Step]) -> None:
+        for step in steps:
+            if isinstance(step, Launch):
+                self._gpu.launch(step)
+            else:
+                step()

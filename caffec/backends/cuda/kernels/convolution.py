@@ -1,0 +1,131 @@
+"""Engine `caffe` for convolution of any rank, groups and dilation: unfold the images into columns, and multiply."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.kernels import depthwise
+from caffec.backends.cuda.kernels.engines import all_packed, caffe
+from caffec.backends.cuda.kernels.formulas import zeros
+from caffec.backends.cuda.kernels.windows import find_pixel, open_coverers
+from caffec.backends.cuda.source import Source
+from caffec.backends.cuda.tensor import Tensor
+from caffec.ir import opset
+from caffec.ir.window import Window
+
+# Images are unfolded so many at a time that their columns fit in this, or else one by one.
+_COLUMN_BYTES = 128 << 20
+
+
+@caffe.kernel(opset.Conv, needs=all_packed)
+def conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> Iterator[Step]:
+    if not x.size:
+        yield zeros(y)
+    elif _is_depthwise(op.groups, w):
+        yield depthwise.forward(op.window, x, w, y)
+    else:
+        for images, columns, responses in _chunks(context, op.window, x, y):
+            if columns is not images:
+                yield _unfold(op.window, images, columns)
+            yield from _products(context, _filters(w, op.groups), columns, responses)
+
+
+@caffe.kernel(opset.ConvDataGrad, needs=all_packed)
+def conv_data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tensor, dx: Tensor) -> Iterator[Step]:
+    if not dy.size:
+        yield zeros(dx)
+    elif _is_depthwise(op.groups, w):
+        yield depthwise.data_grad(op.window, dy, w, dx)
+    else:
+        for images, columns, responses in _chunks(context, op.window, dx, dy):
+            yield from _products(context, _filters(w, op.groups).transposed(), responses, columns)
+            if columns is not images:
+                yield _fold(op.window, columns, images)
+
+
+@caffe.kernel(opset.ConvWeightGrad, needs=all_packed)
+def conv_weight_grad(context: Context, op: opset.ConvWeightGrad, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Step]:
+    if not (x.size and dy.size):
+        yield zeros(dw)
+    elif _is_depthwise(op.groups, dw):
+        yield from depthwise.weight_grad(context, op.window, x, dy, dw)
+    else:
+        filters, started = _filters(dw, op.groups), False
+        groups, outputs, inputs = filters.shape
+        for images, columns, responses in _chunks(context, op.window, x, dy):
+            if columns is not images:
+                yield _unfold(op.window, images, columns)
+            left, right = _matrices(responses, groups, outputs), _matrices(columns, groups, inputs).transposed()
+            for image in range(images.shape[0]):
+                yield context.product(left.at(image), right.at(image), filters, accumulate=started)
+                started = True
+
+
+def _is_depthwise(groups: int, w: Tensor) -> bool:
+    return groups > 1 and w.shape[1] == 1
+
+
+def _filters(w: Tensor, groups: int) -> Tensor:
+    """(group, output of the group, channel of the group and tap)."""
+    return w.reshaped(groups, w.shape[0] // groups, w.size // w.shape[0])
+
+
+def _matrices(images: Tensor, groups: int, rows: int) -> Tensor:
+    """(image, group, row, position)."""
+    count = images.shape[0]
+    return images.reshaped(count, groups, rows, images.size // (count * groups * rows))
+
+
+def _chunks(context: Context, window: Window, x: Tensor, y: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Some images, room for their columns (image, channel, *tap, *position), and their responses."""
+    if all(size == 1 for size in window.kernel + window.stride) and not any(window.pad):
+        # The images are their own columns.
+        yield x, x, y
+        return
+    batch, shape = x.shape[0], (x.shape[1], *window.kernel, *y.shape[2:])
+    most = max(1, min(batch, _COLUMN_BYTES // (math.prod(shape) * x.itemsize)))
+    columns = context.scratch((most, *shape), x.dtype)
+    for start in range(0, batch, most):
+        count = min(most, batch - start)
+        yield x.narrowed(start, count), columns.narrowed(0, count), y.narrowed(start, count)
+
+
+def _products(context: Context, filters: Tensor, operand: Tensor, result: Tensor) -> Iterator[Step]:
+    """Multiply each group of each image by that group's filters."""
+    groups, rows, depth = filters.shape
+    by_group = [1, 0, 2, 3]
+    operands = _matrices(operand, groups, depth).with_axes(by_group)
+    results = _matrices(result, groups, rows).with_axes(by_group)
+    for group in range(groups):
+        yield context.product(filters.at(group).repeated(result.shape[0]), operands.at(group), results.at(group))
+
+
+def _column_entry(source: Source, columns: Tensor, plane: str, tap: Sequence[str], position: Sequence[str]) -> str:
+    """The columns of one image can have more than 2^31 entries, so the plane's offset takes 64 bits."""
+    return source.element("columns", _planes(columns), [f"(long long){plane}", *tap, *position])
+
+
+def _planes(images: Tensor) -> Tensor:
+    return images.reshaped(images.shape[0] * images.shape[1], *images.shape[2:])
+
+
+def _unfold(window: Window, images: Tensor, columns: Tensor) -> Step:
+    source, planes = Source("im2col", images.dtype), _planes(images)
+    plane, *position = source.thread_per_position((planes.shape[0], *columns.shape[2 + len(window.kernel) :]))
+    source.emit(f"for (int k = 0; k < {source.integer('taps', math.prod(window.kernel))}; ++k) {{")
+    tap = source.unravel("k", "tap", window.kernel)
+    pixel, inside = find_pixel(source, window, images.shape[2:], position, tap)
+    seen = source.element("images", planes, [plane, *pixel])
+    source.emit(f"{_column_entry(source, columns, plane, tap, position)} = {inside} ? {seen} : 0;", "}")
+    return source.launch()
+
+
+def _fold(window: Window, columns: Tensor, images: Tensor) -> Step:
+    source = Source("col2im", images.dtype)
+    plane, *pixel = source.thread_per_position(_planes(images).shape)
+    source.emit("T total = 0;")
+    tap, position = open_coverers(source, window, columns.shape[2 + len(window.kernel) :], pixel)
+    source.emit(f"total += {_column_entry(source, columns, plane, tap, position)};")
+    source.close(len(tap))
+    source.emit(f"{source.pointer('images', images)}[index] = total;")
+    return source.launch()

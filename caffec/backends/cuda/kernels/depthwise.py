@@ -1,0 +1,56 @@
+"""Direct convolution for groups of one channel, whose matrices would be too thin for cuBLAS."""
+
+from collections.abc import Iterator
+
+from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.kernels.reduction import Reduction
+from caffec.backends.cuda.kernels.windows import find_pixel, open_coverers, open_taps
+from caffec.backends.cuda.source import Source
+from caffec.backends.cuda.tensor import Tensor
+from caffec.ir.window import Window
+
+
+def _channel_of(source: Source, output: str, x: Tensor, w: Tensor) -> str:
+    source.emit(f"const int channel = {source.quotient(output, 'multiplier', w.shape[0] // x.shape[1])};")
+    return "channel"
+
+
+def forward(window: Window, x: Tensor, w: Tensor, y: Tensor) -> Step:
+    source = Source("depthwise", y.dtype)
+    n, output, *position = source.thread_per_position(y.shape)
+    channel = _channel_of(source, output, x, w)
+    source.emit("T total = 0;")
+    tap, pixel = open_taps(source, window, x.shape[2:], position)
+    weight = source.element("w", w, [output, None, *tap])
+    source.emit(f"total += {source.element('x', x, [n, channel, *pixel])} * {weight};")
+    source.close(len(tap))
+    source.emit(f"{source.pointer('y', y)}[index] = total;")
+    return source.launch()
+
+
+def data_grad(window: Window, dy: Tensor, w: Tensor, dx: Tensor) -> Step:
+    source = Source("depthwise_data_grad", dx.dtype)
+    n, channel, *pixel = source.thread_per_position(dx.shape)
+    source.integer("multiplier", w.shape[0] // dx.shape[1])
+    source.emit(
+        "T total = 0;",
+        f"for (int output = {channel} * multiplier; output < ({channel} + 1) * multiplier; ++output) {{",
+    )
+    tap, position = open_coverers(source, window, dy.shape[2:], pixel)
+    weight = source.element("w", w, ["output", None, *tap])
+    source.emit(f"total += {source.element('dy', dy, [n, 'output', *position])} * {weight};")
+    source.close(len(tap) + 1)
+    source.emit(f"{source.pointer('dx', dx)}[index] = total;")
+    return source.launch()
+
+
+def weight_grad(context: Context, window: Window, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Step]:
+    source = Source("depthwise_weight_grad", dw.dtype)
+    reduction = Reduction(source, "sum", [dw], (dy.shape[0], *dy.shape[2:]))
+    (output, _, *tap), (n, *position) = reduction.kept, reduction.folded
+    channel = _channel_of(source, output, x, dw)
+    pixel, inside = find_pixel(source, window, x.shape[2:], position, tap)
+    source.emit(f"if (!({inside})) continue;")
+    seen = source.element("x", x, [n, channel, *pixel])
+    reduction.add([f"{seen} * {source.element('dy', dy, [n, output, *position])}"])
+    return reduction.finish(context)

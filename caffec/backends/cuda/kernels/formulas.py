@@ -1,0 +1,133 @@
+"""Map and Reduce: a formula in CUDA C, inside loops over any strides."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.kernels.engines import caffe
+from caffec.backends.cuda.kernels.loops import along, count_lanes, find_loops, in_vectors
+from caffec.backends.cuda.kernels.reduction import Reduction
+from caffec.backends.cuda.source import Launch, Source
+from caffec.backends.cuda.tensor import Tensor
+from caffec.ir import opset
+from caffec.ir.formula import Formula, Term
+
+# {f} is the suffix of the float32 functions.
+_PRIMITIVES = {
+    "neg": "-{0}",
+    "abs": "fabs{f}({0})",
+    **{name: name + "{f}({0})" for name in ("exp", "log", "sqrt", "tanh", "floor", "trunc")},
+    "add": "{0} + {1}",
+    "sub": "{0} - {1}",
+    "mul": "{0} * {1}",
+    "div": "{0} / {1}",
+    "pow": "pow{f}({0}, {1})",
+    "max": "{0} < {1} ? {1} : {0}",
+    "min": "{1} < {0} ? {1} : {0}",
+    "lt": "{0} < {1}",
+    "le": "{0} <= {1}",
+    "eq": "{0} == {1}",
+    "ne": "{0} != {1}",
+    "where": "{0} != 0 ? {1} : {2}",
+}
+
+_ZERO = Formula((Term("constant", (0,)),), (0,), (0.0,))
+
+
+def _read(source: Source, inputs: Sequence[Tensor], place: Sequence[str], lanes: int) -> list[str]:
+    """Load a vector of each input, or one element of an input that is the same in every lane."""
+    operands = []
+    for number, tensor in enumerate(inputs):
+        moving = [coordinate if stride else None for coordinate, stride in zip(place, tensor.strides, strict=True)]
+        element = source.element(f"in{number}", tensor, moving)
+        if tensor.strides[-1]:
+            source.emit(f"T x{number}[{lanes}];", f"load(x{number}, &{element});")
+            operands.append(f"x{number}[lane]")
+        else:
+            source.emit(f"const T x{number} = {element};")
+            operands.append(f"x{number}")
+    return operands
+
+
+def _open_lanes(source: Source, formula: Formula, operands: Sequence[str], lanes: int) -> list[str]:
+    """Open the loop over lanes, compute the formula in it, and name its results."""
+    names = (f"t{number}" for number in itertools.count())
+    suffix = "f" if source.dtype == "float32" else ""
+
+    def apply(primitive: str, arguments: list[str]) -> str:
+        name = next(names)
+        source.emit(f"const T {name} = {_PRIMITIVES[primitive].format(*arguments, f=suffix)};")
+        return name
+
+    constants = [source.real(f"c{number}", constant) for number, constant in enumerate(formula.constants)]
+    source.emit("#pragma unroll", f"for (int lane = 0; lane < {lanes}; ++lane) {{")
+    return formula.evaluate(operands, constants, apply)
+
+
+def _map(formula: Formula, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launch:
+    tensors = [*inputs, *outputs]
+    loops = find_loops(range(len(outputs[0].shape)), outputs[0], tensors)
+    tensors = [along(loops, tensor) for tensor in tensors]
+    lanes = count_lanes(tensors)
+    tensors = [in_vectors(tensor, lanes) for tensor in tensors]
+    inputs, outputs = tensors[: len(inputs)], tensors[len(inputs) :]
+
+    source = Source("map", outputs[0].dtype)
+    place = source.thread_per_position(outputs[0].shape)
+    # An output may lie over an input, so all loads come before any store.
+    operands = _read(source, inputs, place, lanes)
+    source.emit(*(f"T y{number}[{lanes}];" for number in range(len(outputs))))
+    results = _open_lanes(source, formula, operands, lanes)
+    source.emit(*(f"y{number}[lane] = {result};" for number, result in enumerate(results)))
+    source.close()
+    for number, output in enumerate(outputs):
+        source.emit(f"store(&{source.element(f'out{number}', output, place)}, y{number});")
+    return source.launch()
+
+
+def zeros(out: Tensor) -> Launch:
+    return _map(_ZERO, [], [out])
+
+
+@caffe.kernel(opset.Map)
+def map_(context: Context, op: opset.Map, *tensors: Tensor) -> Iterator[Step]:
+    count = len(op.formula.results)
+    yield _map(op.formula, tensors[:-count], tensors[-count:])
+
+
+@caffe.kernel(opset.Reduce)
+def reduce(context: Context, op: opset.Reduce, *tensors: Tensor) -> Iterator[Step]:
+    count = len(op.formula.results)
+    inputs, outputs = tensors[:-count], tensors[-count:]
+    leader = max(inputs, key=_footprint)
+    kept_axes = [axis for axis in range(len(leader.shape)) if axis not in op.axes]
+    outputs = tuple(_spread(output, leader, kept_axes) for output in outputs)
+    kept = find_loops(kept_axes, leader, inputs + outputs)
+    folded = find_loops(op.axes, leader, inputs)
+
+    def last_stride(loops: list[list[int]]) -> float:
+        return (leader.strides[loops[-1][-1]] if loops[-1] else 0) or math.inf
+
+    looped = [along(kept + folded, tensor) for tensor in inputs]
+    lanes = count_lanes(looped)
+    looped = [in_vectors(tensor, lanes) for tensor in looped]
+
+    source = Source("reduce", leader.dtype)
+    results = [along(kept, output) for output in outputs]
+    terms_adjoin = last_stride(folded) <= last_stride(kept)
+    reduction = Reduction(source, op.fold, results, looped[0].shape[len(kept) :], terms_adjoin)
+    operands = _read(source, looped, reduction.kept + reduction.folded, lanes)
+    reduction.add(_open_lanes(source, op.formula, operands, lanes))
+    source.close()
+    yield from reduction.finish(context)
+
+
+def _footprint(tensor: Tensor) -> int:
+    return math.prod(size for size, stride in zip(tensor.shape, tensor.strides, strict=True) if stride)
+
+
+def _spread(result: Tensor, like: Tensor, axes: Sequence[int]) -> Tensor:
+    """A reduction's result, laid along `axes` of its input."""
+    strides = dict(zip(axes, result.strides, strict=True))
+    return result._replace(shape=like.shape, strides=tuple(strides.get(axis, 0) for axis in range(len(like.shape))))

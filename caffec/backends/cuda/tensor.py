@@ -1,0 +1,62 @@
+"""A value as a kernel sees it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.ir.layout import Layout, row_major
+from caffec.ir.types import Shape
+
+
+class Tensor(NamedTuple):
+    """The address counts bytes, and the strides count elements."""
+
+    address: int
+    shape: Shape
+    strides: tuple[int, ...]
+    dtype: str
+
+    @classmethod
+    def packed(cls, address: int, shape: Shape, dtype: str) -> Tensor:
+        return cls(address, shape, Layout.packed(shape, row_major(len(shape))).strides, dtype)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def itemsize(self) -> int:
+        return np.dtype(self.dtype).itemsize
+
+    def reshaped(self, *shape: int) -> Tensor:
+        """Only for a tensor that is packed in row-major order."""
+        return Tensor.packed(self.address, shape, self.dtype)
+
+    def with_axes(self, axes: Iterable[int]) -> Tensor:
+        """These axes in this order, and the first position of any other."""
+        axes = list(axes)
+        return self._replace(
+            shape=tuple(self.shape[axis] for axis in axes), strides=tuple(self.strides[axis] for axis in axes)
+        )
+
+    def narrowed(self, start: int, size: int) -> Tensor:
+        """A stretch of the first axis."""
+        address = self.address + start * self.strides[0] * self.itemsize
+        return self._replace(address=address, shape=(size, *self.shape[1:]))
+
+    def at(self, index: int) -> Tensor:
+        """One position of the first axis, which disappears."""
+        return self.narrowed(index, 1).with_axes(range(1, len(self.shape)))
+
+    def repeated(self, count: int) -> Tensor:
+        """With a new first axis, along which nothing changes."""
+        return self._replace(shape=(count, *self.shape), strides=(0, *self.strides))
+
+    def transposed(self) -> Tensor:
+        """With the last two axes swapped."""
+        *leading, rows, columns = range(len(self.shape))
+        return self.with_axes([*leading, columns, rows])
