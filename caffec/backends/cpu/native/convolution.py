@@ -1,27 +1,99 @@
-"""Chooses an algorithm for each convolution."""
+"""Chooses an algorithm for each convolution, from its shapes and the CPU's vector width."""
 
-from collections.abc import Sequence
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from caffec.backends.cpu.native import direct
+from caffec.backends.cpu.native import depthwise, direct, elementwise, packing, product, winograd
 from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.epilogue import epilogue_code
+from caffec.backends.cpu.native.launch import Binder, Launch, round_up
 from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.tiles import panel_width
 from caffec.ir.graph import Node, Value
 from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad
+from caffec.ir.types import Shape
+from caffec.ir.window import Window
+
+# Rough costs, in cycles of one core.
+_PER_VECTOR_PRODUCT = 0.55
+_PER_TRANSFORMED_VECTOR = 3.5
+_PER_WEIGHT_BYTE_READ = 0.22
+_PER_WEIGHT_BYTE_PACKED = 0.4
+
+
+def _is_depthwise(w_shape: Shape, groups: int) -> bool:
+    return len(w_shape) == 4 and groups > 1 and w_shape[:2] == (groups, 1)
 
 
 @native.lowering(Conv)
 def lower_conv(node: Node[Conv], target: Target) -> Sequence[Value]:
-    x, w = node.inputs
-    return [direct.conv(node.op, x, w, target)]
+    op, (x, w), shape = node.op, node.inputs, node.outputs[0].shape
+    if _is_depthwise(w.shape, op.groups):
+        return [depthwise.conv(depthwise.Depthwise(op.window, shape[2:], transposed=False), x, w, target)]
+    if tile := _best_tile(op.window, op.groups, x, w, shape, target):
+        return [winograd.conv(winograd.WinogradConv(op.window, op.groups, shape, tile), x, w, False, target)]
+    return [direct.conv(op, x, w, target)]
 
 
 @native.lowering(ConvDataGrad)
 def lower_data_grad(node: Node[ConvDataGrad], target: Target) -> Sequence[Value]:
-    dy, w = node.inputs
-    return [direct.data_grad(node.op, dy, w, target)]
+    op, (dy, w), shape = node.op, node.inputs, node.outputs[0].shape
+    if _is_depthwise(w.shape, op.groups):
+        return [depthwise.conv(depthwise.Depthwise(op.window, op.size, transposed=True), dy, w, target)]
+    if tile := _best_tile(op.window, op.groups, dy, w, shape, target):
+        # At stride 1 the data gradient is a convolution too, with the filters flipped.
+        pad = tuple(taps - 1 - pad for taps, pad in zip(op.window.kernel, op.window.pad, strict=True))
+        flipped = winograd.WinogradConv(dataclasses.replace(op.window, pad=pad), op.groups, shape, tile)
+        return [winograd.conv(flipped, dy, w, True, target)]
+    return [direct.data_grad(op, dy, w, target)]
 
 
 @native.lowering(ConvWeightGrad)
 def lower_weight_grad(node: Node[ConvWeightGrad], target: Target) -> Sequence[Value]:
-    x, dy = node.inputs
-    return [direct.weight_grad(node.op, x, dy)]
+    op, (x, dy), shape = node.op, node.inputs, node.outputs[0].shape
+    if _is_depthwise(shape, op.groups) and math.prod(op.window.kernel) <= depthwise.MOST_UNROLLED_TAPS:
+        return [depthwise.weight_grad(op, x, dy)]
+    return [direct.weight_grad(op, x, dy)]
+
+
+def _best_tile(window: Window, groups: int, x: Value, w: Value, shape: Shape, target: Target) -> int:
+    """The cheapest Winograd tile, or 0 if the direct product is cheaper."""
+    tiles = winograd.tile_sizes(window, x.shape[1], shape[1], groups)
+    if not tiles:
+        return 0
+    lanes, channels, outputs = target.lanes(x.dtype), x.shape[1] // groups, shape[1] // groups
+    vectors = round_up(outputs, panel_width(outputs, target, x.dtype)) // lanes
+
+    def cost(tile: int) -> float:
+        points = (max(tile, 1) + window.kernel[0] - 1) ** 2
+        places = shape[0] * math.prod(math.ceil(size / max(tile, 1)) for size in shape[2:])
+        weight_bytes = points * channels * vectors * target.vector_bytes
+        products = places * points * channels * vectors * _PER_VECTOR_PRODUCT
+        transforms = places * points * (channels / lanes + vectors) * _PER_TRANSFORMED_VECTOR if tile else 0
+        packing = 0 if w.invariant else weight_bytes * _PER_WEIGHT_BYTE_PACKED
+        # Reading the weights overlaps with the products, though never fully.
+        return math.hypot(products, weight_bytes * _PER_WEIGHT_BYTE_READ) + transforms + packing
+
+    return min((0, *tiles), key=cost)
+
+
+def _with_rivals(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, Binder], list[Launch]]:
+    """Another image size may bring padding, or favour another algorithm, and must not have to wait for LLVM."""
+
+    def bind_all(node: Node[direct.DirectConv | winograd.WinogradConv], binder: Binder) -> list[Launch]:
+        op = node.op
+        elementwise.load_copies(binder)
+        if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.shape[1], op.groups):
+            winograd.load_functions(binder, op.window.kernel[0], epilogue_code(node))
+            product.product_function(binder, True, epilogue_code(node))
+            packing.pack_function(binder, contiguous=False)
+        return bind(node, binder)
+
+    return bind_all
+
+
+native.kernel(direct.DirectConv, needs=direct.needs, epilogue=True)(_with_rivals(direct.bind_conv))
+native.kernel(direct.DirectDataGrad, needs=direct.needs, epilogue=True)(_with_rivals(direct.bind_data_grad))
+native.kernel(winograd.WinogradConv, needs=winograd.needs, epilogue=True)(_with_rivals(winograd.bind))

@@ -39,6 +39,9 @@ class DirectConv(Op):
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         return [self.shape]
 
+    def flops(self, shapes: list[Shape]) -> int:
+        return 2 * math.prod(self.shape) * math.prod(self.window.kernel) * shapes[0][1] // self.groups
+
 
 @dataclass(frozen=True)
 class DirectDataGrad(DirectConv):
@@ -46,10 +49,16 @@ class DirectDataGrad(DirectConv):
 
     margins: Shape
 
+    def flops(self, shapes: list[Shape]) -> int:
+        return super().flops(shapes) // math.prod(self.window.stride)
+
 
 @dataclass(frozen=True)
 class DirectWeightGrad(DirectConv):
     """(padded x, dy) to (partial sum, channel of the group and tap, output)."""
+
+    def flops(self, shapes: list[Shape]) -> int:
+        return 2 * math.prod(shapes[1]) * self.shape[1]
 
 
 def conv(op: Conv, x: Value, w: Value, target: Target) -> Value:
@@ -82,7 +91,7 @@ def _image_need(x: Value) -> Need:
     return ANY if x.shape[1] < _FEW_CHANNELS else Need(channels_last(x.rank))
 
 
-def _conv_needs(node: Node) -> Needs:
+def needs(node: Node) -> Needs:
     x = node.inputs[0]
     return [_image_need(x), Need(row_major(4), dense=True)], Need(channels_last(x.rank))
 
@@ -105,7 +114,6 @@ def _group_stride(x: Value, groups: int) -> int:
     return x.shape[1] // groups * x.layout.strides[1]
 
 
-@native.kernel(DirectConv, needs=_conv_needs, epilogue=True)
 def bind_conv(node: Node[DirectConv], binder: Binder) -> list[Launch]:
     op, (x, packed) = node.op, node.operands
     starts, taps = _window_tables(op, x, op.shape[2:], binder)
@@ -150,7 +158,6 @@ def _reach(window: Window, axis: int, size: int, count: int) -> tuple[int, int]:
     return max(0, -lowest), max(0, highest - count + 1)
 
 
-@native.kernel(DirectDataGrad, needs=_conv_needs, epilogue=True)
 def bind_data_grad(node: Node[DirectDataGrad], binder: Binder) -> list[Launch]:
     op, (dy, packed), window = node.op, node.operands, node.op.window
     batch, _, *size = op.shape

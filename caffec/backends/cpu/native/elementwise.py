@@ -33,6 +33,12 @@ def bind_map(node: Node[Map], binder: Binder) -> list[Launch]:
     return [_launch(binder, function, formula, [binder.address(value) for value in values], loops, tasks)]
 
 
+def load_copies(binder: Binder) -> None:
+    """The kernels that fill, copy and transpose."""
+    for access in Access:
+        binder.function(_map_kernel, IDENTITY, (access,))
+
+
 def _reduce_needs(node: Node) -> Needs:
     return [ANY] * len(node.inputs), Need(dense=True)
 

@@ -26,18 +26,26 @@ class EpilogueCode(NamedTuple):
     operands: tuple[Operand, ...]
 
 
+def _row_strides(node: Node, value: Value) -> list[int]:
+    return [value.layout.strides[axis] for axis in node.outputs[0].layout.order[:-1]]
+
+
+def epilogue_code(node: Node) -> EpilogueCode:
+    column_axis = node.outputs[0].layout.order[-1]
+    operands = [
+        Operand(any(_row_strides(node, value)), value.layout.strides[column_axis] != 0)
+        for value in node.epilogue_inputs
+    ]
+    return EpilogueCode((node.epilogue or IDENTITY).code(), tuple(operands))
+
+
 def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) -> tuple[EpilogueCode, list[int]]:
     """The kernel's parameter, and its last arguments. `row_order` lists the rows as the kernel numbers them."""
-    formula = node.epilogue or IDENTITY
-    *row_axes, column_axis = node.outputs[0].layout.order
-    sizes = [node.outputs[0].shape[axis] for axis in row_axes]
-
-    def row_strides(value: Value) -> list[int]:
-        return [value.layout.strides[axis] for axis in row_axes]
-
-    words = [binder.constants(formula.constants)]
+    result = node.outputs[0]
+    sizes = [result.shape[axis] for axis in result.layout.order[:-1]]
+    words = [binder.constants((node.epilogue or IDENTITY).constants)]
     for value in [*node.epilogue_inputs, *node.outputs]:
-        strides = row_strides(value)
+        strides = _row_strides(node, value)
         if not any(strides):
             table = 0
         elif row_order is None:
@@ -45,8 +53,7 @@ def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) ->
         else:
             table = binder.table(offsets(sizes, strides)[row_order])
         words += [binder.address(value), table]
-    operands = (Operand(any(row_strides(each)), each.layout.strides[column_axis] != 0) for each in node.epilogue_inputs)
-    return EpilogueCode(formula.code(), tuple(operands)), words
+    return epilogue_code(node), words
 
 
 class Epilogue:

@@ -28,6 +28,9 @@ class PackedMatmul(Op):
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         return [(shapes[0][0], self.columns)]
 
+    def flops(self, shapes: list[Shape]) -> int:
+        return 2 * math.prod(shapes[0]) * self.columns
+
 
 @native.lowering(Matmul)
 def lower_matmul(node: Node[Matmul], target: Target) -> Sequence[Value] | None:

@@ -65,8 +65,12 @@ def bind_pack(node: Node[Pack], binder: Binder) -> list[Launch]:
             binder.address(packed) + ((group * panels + panel) * depth + first) * width * binder.itemsize,
         ]
     )
-    function = binder.function(_pack_kernel, source.layout.access(3) is Access.UNIT)
+    function = pack_function(binder, source.layout.access(3) is Access.UNIT)
     return [binder.launch(function, [step, width], tasks)]
+
+
+def pack_function(binder: Binder, contiguous: bool) -> int:
+    return binder.function(_pack_kernel, contiguous)
 
 
 def _pack_kernel(k: Emitter, contiguous: bool) -> None:

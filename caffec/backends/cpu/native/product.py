@@ -115,8 +115,12 @@ def launch_product(
     epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
     arguments = _Arguments(left.rows, left.steps, right.steps or 0, panel_size, block_rows, block_steps)
     scratch = (block_rows + (0 if is_packed else block_steps)) * width
-    function = binder.function(_product_kernel, is_packed, epilogue)
+    function = product_function(binder, is_packed, epilogue)
     return binder.launch(function, [*arguments, *tiles, *epilogue_words], np.vstack(tables), scratch)
+
+
+def product_function(binder: Binder, is_packed: bool, epilogue: EpilogueCode) -> int:
+    return binder.function(_product_kernel, is_packed, epilogue)
 
 
 def _even_block(total: int, most: int, unit: int) -> int:

@@ -1,0 +1,147 @@
+"""Convolution with one filter for each channel, vectorised across channels."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask, Variable
+from caffec.backends.cpu.native.codegen.values import Val
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
+from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_blocks, channel_tail, line_tasks
+from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, round_up
+from caffec.backends.cpu.native.packing import Pack, filter_matrices
+from caffec.backends.cpu.native.target import Target
+from caffec.compiler.kernels import Needs
+from caffec.ir import ops
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import Need, row_major
+from caffec.ir.opset import ConvWeightGrad, Op
+from caffec.ir.types import Shape
+from caffec.ir.window import Window
+
+# Windows with at most so many taps are unrolled.
+MOST_UNROLLED_TAPS = 25
+
+
+@dataclass(frozen=True)
+class Depthwise(Op):
+    """(x, packed filters). If `transposed`, the data gradient."""
+
+    window: Window
+    size: Shape
+    transposed: bool
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [(*shapes[0][:2], *self.size)]
+
+    def flops(self, shapes: list[Shape]) -> int:
+        responses = shapes[0] if self.transposed else self.infer(shapes)[0]
+        return 2 * math.prod(responses) * math.prod(self.window.kernel)
+
+
+def conv(op: Depthwise, x: Value, w: Value, target: Target) -> Value:
+    width = round_up(w.shape[0], target.lanes(w.dtype))
+    taps = tuple(range(math.prod(op.window.kernel)))
+    return ops.emit(op, x, ops.emit(Pack(width, taps), filter_matrices(w, 1, transposed=False)))
+
+
+def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
+    """One reduction for each tap, which fusion makes a single pass."""
+    window, padded = op.window, ops.pad(x, op.window.padding(x.shape[2:], dy.shape[2:]))
+    seen = []
+    for tap in np.ndindex(window.kernel):
+        view = padded
+        for axis, index in enumerate(tap):
+            view = ops.narrow(view, 2 + axis, index * window.dilation[axis], dy.shape[2 + axis], window.stride[axis])
+        seen.append(view)
+    sums = [ops.unbroadcast(view * dy, [1]) for view in seen]
+    columns = [ops.broadcast(each, (x.shape[1], 1), [0]) for each in sums]
+    return ops.reshape(ops.concat(columns, 1), (x.shape[1], 1, *window.kernel))
+
+
+class _Axis(NamedTuple):
+    size: Word
+    # Tables of, for each position of the result, the first input and tap that reach it, and how many do.
+    inputs: Word
+    taps: Word
+    counts: Word
+    # How far the input and the tap move from one of those to the next.
+    input_step: Word
+    tap_step: Word
+
+
+def _steps(op: Depthwise, axis: int) -> tuple[int, int]:
+    stride, dilation = op.window.stride[axis], op.window.dilation[axis]
+    common = math.gcd(stride, dilation)
+    return (-dilation // common, stride // common) if op.transposed else (dilation, 1)
+
+
+def _axis(op: Depthwise, axis: int, input_size: int, strides: tuple[int, int], binder: Binder) -> _Axis:
+    """Offsets count elements: `strides` are those of the input and of the taps along this axis."""
+    stride, pad = op.window.stride[axis], op.window.pad[axis]
+    result, reach = np.arange(op.size[axis])[:, None], np.arange(op.window.kernel[axis]) * op.window.dilation[axis]
+    inputs, remainder = np.divmod(result + pad - reach, stride) if op.transposed else (result * stride - pad + reach, 0)
+    reaches = (remainder == 0) & (inputs >= 0) & (inputs < input_size)
+    first_tap = reaches.argmax(1)
+    first_input = np.take_along_axis(inputs, first_tap[:, None], 1).clip(0, input_size)
+    tables = (binder.table(each) for each in (first_input * strides[0], first_tap * strides[1], reaches.sum(1)))
+    input_step, tap_step = _steps(op, axis)
+    return _Axis(op.size[axis], *tables, input_step * strides[0], tap_step * strides[1])
+
+
+def _needs(node: Node) -> Needs:
+    return [CHANNELS_LAST, Need(row_major(4), dense=True)], CHANNELS_LAST
+
+
+@native.kernel(Depthwise, needs=_needs, epilogue=True)
+def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
+    op, (x, filters) = node.op, node.operands
+    image, width = Image.of(x, binder), filters.shape[3]
+    rows = _axis(op, 0, image.height, (image.row_stride, op.window.kernel[1] * width), binder)
+    columns = _axis(op, 1, image.width, (image.pixel_stride, width), binder)
+    whole = tuple(math.ceil(taps / _steps(op, axis)[1]) for axis, taps in enumerate(op.window.kernel))
+    epilogue, epilogue_words = bind_epilogue(node, binder)
+    unrolled = whole if math.prod(whole) <= MOST_UNROLLED_TAPS else (0, 0)
+    function = binder.function(_depthwise_kernel, channel_tail(x.shape[1], binder), unrolled, epilogue)
+    words = [image.address, image.image_stride, binder.address(filters), x.shape[1], *rows, *columns, *epilogue_words]
+    return [binder.launch(function, words, line_tasks(node.outputs[0].shape, math.prod(whole)))]
+
+
+def _depthwise_kernel(k: Emitter, tail: int, unrolled: tuple[int, int], epilogue_code: EpilogueCode) -> None:
+    words, task, _ = kernel_inputs(k)
+    x, image_stride, filters, channels = words.take(4)
+    rows, columns = words.record(_Axis), words.record(_Axis)
+    epilogue = Epilogue(k, epilogue_code, words)
+
+    def add_tap(
+        totals: Sequence[Variable], vectors: Sequence[tuple[Val, Mask]], seen: Val, taps: Val, i: Index, j: Index
+    ) -> None:
+        pixel = k.advance(seen, rows.input_step * i + columns.input_step * j)
+        weights = k.advance(taps, rows.tap_step * i + columns.tap_step * j)
+        for total, (channel, mask) in zip(totals, vectors, strict=True):
+            total.value = k.fma(k.load(pixel, channel, mask), k.load(weights, channel), total.value)
+
+    for line in k.range(*task.take(2)):
+        row = line % rows.size
+        line_start = k.advance(x, line // rows.size * image_stride + k.offset(rows.inputs, row))
+        line_taps, height = k.advance(filters, k.offset(rows.taps, row)), k.offset(rows.counts, row)
+        for column in k.range(0, columns.size):
+            seen = k.advance(line_start, k.offset(columns.inputs, column))
+            taps, width = k.advance(line_taps, k.offset(columns.taps, column)), k.offset(columns.counts, column)
+            is_whole = height.equals(unrolled[0]) & width.equals(unrolled[1])
+            store = epilogue.row(line * columns.size + column)
+            for vectors in channel_blocks(k, channels, tail):
+                totals = [k.variable(k.filled(0)) for _ in vectors]
+                with k.when(is_whole):
+                    for tap in np.ndindex(unrolled):
+                        add_tap(totals, vectors, seen, taps, *tap)
+                with k.when(is_whole ^ 1):
+                    for i in k.range(0, height):
+                        for j in k.range(0, width):
+                            add_tap(totals, vectors, seen, taps, i, j)
+                for total, (channel, mask) in zip(totals, vectors, strict=True):
+                    store(channel, total.value, mask)

@@ -1,0 +1,213 @@
+"""Convolution by Winograd's minimal filtering, a block of tiles at a time so that its transforms stay in cache."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
+from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
+from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, round_up, task_table
+from caffec.backends.cpu.native.packing import filter_matrices
+from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.tiles import TileCall, Tiles, Upcoming, bind_tiles, panel_width
+from caffec.backends.cpu.native.winograd_filters import WinogradFilters, filter_function
+from caffec.backends.cpu.native.winograd_tiles import (
+    MOST_POINTS,
+    Gather,
+    Spread,
+    gather_function,
+    list_pixels,
+    spread_function,
+)
+from caffec.compiler.kernels import Needs
+from caffec.ir import ops
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import Need, row_major
+from caffec.ir.opset import Op
+from caffec.ir.types import Shape
+from caffec.ir.window import Window
+
+# For each size of kernel, the sizes of output tile. Larger ones lose too much precision.
+TILES = {3: (2, 4), 5: (2,)}
+_LEAST_CHANNELS = 16
+_CACHE_BYTES = 900 * 1024
+# Weights that do not fit in cache are read again for each block, which takes this many tiles to pay for.
+_TILES_TO_PAY_FOR_WEIGHTS = 48
+
+
+@dataclass(frozen=True)
+class WinogradConv(Op):
+    """(x, transformed filters). The padding in `window` may be negative."""
+
+    window: Window
+    groups: int
+    shape: Shape
+    tile: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [self.shape]
+
+    def flops(self, shapes: list[Shape]) -> int:
+        return 2 * math.prod(self.shape) * math.prod(self.window.kernel) * shapes[0][1] // self.groups
+
+
+def tile_sizes(window: Window, channels: int, outputs: int, groups: int) -> tuple[int, ...]:
+    """The tiles that can compute such a convolution, on images of any size."""
+    is_plain = window.stride == window.dilation == (1, 1) and window.kernel[0] == window.kernel[1]
+    return TILES.get(window.kernel[0], ()) if is_plain and min(channels, outputs) >= _LEAST_CHANNELS * groups else ()
+
+
+def conv(op: WinogradConv, x: Value, w: Value, transposed: bool, target: Target) -> Value:
+    matrices = filter_matrices(w, op.groups, transposed)
+    width = panel_width(matrices.shape[3], target, w.dtype)
+    return ops.emit(op, x, ops.emit(WinogradFilters(op.tile, op.window.kernel[0], width, transposed), matrices))
+
+
+def needs(node: Node) -> Needs:
+    return [CHANNELS_LAST, Need(row_major(5), dense=True)], CHANNELS_LAST
+
+
+def load_functions(binder: Binder, kernel: int, epilogue: EpilogueCode) -> None:
+    binder.function(_winograd_kernel, epilogue)
+    for tile in TILES[kernel]:
+        for function in (filter_function, spread_function, gather_function):
+            function(binder, tile, kernel)
+
+
+class _Arguments(NamedTuple):
+    spread: Word
+    gather: Word
+    tile: Word
+    # The side of a tile of the input.
+    size: Word
+    pad_top: Word
+    pad_left: Word
+    height: Word
+    width: Word
+    tiles_down: Word
+    tiles_across: Word
+    channels: Word
+    zeros: Word
+    # Offset tables of the transformed tiles and their channels.
+    tile_rows: Word
+    channel_steps: Word
+    # Where in scratch the products start, and how far apart their points lie.
+    products_start: Word
+    point_stride: Word
+
+
+class _Task(NamedTuple):
+    first_channel: Word
+    filters: Word
+    first_tile: Word
+    tiles: Word
+    first_column: Word
+    columns: Word
+
+
+def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
+    op, (x, filters), lanes = node.op, node.operands, binder.lanes
+    groups, panels, points, channels, width = filters.shape
+    batch, outputs, *size = op.shape
+    kernel, columns = op.window.kernel[0], outputs // groups
+    down, across = (math.ceil(each / op.tile) for each in size)
+    tiles = bind_tiles(binder, width)
+    # One vector more keeps tiles and points from falling in the same sets of the cache.
+    tile_stride = round_up(channels, lanes) * points + lanes
+    blocks, column_cuts = _cut(binder, batch * down * across, filters, tile_stride + points * width)
+    first_tile, tile_count = pieces(batch * down * across, blocks, tiles.most_rows if blocks > 8 else 1)
+    first_column, column_count = pieces(columns, column_cuts, width)
+    most_tiles = int(tile_count.max())
+
+    group = np.arange(groups)[:, None, None]
+    panel = group * panels + first_column // width
+    task = _Task(
+        group * channels,
+        binder.address(filters) + panel * points * channels * width * binder.itemsize,
+        first_tile[:, None],
+        tile_count[:, None],
+        group * columns + first_column,
+        column_count,
+    )
+    channel = np.arange(channels)
+    arguments = _Arguments(
+        spread_function(binder, op.tile, kernel),
+        gather_function(binder, op.tile, kernel),
+        op.tile,
+        op.tile + kernel - 1,
+        *op.window.pad,
+        *size,
+        down,
+        across,
+        channels,
+        binder.shared(("zeros", channels), lambda: binder.zeros(channels)),
+        binder.offset_table([most_tiles], [tile_stride]),
+        binder.table(channel // lanes * lanes * points + channel % lanes),
+        most_tiles * tile_stride,
+        most_tiles * width + lanes,
+    )
+    epilogue, epilogue_words = bind_epilogue(node, binder)
+    words = [*arguments, *Image.of(x, binder), *tiles, *epilogue_words]
+    scratch = arguments.products_start + points * arguments.point_stride
+    return [binder.launch(binder.function(_winograd_kernel, epilogue), words, task_table(task), scratch)]
+
+
+def _cut(binder: Binder, tiles: int, filters: Value, elements_per_tile: int) -> tuple[int, int]:
+    """How many blocks of tiles, and how many pieces of the columns. Each piece transforms its block anew."""
+    groups, panels = filters.shape[:2]
+    room = _CACHE_BYTES - filters.nbytes // groups
+    block = room // (elements_per_tile * binder.itemsize)
+    block = min(block, 2 * _TILES_TO_PAY_FOR_WEIGHTS) if block >= 12 else _TILES_TO_PAY_FOR_WEIGHTS
+    blocks = math.ceil(tiles / (block * 1.1))
+    if blocks * groups >= binder.threads or room > 0:
+        return round_up(blocks, binder.threads // math.gcd(groups, binder.threads)), 1
+    column_cuts = math.gcd(panels, binder.threads)
+    return round_up(blocks, binder.threads // column_cuts), column_cuts
+
+
+def _winograd_kernel(k: Emitter, epilogue_code: EpilogueCode) -> None:
+    words, task_words, scratch = kernel_inputs(k)
+    arguments, x, tiles = words.record(_Arguments), words.record(Image), words.record(Tiles)
+    epilogue, task = Epilogue(k, epilogue_code, words), task_words.record(_Task)
+    x = x._replace(address=k.advance(x.address, task.first_channel))
+    points, width, products = arguments.size * arguments.size, tiles.width, k.advance(scratch, arguments.products_start)
+
+    def corner(tile: Val) -> tuple[Val, Val, Val]:
+        line, column = (
+            (task.first_tile + tile) // arguments.tiles_across,
+            (task.first_tile + tile) % arguments.tiles_across,
+        )
+        return line // arguments.tiles_down, line % arguments.tiles_down * arguments.tile, column * arguments.tile
+
+    pixels = k.stack(8 * MOST_POINTS)
+    for tile in k.range(0, task.tiles):
+        image, top, left = corner(tile)
+        list_pixels(
+            k, pixels, x, image, top - arguments.pad_top, left - arguments.pad_left, arguments.size, arguments.zeros
+        )
+        destination = k.advance(scratch, k.offset(arguments.tile_rows, tile))
+        k.call(arguments.spread, *Spread(pixels, arguments.channels, destination))
+
+    results = k.stack(max(TILES[3]) ** 2 * k.target.tile_widths[-1] * k.target.vector_bytes)
+    for column in k.range(0, task.columns, width):
+        for point in k.range(0, points):
+            a = k.advance(scratch, point * k.lanes)
+            b = k.advance(task.filters, (column * points + point * width) * arguments.channels)
+            upcoming = Upcoming(k, b, arguments.channels, width)
+            for row, height in tiles.cover(k, task.tiles):
+                sums = k.advance(products, point * arguments.point_stride + row * width)
+                rows, steps = arguments.tile_rows + row * 4, arguments.channel_steps
+                tiles.run(k, height, TileCall(a, rows, steps, arguments.channels, b, sums, 0, upcoming.next()))
+        columns = minimum(task.columns - column, width)
+        for tile in k.range(0, task.tiles):
+            image, top, left = corner(tile)
+            k.call(arguments.gather, *Gather(k.advance(products, tile * width), arguments.point_stride, width, results))
+            for i in k.range(0, minimum(arguments.height - top, arguments.tile)):
+                first_pixel = (image * arguments.height + top + i) * arguments.width + left
+                for j in k.range(0, minimum(arguments.width - left, arguments.tile)):
+                    source = k.advance(results, (i * arguments.tile + j) * width)
+                    epilogue.store_row(first_pixel + j, task.first_column + column, source, columns)

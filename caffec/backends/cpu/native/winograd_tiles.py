@@ -1,0 +1,81 @@
+"""Takes square tiles of a channels-last image to Winograd's domain, and back."""
+
+from typing import NamedTuple
+
+from caffec.backends.cpu.native import cook_toom
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
+from caffec.backends.cpu.native.codegen.values import Val, select
+from caffec.backends.cpu.native.images import Image
+from caffec.backends.cpu.native.launch import Binder, Word
+
+MOST_POINTS = 36
+
+
+class Spread(NamedTuple):
+    """A call that transforms one tile. Point p of the v-th vector of channels goes to vector v * points + p."""
+
+    # A table of the addresses of the tile's pixels.
+    pixels: Word
+    channels: Word
+    destination: Word
+
+
+class Gather(NamedTuple):
+    """A call that transforms one tile back. Points lie `point_stride` apart; pixels come out `width` apart."""
+
+    source: Word
+    point_stride: Word
+    width: Word
+    destination: Word
+
+
+def spread_function(binder: Binder, tile: int, kernel: int, matrix: str = "inputs") -> int:
+    return binder.function(_spread, tile, kernel, matrix, arity=len(Spread._fields))
+
+
+def gather_function(binder: Binder, tile: int, kernel: int) -> int:
+    return binder.function(_gather, tile, kernel, arity=len(Gather._fields))
+
+
+def list_pixels(k: Emitter, table: Val, x: Image, image: Val, top: Val, left: Val, size: Val, zeros: Val) -> None:
+    """Fill a table with the addresses of a square of pixels. Those outside the image are `zeros`."""
+    for i in k.range(0, size):
+        row = top + i
+        start, row_inside = x.pixel(k, image, row, left), (row >= 0) & (row < x.height)
+        for j in k.range(0, size):
+            inside = row_inside & (left + j >= 0) & (left + j < x.width)
+            k.set_word(table, i * size + j, select(inside, k.advance(start, j * x.pixel_stride), zeros))
+
+
+def _spread(k: Emitter, tile: int, kernel: int, matrix_name: str) -> None:
+    call, matrix = Spread(*k.parameters), getattr(cook_toom.transforms(tile, kernel), matrix_name)
+    points, size = matrix.shape
+
+    def transform(channel: Val, mask: Mask) -> None:
+        destination = k.advance(call.destination, channel * points**2)
+        cook_toom.in_two_dimensions(
+            k,
+            cook_toom.to_points,
+            matrix,
+            lambda i, j: k.load(k.word(call.pixels, i * size + j), channel, mask),
+            lambda i, j, value: k.store(destination, (i * points + j) * k.lanes, value),
+        )
+
+    for channel, mask in k.vectors(call.channels):
+        transform(channel, mask)
+
+
+def _gather(k: Emitter, tile: int, kernel: int) -> None:
+    call, size = Gather(*k.parameters), tile + kernel - 1
+
+    def transform(column: Val) -> None:
+        cook_toom.in_two_dimensions(
+            k,
+            cook_toom.from_points,
+            cook_toom.transforms(tile, kernel).outputs,
+            lambda i, j: k.load(call.source, (i * size + j) * call.point_stride + column),
+            lambda i, j, value: k.store(call.destination, (i * tile + j) * call.width + column, value),
+        )
+
+    for column in k.range(0, call.width, k.lanes):
+        transform(column)
