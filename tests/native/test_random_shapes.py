@@ -61,8 +61,8 @@ def normalisation(draw):
         ]
     )
     # A convolution first leaves the blob channels-last.
-    before = f'convolution_param {{ num_output: {shape[1]} kernel_size: 1 weight_filler {{ type: "xavier" }} bias_term: false }}'
-    return [("Convolution", before), layer][draw.randint(0, 1) :], shape
+    before = convolution(f"num_output: {shape[1]} kernel_size: 1 bias_term: false")
+    return [before, layer][draw.randint(0, 1) :], shape
 
 
 FAMILIES = [any_convolution, dense_square_convolution, depthwise_convolution, inner_product, pooling, normalisation]
