@@ -3,7 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from caffec.backends.cuda.gpu import gpu_count
 from caffec.compiler.options import Options
+from caffec.diagnostics import Diagnostic
 
 
 @dataclass(frozen=True)
@@ -16,12 +18,24 @@ class Engine:
     missing: Callable[[], str | None] = lambda: None
 
 
+def no_gpu():
+    try:
+        gpu_count()
+    except Diagnostic as problem:
+        return f"not run on a real GPU: {problem.message}"
+    return None
+
+
 # It stands in for Caffe where there is no recording: after a reshape, and for gradients beside an `Expected`.
 REFERENCE = Engine("reference64", Options(dtype="float64", optimize=False, verify_passes=True))
+# Without a GPU, tests/cuda runs the CUDA entries on the host.
+CUDA32 = Engine("cuda32", Options("cuda", verify_passes=True), missing=no_gpu)
 
 ENGINES = [
     REFERENCE,
     Engine("reference32", Options(optimize=False, verify_passes=True)),
     Engine("native32", Options(verify_passes=True)),
     Engine("native64", Options(dtype="float64", verify_passes=True), sampled=True),
+    CUDA32,
+    Engine("cuda64", Options("cuda", "float64", verify_passes=True), sampled=True, missing=no_gpu),
 ]

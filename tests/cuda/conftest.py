@@ -1,0 +1,50 @@
+"""Where the tests run: on the pretended GPU, and on a real one if there is one."""
+
+import pytest
+
+from caffec.backends.cuda.libraries.nvrtc import Nvrtc
+from caffec.backends.cuda.source import module_text
+from caffec.diagnostics import Diagnostic
+from tests.conformance.engines import no_gpu
+from tests.cuda import host_gpu as pretended
+from tests.cuda.host_gpu import kernels
+
+ARCHITECTURES = ("sm_80", "sm_90")
+_KERNELS_PER_MODULE = 50
+
+
+def real_nvrtc():
+    try:
+        return Nvrtc()
+    except Diagnostic:
+        return None
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    return real_nvrtc() or pytest.skip("compiling kernels with NVRTC needs the packages in tests/cuda/requirements.txt")
+
+
+@pytest.fixture(scope="session")
+def kernels_compile():
+    """At the end, every kernel that any test ran on the host is compiled for real GPUs."""
+    compiler = real_nvrtc()
+    yield
+    texts = list(kernels.loaded.values()) if compiler else []
+    for start in range(0, len(texts), _KERNELS_PER_MODULE):
+        for architecture in ARCHITECTURES:
+            code = compiler.compile(module_text(texts[start : start + _KERNELS_PER_MODULE]), architecture)
+            assert code.startswith(b"\x7fELF")
+
+
+@pytest.fixture
+def host_gpu(kernels_compile):
+    """Gives a monkeypatch that lasts as long."""
+    with pretended.installed() as patch:
+        yield patch
+
+
+@pytest.fixture(params=["host_gpu"] if no_gpu() else ["host_gpu", "real_gpu"])
+def any_gpu(request):
+    if request.param == "host_gpu":
+        request.getfixturevalue("host_gpu")

@@ -1,0 +1,63 @@
+"""Small nets and bare graphs of ops, on any backend."""
+
+import numpy as np
+
+from caffec import proto
+from caffec.backends import backends
+from caffec.compiler.fuse import fuse
+from caffec.compiler.layouts import assign_layouts
+from caffec.compiler.lower import lower
+from caffec.compiler.memory import plan_memory
+from caffec.compiler.options import Options
+from caffec.compiler.unit import Job
+from caffec.grammar import parse_text
+from caffec.ir.graph import Graph, Kind, Port, Role
+from caffec.ir.net import Layer, NetState
+from caffec.runtime.net import Net
+
+
+def make_net(text, phase="TRAIN", backend="cuda", **options):
+    solver = proto.new("SolverParameter", momentum=0.9, weight_decay=0.01)
+    return Net(parse_text(text, "NetParameter"), NetState(phase), Options(backend, **options), solver=solver, seed=1)
+
+
+def convolution_text(shape=(2, 4, 6, 6), settings="", kind="Convolution"):
+    dims = " ".join(f"dim: {size}" for size in shape)
+    return f"""
+        layer {{ name: "x" type: "Input" top: "x" input_param {{ shape {{ {dims} }} }} }}
+        layer {{ name: "conv" type: "{kind}" bottom: "x" top: "y"
+                 convolution_param {{ num_output: 4 kernel_size: 3 weight_filler {{ type: "xavier" }} {settings} }} }}
+    """
+
+
+def normal(*shape):
+    return np.random.default_rng([len(shape), *shape]).standard_normal(shape).astype(np.float32)
+
+
+def run_ops(build, arrays, options, engine=None):
+    """The values that `build` makes from one for each array."""
+    backend, graph = backends.get(options.backend), Graph(options.dtype)
+    if engine:
+        graph.role = Role(Layer(proto.new("LayerParameter"), engine=engine))
+    arrays = [array if array.dtype == np.uint32 else array.astype(options.dtype) for array in arrays]
+    inputs = [graph.input(Port(Kind.BLOB, f"x{n}"), array.shape, array.dtype.name) for n, array in enumerate(arrays)]
+    graph.outputs = {Port(Kind.BLOB, f"y{n}"): value for n, value in enumerate(build(*inputs))}
+    job = Job(None, None, backend.kernels(options), options, None, None)
+    for each in (lower, fuse, assign_layouts, plan_memory):
+        each.run(graph, job)
+
+    device = backend.open(options)
+    arena = device.allocate(graph.arena_size)
+    constants = {port: device.allocate(array.nbytes) for port, array in graph.constants.items()}
+    for port, memory in constants.items():
+        memory.write(0, graph.constants[port])
+    executable = device.load(graph, lambda at: (constants[at.variable], 0) if at.variable else (arena, at.offset))
+    # Twice, because on a GPU the second run is the captured one.
+    for _ in range(2):
+        for value, array in zip(inputs, arrays, strict=True):
+            arena.write(value.storage.offset, array)
+        executable.run()
+    results = [np.empty(value.shape, value.dtype) for value in graph.outputs.values()]
+    for value, result in zip(graph.outputs.values(), results, strict=True):
+        arena.read(value.storage.offset, result)
+    return results
