@@ -77,7 +77,7 @@ def _read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array
 
     from caffec.grammar import unreadable_file
 
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for word in words:
         name, path = word.split("=", 1) if "=" in word and not os.path.exists(word) else ("", word)
         try:
@@ -111,7 +111,7 @@ def _write_outputs(path: str, outputs: dict[str, Array]) -> None:
         raise Diagnostic("usage", message, help="write a .npz, or choose one with --blobs")
     with replacing(path) as temporary, open(temporary, "wb") as file:
         if single:
-            np.save(file, *outputs.values())
+            np.save(file, next(iter(outputs.values())))
             return
         # Not np.savez, whose own arguments would clash with a blob named "file".
         with zipfile.ZipFile(file, "w") as archive:

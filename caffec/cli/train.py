@@ -85,7 +85,8 @@ def _solve(args: argparse.Namespace, settings: Settings, options: Options, plan:
     logger.info("Use CPU." if options.backend == "cpu" else f"Using GPUs {options.gpu}")
     # A snapshot has its own weights. None leaves the choice to the solver file.
     weights = [] if args.snapshot else read_weight_files(args.weights) or (plan and plan.weights) or None
-    solver = Solver(settings, options, weights=weights, shapes=plan and plan.input_shapes)
+    solver = Solver(settings, options, weights=weights, shapes=plan.input_shapes if plan else None)
+    del weights
     with contextlib.closing(solver):
         if args.snapshot:
             logger.info("Resuming from %s", args.snapshot)

@@ -7,7 +7,7 @@ from caffec.compiler.params import Param
 from caffec.compiler.passes import graph_pass
 from caffec.compiler.unit import Job, Mode
 from caffec.ir import ops
-from caffec.ir.graph import ITERATION, LOSS, RATE, Graph, Kind, Node, Port, Role, Section, Value
+from caffec.ir.graph import ITERATION, LOSS, RATE, Graph, Node, Port, Role, Section, Value
 from caffec.proto import Message
 from caffec.solvers import UpdateSite, solver_types
 
@@ -18,9 +18,6 @@ def add_update(graph: Graph, job: Job) -> None:
         return
     solver, learnable = job.solver, [param for param in job.info.params if param.learnable]
     graph.role = Role(None, Section.UPDATE)
-    for port, value in list(graph.outputs.items()):
-        if port.kind in (Kind.PARAM, Kind.STATE):
-            _assign(graph, port, value)
     gradients = {param: _take_gradient(graph, job, param) for param in learnable}
     clipping = solver.clip_gradients >= 0 and bool(gradients)
     if clipping:
@@ -67,7 +64,7 @@ def _apply_rule(graph: Graph, solver: Message, param: Param, gradient: Value) ->
 
 
 def _assign(graph: Graph, port: Port, value: Value) -> None:
-    """A step whose loss is not finite changes nothing, so that it can be run again to find the cause."""
+    """A step whose loss is not finite leaves the weights alone, so that it can be run again to find the cause."""
     if LOSS in graph.outputs:
         value = ops.where(abs(graph.outputs[LOSS]) < math.inf, value, graph.inputs[port])
     graph.outputs[port] = value

@@ -28,7 +28,7 @@ def read_weight_files(paths: FilePath | Iterable[FilePath] | None) -> list[Weigh
     """A string may list several files between commas, as `-weights` does."""
     given = [paths] if isinstance(paths, str | os.PathLike) else list(paths or ())
     names = []
-    for path in map(os.fspath, given):
+    for path in (os.fspath(each) for each in given):
         names += [path] if os.path.exists(path) else [part.strip() for part in path.split(",") if part.strip()]
     return [WeightsFile(name, read_weights(name)) for name in names]
 
@@ -67,7 +67,7 @@ def check_weights(info: NetInfo, files: Sequence[WeightsFile], complete: bool = 
 
 def match_weights(info: NetInfo, file: WeightsFile) -> dict[Param, Array]:
     by_name = _layers_with_params(info)
-    arrays = {}
+    arrays: dict[Param, Array] = {}
     for name, indices in by_name.items():
         if len(indices) > 1:
             message = "shares its name with an earlier layer; weights go to them in the order of the file"
@@ -154,7 +154,7 @@ def _as_run(layer: Layer) -> Message:
 def pair_params(target: NetInfo, source: NetInfo) -> dict[Param, Param]:
     """For each param of `target`, the one in the layer of `source` that has the same name."""
     by_name = _layers_with_params(source)
-    pairs = {}
+    pairs: dict[Param, Param] = {}
     for layer, uses in zip(target.net.layers, target.uses, strict=True):
         if not uses or not by_name.get(layer.name):
             continue

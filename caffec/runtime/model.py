@@ -25,7 +25,7 @@ class Model:
     def __init__(self, net: Net) -> None:
         self._net = net
         self._lock = threading.Lock()
-        sources = [layer for layer in net.graph.layers if not layer.bottoms]
+        sources = [host.layer for host in net.hosts.layers.values() if not host.layer.bottoms]
         self._feedable = {top: layer for layer in sources for top in layer.tops}
         # The blobs that `run` must be given, with the shapes that the net declares for them.
         self.inputs: dict[str, Shape] = {

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 
-from caffec import proto
 from caffec.compiler.upgrade import upgrade_net, upgrade_solver
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.grammar import Document, parse_file
@@ -19,20 +18,11 @@ def read_solver(path: FilePath) -> Document:
 
 
 def read_net_or_solver(path: FilePath) -> Document:
-    """Whichever of the two knows more of the file's fields, so that a misspelt one gets the right advice."""
-    from caffec.grammar.syntax import parse_fields
-
     try:
         return read_net(path)
     except Diagnostic as problem:
-        if problem.code != "unknown-field" or problem.span is None:
-            raise
-        names = [str(field.name) for field in parse_fields(problem.span.source)]
-        net, solver = (
-            sum(name in proto.message_class(kind).DESCRIPTOR.fields_by_name for name in names)
-            for kind in ("NetParameter", "SolverParameter")
-        )
-        if net >= solver:
+        # The parser tells a solver by all its fields, so one misspelt field does not mislead it.
+        if problem.code != "solver-as-net":
             raise
     return read_solver(path)
 

@@ -93,7 +93,7 @@ class Plan:
 
 def _manifest(plan: Plan) -> dict[str, Any]:
     def blob_entry(blob: StoredBlob | None) -> dict[str, Any] | None:
-        return blob and {"shape": blob.array.shape, "dtype": blob.array.dtype.name, "legacy": blob.legacy}
+        return {"shape": blob.array.shape, "dtype": blob.array.dtype.name, "legacy": blob.legacy} if blob else None
 
     def layer_entry(layer: StoredLayer) -> dict[str, Any]:
         return {"name": layer.name, "owned_only": layer.owned_only, "blobs": list(map(blob_entry, layer.blobs))}

@@ -13,7 +13,9 @@ from caffec.compiler.unit import Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.grammar import Document, parse_text
 from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.layers import layer_types
 from caffec.log import logger
+from caffec.proto import Message
 from caffec.runtime.formats.files import FilePath
 from caffec.runtime.loading import WeightsFile, check_weights, read_weight_files
 from caffec.runtime.net import Net
@@ -95,9 +97,14 @@ def draft_plan(
         states[TEST] = next((net.state for net in settings.test_nets if net.document is document), states[TEST])
     states = {phase_name(phase): states[phase_name(phase)]} if phase else _with_data(document, states)
     plan = Plan(document, source, check_options(options), states, level, stages, checked_shapes(shapes or {}))
-    plan.solver = settings and _self_contained(settings)
+    plan.solver = _self_contained(settings) if settings else None
     _check_shape_names(plan)
     return plan
+
+
+def _brings_data(layer: Message) -> bool:
+    layer_type = layer_types.find(layer.type)
+    return not layer.bottom and not (layer_type and layer_type.expand)
 
 
 def _with_data(net: Document, states: dict[str, NetState]) -> dict[str, NetState]:
@@ -107,7 +114,7 @@ def _with_data(net: Document, states: dict[str, NetState]) -> dict[str, NetState
     fed = {
         name: state
         for name, state in states.items()
-        if any(not layer.bottoms for layer in filter_layers(net, state).layers)
+        if any(_brings_data(layer.message) for layer in filter_layers(net, state).layers)
     }
     if len(fed) == 1:
         logger.info("The net has data in phase %s only", *fed)
@@ -115,25 +122,24 @@ def _with_data(net: Document, states: dict[str, NetState]) -> dict[str, NetState
 
 
 def _self_contained(settings: Settings) -> Document:
-    """The solver with its test nets inline, and its snapshots still named after its own file."""
+    """The solver with its test nets inline."""
     solver = upgrade_edit.copy(settings.document)
     inline = len(solver.message.test_net_param)
     for net in settings.test_nets[inline : inline + len(solver.message.test_net)]:
         upgrade_edit.put(solver, "test_net_param", net.document.message, net.document.origin)
     upgrade_edit.remove(solver, "test_net")
-    solver.message.snapshot_prefix = settings.snapshot_prefix
     return solver
 
 
 def _check_shape_names(plan: Plan) -> None:
-    known = [top for layer in plan.net.message.layer if not layer.bottom for top in layer.top]
+    known = [top for layer in plan.net.message.layer if _brings_data(layer) for top in layer.top]
     for name in plan.shapes:
         if name not in known:
             advice = suggest(name, known) or "its inputs are " + ", ".join(map(quoted, dict.fromkeys(known)))
             raise Diagnostic("unknown-blob", f"the net has no input {quoted(name)} to give a shape to", help=advice)
 
 
-def _open_net(plan: Plan, state: NetState, solver: object, observe: Observer) -> Net:
+def _open_net(plan: Plan, state: NetState, solver: Message, observe: Observer) -> Net:
     try:
         return Net(plan.net, state, plan.options, solver=solver, shapes=plan.shapes, seed=0, observe_passes=observe)
     except Diagnostic as problem:
