@@ -66,3 +66,26 @@ def train(net, feed, steps, rate=0.05):
         losses.append(net.accumulate_gradients(feed).loss)
         net.update(rate, iteration)
     return losses
+
+
+def forward_in_ranges(net, feed, ranges):
+    blobs, loss = dict(feed), 0
+    for layers in ranges:
+        written = {name: None for index in layers for name in net.graph.layers[index].written}
+        # Each range then draws the random numbers of the first pass.
+        net.passes = 0
+        result = net.forward(blobs, layers, written, record=True)
+        blobs, loss = blobs | result.blobs, loss + result.loss
+    return blobs, loss
+
+
+def backward_in_ranges(net, ranges):
+    diffs = {}
+    for layers in reversed(ranges):
+        members = [net.graph.layers[index] for index in layers]
+        written = {name for each in members if each.bottoms for name in each.written}
+        made = {name for each in members if each.bottoms for name in each.tops if name not in each.bottoms}
+        read = {name for each in members for name in each.bottoms} - made
+        seeds = {name: diffs.pop(name) for name in written & diffs.keys()}
+        diffs |= net.backward(seeds, layers, read)
+    return diffs

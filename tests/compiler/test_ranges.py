@@ -5,7 +5,18 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.compiler.nets import assert_close, build, conv, dense, given, gradients, layer, normal
+from tests.compiler.nets import (
+    assert_close,
+    backward_in_ranges,
+    build,
+    conv,
+    dense,
+    forward_in_ranges,
+    given,
+    gradients,
+    layer,
+    normal,
+)
 
 NET = (
     "force_backward: true\n"
@@ -61,27 +72,6 @@ def test_an_in_place_blob_is_as_the_last_layer_run_left_it():
     assert [array.min() for array in net.forward(FEED, range(relu + 1), ["flat", "conv"]).blobs.values()] == [0, 0]
 
 
-def forward_in_ranges(net, ranges):
-    blobs, loss = dict(FEED), 0
-    for layers in ranges:
-        written = {name: None for index in layers for name in net.graph.layers[index].written}
-        result = net.forward(blobs, layers, written, record=True)
-        blobs, loss = blobs | result.blobs, loss + result.loss
-    return blobs, loss
-
-
-def backward_in_ranges(net, ranges):
-    diffs = {}
-    for layers in reversed(ranges):
-        members = [net.graph.layers[index] for index in layers]
-        written = {name for each in members if each.bottoms for name in each.written}
-        made = {name for each in members if each.bottoms for name in each.tops if name not in each.bottoms}
-        read = {name for each in members for name in each.bottoms} - made
-        seeds = {name: diffs.pop(name) for name in written & diffs.keys()}
-        diffs |= net.backward(seeds, layers, read)
-    return diffs
-
-
 def cut_at(*bounds):
     return [range(*pair) for pair in itertools.pairwise([0, *bounds, 11])]
 
@@ -99,7 +89,7 @@ def cut_at(*bounds):
 )
 def test_ranges_compose_to_the_whole(forward, backward, expected):
     net = make()
-    blobs, loss = forward_in_ranges(net, forward)
+    blobs, loss = forward_in_ranges(net, FEED, forward)
     assert_close(blobs, expected[0])
     assert loss == pytest.approx(expected[0]["loss"], rel=1e-5)
     assert_close(backward_in_ranges(net, backward), {"data": expected[1]["data"]})

@@ -79,7 +79,9 @@ class Draft:
         return self.input(self.random.standard_normal(shape))
 
     def add_many(self, kind, bottoms, shapes, disposable=False, **fields):
-        tops = [Blob(f"blob{len(self.lines)}_{index}", tuple(shape), disposable, kind) for index, shape in enumerate(shapes)]
+        tops = [
+            Blob(f"blob{len(self.lines)}_{index}", tuple(shape), disposable, kind) for index, shape in enumerate(shapes)
+        ]
         self._write(kind, bottoms, tops, fields)
         self.blobs += tops
         return tops

@@ -144,7 +144,8 @@ def activation(net, x):
     elif kind == "ELU":
         net.add_elementwise(kind, x, elu_param={"alpha": net.one_of(1, 0.5)})
     elif kind == "Exp":
-        net.add_elementwise(kind, x, exp_param={"base": net.one_of(None, 2), "scale": 0.2, "shift": net.one_of(0, -1)})
+        param = {"base": net.one_of(None, 2), "scale": -0.2, "shift": net.one_of(0, 1)}
+        net.add_elementwise(kind, net.add("AbsVal", [x], x.shape, disposable=True), exp_param=param)
     elif kind == "PReLU" and x.rank > 1:
         net.add_elementwise(kind, x, disposable=True, prelu_param={"channel_shared": net.chance()})
     elif kind == "Dropout" and (net.phase == "TEST" or not net.caffe_is_oracle):
@@ -155,6 +156,13 @@ def activation(net, x):
         param = {"power": net.one_of(1, 2, 0.5, -1, 1.3)} if kind == "Power" else {"base": net.one_of(None, 10)}
         fields = {f"{kind.lower()}_param": param | {"scale": 0.5, "shift": 1}}
         net.add_elementwise(kind, net.add("AbsVal", [x], x.shape), in_place_is_right=False, **fields)
+
+
+@move(1)
+def activation_that_caffe_1_0_lacks(net, x):
+    if not net.caffe_is_oracle:
+        kind, param = net.one_of(("Swish", {"beta": 1.5}), ("Clip", {"min": -0.5, "max": 0.75}))
+        net.add_elementwise(kind, x, **{f"{kind.lower()}_param": param})
 
 
 @move(4)
@@ -229,7 +237,7 @@ def crop(net, x):
 
 @move(1)
 def recurrent(net, x):
-    if x.rank < 2 or x.shape[0] > 3:
+    if x.rank < 3 or x.shape[0] > 3:
         return
     bottoms = [x, net.input(net.random.random(x.shape[:2]) < 0.7)]
     if net.chance(0.3):

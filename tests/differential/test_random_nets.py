@@ -2,8 +2,6 @@
 
 import functools
 import math
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -14,16 +12,21 @@ from caffec.grammar import parse_text
 from caffec.ir.graph import Kind
 from caffec.ir.net import NetState
 from caffec.runtime.net import Net
+from tests.compiler.nets import backward_in_ranges, forward_in_ranges
 from tests.differential.random_nets import draw_net
+from tests.reference.closeness import TOLERANCE
+from tests.reference.experiments import Experiment, run_in_caffe
 
-TOLERANCE = 1e-4
+
+def oracle_seeds(config):
+    return [seed for seed in range(config.getoption("random_nets")) if draw_net(seed).caffe_is_oracle]
 
 
 def pytest_generate_tests(metafunc):
-    name, seeds = "seed", range(metafunc.config.getoption("random_nets"))
-    if metafunc.function is test_real_caffe_agrees:
-        name, seeds = "oracle_seed", [seed for seed in seeds if draw_net(seed).caffe_is_oracle]
-    metafunc.parametrize(name, seeds)
+    if "oracle_seed" in metafunc.fixturenames:
+        metafunc.parametrize("oracle_seed", oracle_seeds(metafunc.config))
+    else:
+        metafunc.parametrize("seed", range(metafunc.config.getoption("random_nets")))
 
 
 class Trial:
@@ -35,7 +38,8 @@ class Trial:
         options = Options(optimize=optimize, verify_passes=True)
         document = parse_text(self.draft.text, "NetParameter")
         self.net = Net(document, NetState(self.draft.phase), options, solver=solver, seed=seed)
-        self.params = {f"param {param.key}": param for param in self.net.info.params}
+        self.params = {param.key: param for param in self.net.info.params}
+        self.observed = [*self.draft.observed, *self.net.graph.outputs]
         random = np.random.default_rng(seed)
         self.start = {name: initial_weights(param, random) for name, param in self.params.items()}
         self.restart()
@@ -51,10 +55,20 @@ class Trial:
 
     def recorded(self):
         feed = self.draft.feed
-        result = self.net.forward(feed, observe=[*self.draft.observed, *self.net.graph.outputs], record=True)
-        diffs = self.net.backward(observe=feed)
-        inputs = {f"gradient of blob {name}": diffs.get(name, np.zeros_like(x)) for name, x in feed.items()}
-        return blobs_of(result) | inputs | self.weights() | self.gradients()
+        result = self.net.forward(feed, observe=self.observed, record=True)
+        return blobs_of(result) | self.after_backward(self.net.backward(observe=feed))
+
+    def in_ranges(self):
+        """Forward is cut at one place and backward at another."""
+        count = len(self.net.all_layers)
+        forward, backward = ([range(cut), range(cut, count)] for cut in self.draft.random.integers(2, count, 2))
+        forward_in_ranges(self.net, self.draft.feed, forward)
+        return self.after_backward(backward_in_ranges(self.net, backward))
+
+    def after_backward(self, diffs):
+        feed = self.draft.feed
+        inputs = {f"diff {name}": diffs.get(name, np.zeros_like(x)) for name, x in feed.items()}
+        return inputs | self.weights() | self.gradients()
 
     def fused(self):
         return blobs_of(self.net.accumulate_gradients(self.draft.feed)) | self.weights() | self.gradients()
@@ -71,20 +85,16 @@ class Trial:
                 self.net.weights.clear_gradients()
                 result = self.net.accumulate_gradients(self.draft.feed)
                 self.net.update(1e-3, iteration)
-        history = {
-            f"history of {name}": self.net.weights.history(param, 0).read() for name, param in self.params.items()
-        }
+        history = {f"history {name}": self.net.weights.history(param, 0).read() for name, param in self.params.items()}
         return blobs_of(result) | self.weights() | {name: array * 1e3 for name, array in history.items()}
 
     def weights(self):
-        return {name: self.net.weights.data(param).read().copy() for name, param in self.params.items()}
+        return {f"param {name}": self.net.weights.data(param).read().copy() for name, param in self.params.items()}
 
     def gradients(self):
         # Caffe leaves anything at all in the gradient of a param that does not learn.
         learning = {name: param for name, param in self.params.items() if param.lr_mult}
-        return {
-            f"gradient of {name}": self.net.weights.gradient(param).read().copy() for name, param in learning.items()
-        }
+        return {f"gradient {name}": self.net.weights.gradient(param).read().copy() for name, param in learning.items()}
 
 
 def initial_weights(param, random):
@@ -106,6 +116,7 @@ def unoptimised(seed):
 def assert_agree(actual, expected, draft):
     for name, array in actual.items():
         assert np.isfinite(array).all(), f"{name} in\n{draft.text}"
+        # A gradient that should cancel, such as that of a bias before BatchNorm, is all rounding.
         scale = max(1, np.abs(expected[name]).max())
         np.testing.assert_allclose(
             array, expected[name], rtol=0, atol=TOLERANCE * scale, err_msg=f"{name} in\n{draft.text}", strict=True
@@ -114,7 +125,7 @@ def assert_agree(actual, expected, draft):
 
 def test_optimised_agrees_with_unoptimised(seed):
     trial = Trial(seed, optimize=True)
-    for run in (trial.recorded, trial.fused, trial.inferred):
+    for run in (trial.recorded, trial.fused, trial.inferred, trial.in_ranges):
         trial.restart()
         assert_agree(run(), unoptimised(seed), trial.draft)
 
@@ -125,20 +136,21 @@ def test_a_fused_step_agrees_with_gradients_then_update(seed):
 
 
 @pytest.fixture(scope="module")
-def caffe_results(real_caffe, tmp_path_factory, pytestconfig):
-    folder = tmp_path_factory.mktemp("random_nets")
-    for seed in range(pytestconfig.getoption("random_nets")):
+def caffe_outcomes(real_caffe, pytestconfig):
+    experiments = {}
+    for seed in oracle_seeds(pytestconfig):
         trial = Trial(seed, optimize=False)
-        if trial.draft.caffe_is_oracle:
-            (folder / f"{seed}.prototxt").write_text(trial.draft.text)
-            blobs = {f"blob {name}": array for name, array in trial.draft.feed.items()}
-            np.savez(folder / f"{seed}.npz", phase=trial.draft.phase, **blobs, **trial.start)
-    command = [real_caffe / "bin" / "python", "-I", Path(__file__).with_name("caffe_side.py"), folder]
-    run = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert run.returncode == 0, f"Caffe stopped at seed {run.stdout.split()[-1:]}:\n{run.stderr[-2000:]}"
-    return folder
+        draft = trial.draft
+        experiments[seed] = Experiment(draft.text, draft.phase, draft.feed, trial.start, observe=trial.observed)
+    return dict(zip(experiments, run_in_caffe(real_caffe, list(experiments.values())), strict=True))
 
 
-def test_real_caffe_agrees(oracle_seed, caffe_results):
-    with np.load(caffe_results / f"{oracle_seed}.result.npz") as expected:
-        assert_agree(unoptimised(oracle_seed), expected, draw_net(oracle_seed))
+def test_real_caffe_agrees(oracle_seed, caffe_outcomes):
+    outcome, draft, ours = caffe_outcomes[oracle_seed], draw_net(oracle_seed), unoptimised(oracle_seed)
+    assert outcome.failure is None, f"{outcome.failure}\n{draft.text}"
+    if not draft.force_backward:
+        # Nobody asked for the inputs' gradients, and Caffe's recurrent layers write them regardless.
+        ours = {name: array for name, array in ours.items() if not name.startswith("diff ")}
+    kinds = {"blob": outcome.blobs, "diff": outcome.diffs, "param": outcome.params, "gradient": outcome.gradients}
+    expected = {f"{kind} {name}": array for kind, arrays in kinds.items() for name, array in arrays.items()}
+    assert_agree(ours, expected, draft)
