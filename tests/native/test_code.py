@@ -1,0 +1,141 @@
+"""Generated code: when it is compiled, how it is cached, and its own exp, log and tanh."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from caffec.backends.cpu.native import scheduler
+from caffec.backends.cpu.native.codegen import code_cache, jit
+from caffec.backends.cpu.native.target import INSTRUCTION_SETS
+from caffec.compiler.unit import Mode
+from tests.native.nets import FILLERS, convolution, make_net, results
+
+RELU = "ReLU", ""
+FULLY_CONVOLUTIONAL = [
+    convolution("num_output: 32 kernel_size: 3 stride: 2 pad: 1"),
+    ("BatchNorm", ""),
+    ("Scale", "scale_param { bias_term: true }"),
+    RELU,
+    ("LRN", ""),
+    ("Pooling", "pooling_param { kernel_size: 3 stride: 2 }"),
+    convolution("num_output: 128 kernel_size: 3 pad: 1"),
+    ("PReLU", ""),
+    convolution("num_output: 128 group: 128 kernel_size: 3 pad: 1"),
+    convolution("num_output: 128 kernel_size: 3 pad: 1"),
+    ("Dropout", ""),
+    convolution("num_output: 5 kernel_size: 1"),
+    ("Softmax", ""),
+]
+CLASSIFIER = [
+    *FULLY_CONVOLUTIONAL[:-1],
+    ("Pooling", "pooling_param { pool: AVE global_pooling: true }"),
+    ("InnerProduct", f"inner_product_param {{ num_output: 10 {FILLERS} }}"),
+    ("Softmax", ""),
+]
+SHAPES = [(1, 3, 6, 6), (1, 3, 61, 90), (7, 3, 16, 9), (40, 3, 30, 30), (1, 3, 200, 200)]
+
+
+@pytest.mark.parametrize("layers", [FULLY_CONVOLUTIONAL, CLASSIFIER], ids=["fully convolutional", "classifier"])
+@pytest.mark.parametrize("phase", ["TEST", "TRAIN"])
+def test_a_new_size_needs_no_new_kernel(layers, phase, monkeypatch):
+    asked, load = set(), jit.address_of
+    monkeypatch.setattr(jit, "address_of", lambda code: asked.add(code) or load(code))
+    net, first = make_net(layers, SHAPES[0], phase), None
+    for shape in SHAPES:
+        if phase == "TEST":
+            net.forward({"x": np.ones(shape)})
+        else:
+            results(net, shape)
+        first = first or set(asked)
+    assert first and asked == first
+
+
+def test_those_sizes_do_change_the_algorithm():
+    def ops_at(shape):
+        net = make_net(FULLY_CONVOLUTIONAL, shape, "TEST")
+        return {node.op.name for node in net.compiler.compile(*net.declared_units(Mode.FORWARD)).graph.nodes}
+
+    assert "winograd_conv" in ops_at(SHAPES[-1]) - ops_at(SHAPES[0])
+
+
+def test_a_training_step_has_no_python_between_its_kernels():
+    net = make_net(CLASSIFIER, SHAPES[2])
+    program = net.compiler.compile(*net.declared_units(Mode.RECORD))
+    assert {node.engine for node in program.graph.nodes} == {"native", ""}
+
+
+def test_every_generator_compiles_for_neon(monkeypatch):
+    neon, objects = INSTRUCTION_SETS["neon"], {}
+
+    def compile_only(code):
+        objects.setdefault(code.generator, jit.Code(code.generator, code.parameters, neon, code.dtype, code.arity))
+        return load(code)
+
+    load = jit.address_of
+    monkeypatch.setattr(jit, "address_of", compile_only)
+    # The generic target has NEON's vector width, so its kernels take the same parameters.
+    results(make_net(CLASSIFIER, SHAPES[3], instruction_set="generic"), SHAPES[3])
+    codes = [*objects.values(), *(jit.Code(each, (), neon, "float32") for each in (scheduler.lead, scheduler.serve))]
+    assert len(codes) > 12
+    aarch64 = 183
+    assert {jit.compile_object(code)[18] for code in codes} == {aarch64}
+
+
+@pytest.mark.parametrize(
+    ("layer", "function", "points"),
+    [
+        ("Exp", np.exp, np.linspace(-87, 88.7, 20001)),
+        ("Log", np.log, np.concatenate([np.logspace(-37.9, 38.5, 10000), np.linspace(0.5, 2, 10000)])),
+        ("TanH", np.tanh, np.concatenate([np.linspace(-12, 12, 10000), np.logspace(-30, 0, 10000)])),
+    ],
+)
+def test_elementary_functions(layer, function, points):
+    special = [0, -1, np.inf, -np.inf, np.nan, 200, -200]
+    x = np.concatenate([points, special]).astype(np.float32)
+    y = make_net([(layer, "")], x.shape).forward({"x": x}).blobs["y"]
+    with np.errstate(all="ignore"):
+        np.testing.assert_allclose(y, function(x.astype(np.float64)).astype(np.float32), rtol=5e-7)
+
+
+SCRIPT = """
+import numpy as np
+from tests.native.nets import make_net
+print(make_net([("ReLU", "")], (3,)).forward({"x": [-1, 2, 3]}).blobs["y"].sum())
+"""
+
+
+def start(cache_home):
+    environment = os.environ | {"XDG_CACHE_HOME": str(cache_home)}
+    return subprocess.Popen([sys.executable, "-c", SCRIPT], env=environment, stdout=subprocess.PIPE, text=True)
+
+
+def assert_runs(*processes):
+    assert [process.communicate()[0] for process in processes] == ["5.0\n"] * len(processes)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="finds the cache through XDG_CACHE_HOME")
+def test_cache_survives_concurrent_writers_and_damage(tmp_path):
+    assert_runs(*[start(tmp_path) for _ in range(3)])
+    entries = {path: path.read_bytes() for path in (tmp_path / "caffec/cpu").iterdir()}
+    assert entries
+    for index, (path, data) in enumerate(entries.items()):
+        path.write_bytes(data[:100] if index % 2 else data[:200] + bytes(64) + data[264:])
+    assert_runs(start(tmp_path))
+    assert {path: path.read_bytes() for path in (tmp_path / "caffec/cpu").iterdir()} == entries
+
+
+def test_cache_may_be_unwritable(tmp_path):
+    # Unlike a permission, a file in the way also stops root.
+    (tmp_path / "home").write_text("")
+    assert_runs(start(tmp_path / "home/.cache"))
+
+
+def test_an_entry_under_another_name_is_not_used(tmp_path, monkeypatch):
+    monkeypatch.setattr(code_cache, "folder", lambda: tmp_path)
+    code_cache.write("a", b"code")
+    assert code_cache.read("a") == b"code"
+    (tmp_path / "a").rename(tmp_path / "b")
+    assert code_cache.read("b") is None

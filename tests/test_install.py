@@ -1,0 +1,66 @@
+"""Installed outside the checkout, from a wheel or from a git URL, caffec compiles a net and trains it."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+PIP = [sys.executable, "-m", "pip", "--disable-pip-version-check"]
+OFFLINE = ["--no-deps", "--no-index", "--no-build-isolation"]
+
+
+def run(*command, **settings):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, **settings)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout + done.stderr
+
+
+@pytest.fixture
+def source(tmp_path):
+    """A copy, so that building leaves nothing in the checkout."""
+    folder = tmp_path / "source"
+    for name in ("caffec", "caffe"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def wheel(source):
+    run(*PIP, "wheel", *OFFLINE, "--wheel-dir", source / "dist", source)
+    return next((source / "dist").iterdir())
+
+
+def git_url(source):
+    if not shutil.which("git"):
+        pytest.skip("git is not installed")
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid", "-c", "commit.gpgsign=false"]
+    for command in (["init"], ["add", "."], [*identity, "commit", "-m", "Test"]):
+        run("git", *command, cwd=source)
+    return f"git+{source.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [wheel, git_url])
+def test_installed_copy_trains(package, source, tmp_path):
+    site, work, example = tmp_path / "site", tmp_path / "work", Path("examples/fashion_mnist")
+    run(*PIP, "install", *OFFLINE, "--target", site, package(source))
+    shutil.copytree(ROOT / example, work / example)
+    (work / "build/fashion_mnist").mkdir(parents=True)
+    there = {"cwd": work, "env": os.environ | {"PYTHONPATH": str(site)}}
+    places = run(sys.executable, "-c", "import caffe, caffec; print(caffe.__file__, caffec.__file__)", **there)
+    assert places.count(str(site)) == 2
+
+    for part in ("train", "test"):
+        files = [example / f"{part}-images-idx3-ubyte.gz", example / f"{part}-labels-idx1-ubyte.gz"]
+        run(site / "bin/convert_mnist_data", *files, f"build/fashion_mnist/{part}_lmdb", **there)
+    caffec = site / "bin/caffec"
+    run(caffec, "compile", example / "train_test.prototxt", "--backend", "cpu", "-o", "net.plan", **there)
+    run(caffec, "run", "net.plan", "train", "--solver", example / "solver.prototxt", "--iterations", 200, **there)
+    weights = "build/fashion_mnist/net_iter_200.caffemodel"
+    log = run(site / "bin/caffe", "test", "-model", example / "train_test.prototxt", "-weights", weights, **there)
+    assert float(re.findall(r"] accuracy = (.*)", log)[-1]) > 0.7
