@@ -84,6 +84,17 @@ def test_a_moved_pair_uses_the_model_beside_the_state():
     assert_equal(live_weights(solver.net), live_weights(first.net))
 
 
+def test_a_model_overwritten_by_another_run_is_noticed(caplog):
+    solver, path = snapshot_after(2)
+    solver.restore(path)
+    assert "changed-weights" not in caplog.text
+    state = Path(path).read_bytes()
+    snapshot_after(2)
+    Path(path).write_bytes(state)
+    solver.restore(path)
+    assert "changed-weights" in caplog.text
+
+
 def test_wrong_files_are_explained():
     solver, path = snapshot_after(1)
     assert "-weights" in refusal(solver.restore, "run_iter_1.caffemodel").help

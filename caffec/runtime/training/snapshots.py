@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+import zlib
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +10,13 @@ import numpy as np
 
 from caffec import proto
 from caffec.compiler.params import Param
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.ir.graph import Kind
 from caffec.ir.types import Array, shape_text
 from caffec.log import logger
 from caffec.runtime.formats.files import FilePath
 from caffec.runtime.formats.state import SolverSnapshot, write_state
-from caffec.runtime.loading import save_weights
+from caffec.runtime.loading import load_weights, save_weights
 from caffec.runtime.net import Net
 from caffec.runtime.tracing import spoilt_layer
 from caffec.runtime.training.settings import Settings
@@ -53,6 +54,7 @@ def write_snapshot(settings: Settings, net: Net, iteration: int, extra: dict[str
         message = f"has weights that are not finite at iteration {iteration}, so no snapshot was written"
         raise spoilt.problem("non-finite-weights", message, help="resume from an earlier one with a lower base_lr")
 
+    extra = extra | {"weights": _checksum(net)}
     hdf5 = proto.enum_name(settings.message, "snapshot_format") == "HDF5"
     kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")
     model, state = (
@@ -65,7 +67,20 @@ def write_snapshot(settings: Settings, net: Net, iteration: int, extra: dict[str
     return state
 
 
-def find_model(state_path: FilePath, learned_net: str) -> str:
+def load_model(net: Net, snapshot: SolverSnapshot, state_path: FilePath) -> None:
+    """Load the weights that a state names. They may have been edited on purpose, or overwritten by another run."""
+    model = _find_model(state_path, snapshot.learned_net)
+    load_weights(net, model, complete=True)
+    if "weights" in snapshot.extra and snapshot.extra["weights"] != _checksum(net):
+        message = f"{quoted(model)} has changed since {quoted(os.fspath(state_path))} was written"
+        warn(Diagnostic("changed-weights", message, help="unless you edited it, resume from an earlier snapshot"))
+
+
+def _checksum(net: Net) -> int:
+    return sum(zlib.crc32(np.asarray(net.weights.data(param).read(), np.float32).data) for param in net.info.params)
+
+
+def _find_model(state_path: FilePath, learned_net: str) -> str:
     """The file beside the state comes first: if the pair was moved, another run may have taken the old place."""
     state = Path(state_path)
     beside = state.parent / Path(learned_net).name

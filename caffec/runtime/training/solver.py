@@ -165,7 +165,7 @@ class Solver:
         state = read_state(path)
         history = snapshots.check_history(self.settings, self.net, state, path)
         if state.learned_net:
-            loading.load_weights(self.net, snapshots.find_model(path, state.learned_net), complete=True)
+            snapshots.load_model(self.net, state, path)
         existing = self.net.weights.of_kind(Kind.HISTORY)
         self._update_frozen = False
         for (param, slot), array in zip(snapshots.history_slots(self.settings, self.net), history, strict=True):
