@@ -1,0 +1,77 @@
+"""`caffec export`."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from caffec.cli import flags
+from caffec.cli.actions import Argument, Flag, action
+from caffec.cli.compile import shape
+from caffec.cli.outputs import refuse_to_overwrite, suffix_of
+from caffec.compiler.options import Options
+from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.ir.net import TEST
+from caffec.log import logger
+
+if TYPE_CHECKING:
+    from caffec.runtime.net import Net
+
+
+@action(
+    "export",
+    "write a trained net as ONNX, or as Caffe files with BatchNorm and Scale folded",
+    Argument("net", "a net's prototxt"),
+    flags.WEIGHTS,
+    Flag("output", "", "OUT.onnx; or OUT.prototxt or OUT.caffemodel, to write both", short="o", required=True),
+    *flags.STATE,
+    Flag("shape", None, "an input's shape; may be repeated", type=shape, repeat=True, metavar="NAME=N,C,H,W"),
+)
+def export(args: argparse.Namespace) -> None:
+    from caffec.runtime.loading import assign_weights, read_weight_files
+    from caffec.runtime.net import Net
+    from caffec.runtime.planning import draft_plan
+
+    as_onnx = suffix_of(args.output, ".onnx", ".prototxt", ".caffemodel") == ".onnx"
+    output = Path(args.output)
+    targets = [output] if as_onnx else [output.with_suffix(".prototxt"), output.with_suffix(".caffemodel")]
+    refuse_to_overwrite(targets, [args.net, args.weights, *map(str.strip, flags.names(args.weights))])
+    plan = draft_plan(args.net, Options(), phase=TEST, stages=args.stage, level=args.level, shapes=dict(args.shape))
+    with contextlib.closing(Net(plan.net, plan.state(TEST), plan.options, shapes=plan.shapes, seed=0)) as net:
+        if net.info.params and not args.weights:
+            raise Diagnostic("no-weights", "an export needs trained weights", help="add --weights MODEL.caffemodel")
+        assign_weights(net, read_weight_files(args.weights), complete=True)
+        if as_onnx:
+            _write_onnx(net, output)
+        else:
+            _write_caffe(net, *targets)
+
+
+def _write_onnx(net: Net, path: Path) -> None:
+    from caffec.export.onnx import check_export, export_onnx
+    from caffec.runtime.formats.atomic import replacing
+
+    export = export_onnx(net)
+    if export.fixed_because:
+        warn(Diagnostic("fixed-batch", f"the export has no free batch axis: {export.fixed_because}"))
+    if importlib.util.find_spec("onnxruntime"):
+        logger.info("ONNX Runtime gives caffec's outputs to within %.1e", check_export(net, export))
+    else:
+        advice = 'pip install "caffec[onnx]"'
+        warn(Diagnostic("unchecked-export", "without ONNX Runtime the export is not checked", help=advice))
+    with replacing(path) as temporary:
+        temporary.write_bytes(export.model().SerializeToString())
+    inputs, outputs = (", ".join(map(quoted, names)) for names in (export.inputs, export.outputs))
+    logger.info("Wrote %s, with inputs %s and outputs %s", path, inputs, outputs)
+
+
+def _write_caffe(net: Net, prototxt: Path, caffemodel: Path) -> None:
+    from caffec.export.caffe_files import check_folded, fold_net, write_folded
+
+    folded = fold_net(net)
+    logger.info("The folded net gives the original's outputs to within %.1e", check_folded(net, folded))
+    write_folded(folded, prototxt, caffemodel)
+    logger.info("Wrote %s and %s, with %d layers folded away", prototxt, caffemodel, len(folded.removed))

@@ -1,0 +1,51 @@
+"""Holds an exported net's outputs to caffec's own."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from caffec.diagnostics import Diagnostic, quoted
+from caffec.ir.types import Array, Shape, shape_text
+from caffec.runtime.net import Net
+
+# Of an output's largest magnitude.
+TOLERANCE = 1e-3
+# Rounding leaves this much of an output that cancels to zero.
+_NOISE = 1e-6
+
+
+def declared_inputs(net: Net) -> dict[str, Shape]:
+    """The tops of Input and data layers."""
+    sources = [index for index, host in net.hosts.layers.items() if not host.layer.bottoms]
+    return {
+        name: shape
+        for index in sources
+        for name, shape in zip(net.graph.layers[index].tops, net.info.top_shapes[index], strict=True)
+    }
+
+
+def sample_inputs(shapes: Mapping[str, Shape]) -> dict[str, Array]:
+    """Numbers in [0, 1), which are valid as pixels, probabilities and labels alike."""
+    generator = np.random.default_rng(0)
+    return {name: np.asarray(generator.random(shape, np.float32)) for name, shape in shapes.items()}
+
+
+def compare(name: str, exported: Array, own: Array, strays: float = 0) -> float:
+    """The largest difference relative to `own`, leaving out a share of `strays`. Too large a one is an error."""
+    if exported.shape != own.shape:
+        raise _mismatch(name, f"has shape {shape_text(exported.shape)}, not {shape_text(own.shape)}")
+    with np.errstate(invalid="ignore"):
+        same = (exported == own) | (np.isnan(exported) & np.isnan(own))
+        errors = np.nan_to_num(np.where(same, 0, np.abs(exported - own)), nan=np.inf, posinf=np.inf)
+    if not errors.size:
+        return 0.0
+    scale = max(float(np.abs(own[np.isfinite(own)]).max(initial=0)), _NOISE / TOLERANCE)
+    error = float(np.quantile(errors, 1 - strays, method="higher")) / scale
+    if not error <= TOLERANCE:
+        raise _mismatch(name, f"differs by {error:.3g} of its largest value, where {TOLERANCE:g} is allowed")
+    return error
+
+
+def _mismatch(name: str, how: str) -> Diagnostic:
+    message = f"the exported net does not give caffec's result: {quoted(name)} {how}"
+    return Diagnostic("export-mismatch", message, notes=["no file was written"], help="please report this net")

@@ -1,0 +1,176 @@
+"""From a net with its weights to an ONNX model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from caffec.compiler.decompose import DECOMPOSITIONS
+from caffec.compiler.expand import expand
+from caffec.compiler.fold import fold
+from caffec.compiler.options import Options
+from caffec.compiler.simplify import simplify
+from caffec.compiler.unit import Job, Mode, Program, Unit
+from caffec.diagnostics import Diagnostic, quoted
+from caffec.export.comparison import declared_inputs
+from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
+from caffec.export.onnx.forms import forms
+from caffec.export.onnx.steps import Operand, Step
+from caffec.export.onnx.tensors import INPUT, Tensor, floats
+from caffec.export.onnx.translate import label, translate
+from caffec.export.onnx.writer import Names, write_model
+from caffec.ir import opset
+from caffec.ir.graph import Graph, Kind, Node, Port, Value
+from caffec.ir.types import Shape
+from caffec.runtime import segments
+from caffec.runtime.net import Net
+from caffec.runtime.segments import Segment
+
+
+@dataclass(eq=False)
+class Export:
+    """An ONNX graph, and how it corresponds to the net."""
+
+    title: str
+    batch: BatchAxis
+    # By their names in the file. An input has its blob's name.
+    inputs: dict[str, tuple[Tensor, Sequence[Size]]] = field(default_factory=dict)
+    outputs: dict[str, tuple[Tensor, Sequence[Size | None]]] = field(default_factory=dict)
+    # For each of the net's outputs, its name in the file.
+    output_names: dict[str, str] = field(default_factory=dict)
+    # For each host layer, by index.
+    host_bottoms: dict[int, list[Tensor]] = field(default_factory=dict)
+    # Why the batch axis is not free, if it is not.
+    fixed_because: str = ""
+
+    def model(self) -> Any:
+        """The ModelProto."""
+        return write_model(self.title, self.inputs, self.outputs)
+
+
+def export_onnx(net: Net) -> Export:
+    """The net's outputs as a function of its inputs, with a free batch axis if the net allows one."""
+    for host in net.hosts.layers.values():
+        if host.layer.bottoms and host.layer.type not in forms:
+            message = f"is of type {host.layer.type}, which runs as Python and has no ONNX form"
+            raise host.layer.problem("not-exportable", message, "type", help="export the layers before it")
+    reason = ""
+    for axis in candidate_axes(declared_inputs(net)):
+        try:
+            return _Converter(net, axis).run()
+        except (BatchIsFixed, Diagnostic) as obstacle:
+            reason = reason or (obstacle.message if isinstance(obstacle, Diagnostic) else str(obstacle))
+    export = _Converter(net, BatchAxis()).run()
+    export.fixed_because = reason or "no input has one"
+    return export
+
+
+class _Converter:
+    def __init__(self, net: Net, axis: BatchAxis) -> None:
+        self.net = net
+        self.export = Export(net.graph.name, axis)
+        declared = declared_inputs(net)
+        self.names = Names(list(declared))
+        # The blobs so far: their shapes at each probe, and their values.
+        self.shapes = [axis.shapes(declared, size) for size in axis.probes]
+        self.blobs = {name: self._input(name, [shapes[name] for shapes in self.shapes]) for name in declared}
+        self.batch = Batch(axis, {name: operand.tensor for name, operand in self.blobs.items()})
+        # The tops of host layers, whose sizes depend on the data.
+        self.ragged: dict[str, tuple[Tensor, list[Size | None]]] = {}
+
+    def run(self) -> Export:
+        net = self.net
+        for segment in segments.cut(net.graph, net.hosts.layers, net.all_layers, net.graph.outputs):
+            self._refuse_ragged(segment)
+            if segment.on_host:
+                self._host(segment.layers[0])
+            else:
+                self._compiled(segment)
+        for blob in net.graph.outputs:
+            # An output that overwrote an input cannot have its name.
+            name = self.export.output_names[blob] = self.names.fresh(
+                f"{blob}_out" if blob in self.export.inputs else blob
+            )
+            value = self.blobs.get(blob)
+            self.export.outputs[name] = (value.whole(self.batch), value.shape) if value else self.ragged[blob]
+        if not self.export.outputs:
+            raise Diagnostic("not-exportable", "the net has no outputs to export")
+        return self.export
+
+    def _input(self, name: str, shapes: Sequence[Shape]) -> Operand:
+        tensor, shape = Tensor(INPUT, label=name), self.export.batch.merge(shapes)
+        self.export.inputs[name] = tensor, shape
+        return Operand(tensor, shape, shape)
+
+    def _compiled(self, segment: Segment) -> None:
+        graphs = [_expanded(self.net, segment, shapes) for shapes in self.shapes]
+        if len({(len(graph.nodes), len(graph.outputs)) for graph in graphs}) > 1:
+            raise BatchIsFixed("the net's layers do other work at another batch size")
+        given = {Port(Kind.BLOB, name): value for name, value in self.blobs.items()}
+        for param in self.net.info.params:
+            if param.port in graphs[0].inputs:
+                given[param.port] = Operand(floats(self.net.weights.data(param).read()), param.shape, param.shape)
+        states = self._expose_states(graphs, given)
+        for port, value in translate(graphs, given, self.batch).items():
+            if port.kind is Kind.BLOB:
+                self.blobs[port.name] = value
+            else:
+                self.export.outputs[self.names.fresh(f"{states[port]}_out")] = value.whole(self.batch), value.shape
+
+    def _expose_states(self, graphs: Sequence[Graph], given: dict[Port, Operand]) -> dict[Port, str]:
+        """ONNX keeps nothing between runs, so what a recurrent layer carries over becomes an input and an output."""
+        names = {}
+        for port in graphs[0].inputs:
+            if port.kind is Kind.STATE:
+                index, number = port.name.split("/")
+                names[port] = self.names.fresh(f"{self.net.graph.layers[int(index)].name}_state{number}")
+                given[port] = self._input(names[port], [graph.inputs[port].shape for graph in graphs])
+        return names
+
+    def _host(self, index: int) -> None:
+        layer = self.net.graph.layers[index]
+        step = Step([self.blobs[name] for name in layer.bottoms], (), self.batch)
+        self.export.host_bottoms[index] = [operand.whole(self.batch) for operand in step.operands]
+        tops = forms.get(layer.type)(self.net.hosts.layers[index], step)
+        for name, top, shape in zip(layer.tops, tops, self.net.info.top_shapes[index], strict=True):
+            label(top, layer)
+            self.blobs.pop(name, None)
+            self.ragged[name] = top, [None] * len(shape)
+
+    def _refuse_ragged(self, segment: Segment) -> None:
+        for layer in (self.net.graph.layers[index] for index in segment.layers):
+            for name in self.ragged.keys() & layer.bottoms:
+                message = f"reads {quoted(name)}, whose size depends on the data, so it cannot be exported to ONNX"
+                raise layer.problem("not-exportable", message, help="export the layers before it")
+
+
+def _expanded(net: Net, segment: Segment, shapes: dict[str, Shape]) -> Graph:
+    """The ops that give a range's results. Notes the shapes of its blobs in `shapes`."""
+    names = [*segment.reads, *(name for name in segment.aliases if name in shapes)]
+    unit = Unit(Mode.FORWARD, segment.layers, tuple((name, shapes[name]) for name in names), segment.results)
+    graph = Graph("float32")
+    job = Job(net.info, unit, net.compiler.table, Options(), None, Program(graph, Graph("float32")))
+    expand.run(graph, job)
+    graph.inputs = _by_layer(graph.inputs)
+    graph.outputs = {port: x for port, x in _by_layer(graph.outputs).items() if port.kind in (Kind.BLOB, Kind.STATE)}
+    graph.rewrite(_decompose)
+    simplify.run(graph, job)
+    fold.run(graph, job)
+    shapes.update(job.program.blob_shapes)
+    return graph
+
+
+def _by_layer(ports: Mapping[Port, Value]) -> dict[Port, Value]:
+    """A state's name ends in its shape, which differs from probe to probe."""
+    return {
+        Port(port.kind, port.name.rpartition("/")[0]) if port.kind is Kind.STATE else port: value
+        for port, value in ports.items()
+    }
+
+
+def _decompose(node: Node) -> list[Value] | None:
+    """The composite ops that the reference engine cannot evaluate on constants, or that ONNX's own do not cover."""
+    op = node.op
+    unusual = isinstance(op, opset.LRN) and min(op.alpha, op.beta) <= 0
+    if type(op) in DECOMPOSITIONS and (unusual or node.outputs[0].invariant):
+        return [DECOMPOSITIONS[type(op)](op, *node.inputs)]
+    return None

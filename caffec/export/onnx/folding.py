@@ -1,0 +1,49 @@
+"""Puts a constant scale or shift per channel into the op before it."""
+
+import numpy as np
+
+from caffec.export.onnx.tensors import Tensor, floats, node
+from caffec.ir.types import Array
+
+# BatchNormalization wants an epsilon. This one and its variance add up to exactly 1.
+_EPSILON = 2.0**-10
+
+
+def scaled_filters(weights: Array, factors: Array, transposed: bool, groups: int = 1) -> Array:
+    """Weights whose every output is multiplied by its factor. If `transposed`, outputs lie along axis 1, by group."""
+    if not transposed:
+        return np.asarray(weights * factors.reshape(-1, *[1] * (weights.ndim - 1)))
+    grouped = weights.reshape(groups, -1, *weights.shape[1:])
+    return np.asarray(grouped * factors.reshape(groups, 1, -1, *[1] * (weights.ndim - 2))).reshape(weights.shape)
+
+
+def fold_into(x: Tensor, primitive: str, operand: Tensor, rank: int, channels: int) -> Tensor | None:
+    """`x` times, plus or minus `operand` as one op, if that is possible."""
+    values = _per_channel(operand, rank, channels)
+    if values is None or x.shared or primitive not in ("add", "sub", "mul") or not np.isfinite(values).all():
+        return None
+    values = -values if primitive == "sub" else values
+    match x:
+        case Tensor("Conv" | "ConvTranspose" | "Gemm", [source, weights, *rest]) if weights.array is not None:
+            bias = rest[0].array if rest else None
+            if primitive == "mul":
+                groups = x.attributes.get("group", 1)
+                weights = floats(scaled_filters(weights.array, values, x.op == "ConvTranspose", groups))
+                bias = None if bias is None else bias * values
+            else:
+                bias = values if bias is None else bias + values
+            folded = node(x.op, source, weights, *([] if bias is None else [floats(bias)]), **x.attributes)
+            folded.label = x.label
+            return folded
+        case Tensor("Mul", [source, factor]) if primitive != "mul" and rank > 2 and factor.scalar is None:
+            if (scale := _per_channel(factor, rank, channels)) is not None:
+                statistics = floats(np.zeros(channels)), floats(np.full(channels, 1 - _EPSILON))
+                return node("BatchNormalization", source, floats(scale), floats(values), *statistics, epsilon=_EPSILON)
+    return None
+
+
+def _per_channel(operand: Tensor, rank: int, channels: int) -> Array | None:
+    if operand.array is None:
+        return None
+    shape = (1,) * (rank - operand.array.ndim) + operand.array.shape
+    return np.broadcast_to(operand.array.ravel(), channels) if shape[1] == operand.array.size else None

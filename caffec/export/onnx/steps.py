@@ -1,0 +1,61 @@
+"""What the rule for an op is given and gives back."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+
+from caffec.export.onnx.batch import Batch, Sizes, fixed
+from caffec.export.onnx.tensors import Tensor, floats, node
+from caffec.ir.opset import Op
+from caffec.registry import Registry
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A value of the IR. ONNX broadcasts by itself, so `tensor` may have 1 for a size, or lack leading axes."""
+
+    tensor: Tensor
+    shape: Sizes
+    # The tensor's own shape, with 1 for each axis that it lacks.
+    stored: Sizes
+
+    @property
+    def is_constant(self) -> bool:
+        return self.tensor.array is not None and all(isinstance(size, int) for size in self.shape)
+
+    def whole(self, batch: Batch) -> Tensor:
+        """The tensor, repeated to its full shape."""
+        if self.tensor.array is not None and self.is_constant:
+            return floats(np.broadcast_to(self.tensor.array, fixed(self.shape)))
+        if self.stored == self.shape:
+            return self.tensor
+        return node("Expand", self.tensor, batch.sizes(self.shape))
+
+
+@dataclass(frozen=True)
+class Step:
+    """One node of the IR. Where a size in its op depends on the batch, a `Linear` stands for it."""
+
+    operands: Sequence[Operand]
+    # Of each of its outputs.
+    shape: Sizes
+    batch: Batch
+
+    def whole(self, position: int = 0) -> Tensor:
+        return self.operands[position].whole(self.batch)
+
+
+Rule = Callable[[Any, Step], Sequence[Tensor | Operand]]
+R = TypeVar("R", bound=Rule)
+
+rules: Registry[Rule] = Registry("ONNX rule")
+
+
+def rule(op_type: type[Op]) -> Callable[[R], R]:
+    def register(function: R) -> R:
+        rules.add(op_type.name, function)
+        return function
+
+    return register

@@ -1,0 +1,112 @@
+"""Turns one range of layers, expanded at each probe, into ONNX expressions."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from caffec.backends.cpu.reference import reference
+from caffec.diagnostics import Diagnostic, quoted
+from caffec.export.onnx import generic, windows  # noqa: F401 (they register the rules)
+from caffec.export.onnx.batch import Batch, BatchIsFixed, fixed
+from caffec.export.onnx.steps import Operand, Step, rules
+from caffec.export.onnx.tensors import Tensor, floats
+from caffec.ir import opset
+from caffec.ir.graph import Graph, Node, Port, Value
+from caffec.ir.net import Layer
+from caffec.ir.types import Array
+
+
+def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Batch) -> dict[Port, Operand]:
+    """The graphs' outputs. `given` holds all their inputs but the constants."""
+    graph = graphs[0]
+    users, results = graph.users(), set(graph.outputs.values())
+    ports = [{value: port for port, value in each.inputs.items()} for each in graphs]
+    # By the values that stand for one another at each probe. Two constants may be equal at only some.
+    known: dict[tuple[Value, ...], Operand] = {}
+
+    def read(values: tuple[Value, ...]) -> Operand:
+        if values in known:
+            return known[values]
+        sources = [table.get(value) for table, value in zip(ports, values, strict=True)]
+        if len(set(sources)) == 1 and sources[0] in given:
+            return given[sources[0]]
+        arrays = [each.constants[port] for each, port in zip(graphs, sources, strict=True) if port in each.constants]
+        if len(arrays) < len(graphs):
+            raise BatchIsFixed("does other work at another batch size")
+        shape = batch.axis.merge([array.shape for array in arrays])
+        return Operand(batch.constant(arrays), shape, shape)
+
+    for nodes in zip(*(each.nodes for each in graphs), strict=False):
+        node = nodes[0]
+        with _blaming(node.role.layer):
+            op = batch.axis.merge([each.op for each in nodes])
+            if not rules.find(op.name):
+                raise _no_rule(node)
+            operands = [read(values) for values in zip(*(each.inputs for each in nodes), strict=False)]
+            if any(len(each.inputs) != len(operands) for each in nodes):
+                raise BatchIsFixed("does other work at another batch size")
+            step = Step(operands, batch.axis.merge([each.outputs[0].shape for each in nodes]), batch)
+            made = (_evaluated(op, step) if op == node.op else None) or rules.get(op.name)(op, step)
+        for values, result in zip(zip(*(each.outputs for each in nodes), strict=True), made, strict=True):
+            known[values] = result if isinstance(result, Operand) else Operand(result, step.shape, step.shape)
+            known[values].tensor.shared |= len(users[values[0]]) > 1 or values[0] in results
+            label(known[values].tensor, node.role.layer)
+    return {port: read(tuple(each.outputs[port] for each in graphs)) for port in graph.outputs}
+
+
+def label(result: Tensor, layer: Layer | None) -> None:
+    """Name after the layer whatever has no name yet."""
+    pending = [result] if layer else []
+    while pending and layer:
+        tensor = pending.pop()
+        if not tensor.label:
+            tensor.label = layer.name or layer.type
+            pending += tensor.inputs
+
+
+@contextlib.contextmanager
+def _blaming(layer: Layer | None) -> Iterator[None]:
+    try:
+        yield
+    except BatchIsFixed as reason:
+        raise BatchIsFixed(f"layer {quoted(layer.name if layer else '')} {reason}") from None
+
+
+def _no_rule(node: Node) -> Diagnostic:
+    what = "draws random numbers" if isinstance(node.op, opset.Uniform) else f"uses the op {node.op.name}"
+    message, layer = f"{what}, which cannot be exported to ONNX", node.role.layer
+    advice = "export a deploy net, in phase TEST"
+    return layer.problem("not-exportable", message, help=advice) if layer else Diagnostic("not-exportable", message)
+
+
+def _evaluated(op: opset.Op, step: Step) -> list[Operand] | None:
+    """The results of an op on constants. A broadcast is left to its rule, since stored it could be huge."""
+    arrays = [operand.tensor.array for operand in step.operands if operand.tensor.array is not None]
+    if len(arrays) < len(step.operands) or isinstance(op, opset.Broadcast):
+        return None
+    if isinstance(op, opset.Map):
+        stored = generic.stored_shape(step)
+        arrays = [np.broadcast_to(array, fixed(stored)) for array in arrays]
+    elif all(operand.is_constant for operand in step.operands):
+        stored = step.shape
+        arrays = [np.broadcast_to(x, fixed(each.shape)) for x, each in zip(arrays, step.operands, strict=True)]
+    else:
+        return None
+    with np.errstate(all="ignore"):
+        results = _run(op, arrays)
+    return [Operand(floats(x), step.shape, stored) for x in (results if isinstance(results, list) else [results])]
+
+
+def _run(op: opset.Op, arrays: list[Array]) -> Array | list[Array]:
+    match op:
+        case opset.Reshape(shape):
+            return arrays[0].reshape(shape)
+        case opset.Transpose(axes):
+            return arrays[0].transpose(axes)
+        case opset.Slice(axis, start, size, step):
+            return arrays[0].take(start + step * np.arange(size), axis)
+        case opset.Concat(axis):
+            return np.concatenate(arrays, axis)
+    results: Array | list[Array] = reference.kernels.get(op.name).bind(op, *arrays)
+    return results

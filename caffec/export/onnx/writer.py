@@ -1,0 +1,64 @@
+"""Writes ONNX expressions as a ModelProto."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from caffec.diagnostics import Diagnostic
+from caffec.export.extras import require
+from caffec.export.onnx.batch import BATCH, Size
+from caffec.export.onnx.tensors import FLOAT, INPUT, Tensor, needed_for
+from caffec.version import VERSION
+
+OPSET, IR_VERSION = 17, 8
+# Protobuf's limit on a message, less room for the nodes.
+_MOST_BYTES = 2**31 - 2**24
+
+# With None for a size that depends on the data.
+Ends = Mapping[str, tuple[Tensor, Sequence[Size | None]]]
+
+
+class Names:
+    """Gives out each name once."""
+
+    def __init__(self, taken: Sequence[str] = ()) -> None:
+        self._counts = dict.fromkeys(["", *taken], 1)
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._counts:
+            self._counts[wanted] += 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._counts[name] = 1
+        return name
+
+
+def write_model(title: str, inputs: Ends, outputs: Ends) -> Any:
+    onnx = require("onnx", "onnx")
+    tensors = needed_for([tensor for tensor, _ in outputs.values()])
+    if sum(tensor.array.nbytes for tensor in tensors if tensor.array is not None) > _MOST_BYTES:
+        raise Diagnostic("model-too-large", "the weights exceed the 2 GB that an ONNX file can hold")
+    model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="caffec", producer_version=VERSION)
+    model.opset_import.add(domain="", version=OPSET)
+    graph, names = model.graph, Names([*inputs, *outputs])
+    graph.name = title or "net"
+    named = {tensor: name for name, (tensor, _) in outputs.items() if tensor.inputs}
+    named |= {tensor: name for name, (tensor, _) in inputs.items()}
+    for tensor in tensors:
+        if tensor.op == INPUT:
+            continue
+        title = names.fresh(f"{tensor.label}/{tensor.op}".lstrip("/"))
+        name = named.setdefault(tensor, title)
+        if tensor.array is not None:
+            graph.initializer.append(onnx.numpy_helper.from_array(tensor.array, name))
+            continue
+        results = [*(names.fresh(title) for _ in range(tensor.position)), name]
+        operands = [named[each] for each in tensor.inputs]
+        graph.node.append(onnx.helper.make_node(tensor.op, operands, results, title, **tensor.attributes))
+    for name, (tensor, _) in outputs.items():
+        if named[tensor] != name:
+            graph.node.append(onnx.helper.make_node("Identity", [named[tensor]], [name], names.fresh(name)))
+    for ends, declarations in ((inputs, graph.input), (outputs, graph.output)):
+        for name, (_, shape) in ends.items():
+            sizes = [size if isinstance(size, int) else "batch" if size == BATCH else None for size in shape]
+            declarations.append(onnx.helper.make_tensor_value_info(name, FLOAT, sizes))
+    return model
