@@ -1,0 +1,138 @@
+"""What a picture of a net shows: a box for each layer, with the layers that work in place on its top stacked below."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from caffec import proto
+from caffec.compiler.upgrade import upgrade_net
+from caffec.diagnostics import Diagnostic, quoted
+from caffec.grammar import Document
+from caffec.ir.net import TEST, TRAIN
+from caffec.proto import Message
+
+_LONGEST_LINE = 60
+_BLOB_COLOUR, _OTHER_COLOUR = "#ffffff", "#e9ecef"
+# By a word in the layer's type. The first that matches wins.
+_COLOURS = {
+    "#ffd9d9": ("Loss", "Accuracy", "Softmax", "Output"),
+    "#cfe3fb": ("Convolution", "Deconvolution"),
+    "#e1d7f7": ("InnerProduct", "LSTM", "RNN", "Embed"),
+    "#ffe3bd": ("Pooling", "SPP"),
+    "#d5f0d5": ("LU", "Sigmoid", "TanH", "Swish"),
+    "#d2f1f0": ("Norm", "Scale", "Bias", "LRN", "MVN", "BN"),
+    "#fff5bf": ("Data", "Input"),
+}
+
+
+@dataclass(frozen=True)
+class Row:
+    """One layer or blob. The first line is its name."""
+
+    lines: tuple[str, ...]
+    colour: str
+
+
+@dataclass
+class Diagram:
+    title: str
+    # Each box comes after those that it reads.
+    boxes: list[list[Row]] = field(default_factory=list)
+    arrows: list[tuple[int, int]] = field(default_factory=list)
+
+    def add(self, row: Row, sources: list[int]) -> int:
+        self.boxes.append([row])
+        self.arrows += [(source, len(self.boxes) - 1) for source in dict.fromkeys(sources)]
+        return len(self.boxes) - 1
+
+
+def printable(text: str) -> str:
+    """A user's text on one line, with its control characters spelt out."""
+    return quoted(text)[1:-1]
+
+
+def diagram_of(net: Message, phase: str | int | None) -> Diagram:
+    layers = _in_phase(list(upgrade_net(Document(net)).message.layer), phase)
+    if not layers:
+        raise Diagnostic("empty-net", "the net has no layers to draw", help="is this the right file?")
+    diagram = Diagram(printable(net.name))
+    # With every phase in the picture, several boxes may make one blob.
+    makers: dict[str, list[int]] = defaultdict(list)
+    read: set[int] = set()
+    for layer in layers:
+        for name in layer.bottom:
+            makers[name] = makers[name] or [diagram.add(Row((_line(name), "no layer makes it"), _BLOB_COLOUR), [])]
+        sources = [box for name in layer.bottom for box in makers[name]]
+        in_place = len(sources) == 1 and layer.top == layer.bottom
+        if in_place and sources[0] not in read and sum(sources[0] in boxes for boxes in makers.values()) == 1:
+            diagram.boxes[sources[0]].append(_row(layer, stacked=True))
+            continue
+        box = diagram.add(_row(layer, stacked=False), sources)
+        read.update(sources)
+        for name in layer.top:
+            makers[name] = [box] if name in layer.bottom else [*makers[name], box]
+    return diagram
+
+
+def _in_phase(layers: list[Message], phase: str | int | None) -> list[Message]:
+    if phase is None:
+        return layers
+    name = {0: TRAIN, 1: TEST}.get(phase) if isinstance(phase, int) else phase.upper()
+    if name not in (TRAIN, TEST):
+        raise Diagnostic("bad-phase", f"{quoted(str(phase))} is not a phase", help="give TRAIN or TEST")
+    return [layer for layer in layers if name in _phases(layer)]
+
+
+def _phases(layer: Message) -> set[str]:
+    """Those that it runs in, at some level and stages."""
+
+    def named(rule: Message) -> set[str]:
+        return {proto.enum_name(rule, "phase")} if rule.HasField("phase") else {TRAIN, TEST}
+
+    included = set().union(*map(named, layer.include)) or {TRAIN, TEST}
+    return included.difference(
+        *(named(rule) for rule in layer.exclude if len(rule.ListFields()) == 1 and rule.HasField("phase"))
+    )
+
+
+def _row(layer: Message, stacked: bool) -> Row:
+    colour = next((colour for colour, words in _COLOURS.items() if any(w in layer.type for w in words)), _OTHER_COLOUR)
+    phases = _phases(layer)
+    only = [f"{phase} only" for phase in phases if len(phases) == 1]
+    lines = [layer.name or layer.type, ", ".join([layer.type, *_settings(layer), *only])]
+    if stacked:
+        return Row((_line(f"{lines[0]}: {lines[1]}"),), colour)
+    if layer.top and list(layer.top) != [layer.name]:
+        lines.append("top: " + ", ".join(layer.top))
+    return Row(tuple(map(_line, lines)), colour)
+
+
+def _line(text: str) -> str:
+    shown = printable(text)
+    half = _LONGEST_LINE // 2
+    return shown if len(shown) <= _LONGEST_LINE else f"{shown[: half - 3]}...{shown[-half:]}"
+
+
+def _settings(layer: Message) -> list[str]:
+    if layer.HasField("convolution_param"):
+        param = layer.convolution_param
+        groups = [f"{param.group} groups"] if param.group > 1 else []
+        window = _window(param, list(param.kernel_size), list(param.stride))
+        return [*window, f"{param.num_output} out", *groups]
+    if layer.HasField("pooling_param"):
+        param = layer.pooling_param
+        window = ["global"] if param.global_pooling else _window(param, [param.kernel_size], [param.stride])
+        return [proto.enum_name(param, "pool"), *window]
+    if layer.HasField("inner_product_param"):
+        return [f"{layer.inner_product_param.num_output} out"]
+    if layer.type == "Eltwise":
+        return [proto.enum_name(layer.eltwise_param, "operation")]
+    if layer.type == "Python":
+        return [layer.python_param.layer]
+    return ["x".join(map(str, shape.dim)) for shape in layer.input_param.shape]
+
+
+def _window(param: Message, kernel: list[int], stride: list[int]) -> list[str]:
+    kernel = [param.kernel_h, param.kernel_w] if param.HasField("kernel_h") else kernel
+    stride = [param.stride_h, param.stride_w] if param.HasField("stride_h") else stride
+    size = "x".join(map(str, kernel * 2 if len(kernel) == 1 else kernel))
+    return [size + ("/" + "x".join(map(str, stride)) if max(stride, default=1) > 1 else "")] if kernel else []
