@@ -13,6 +13,9 @@ def filter_layers(document: Document, state: NetState) -> LayerGraph:
         phase = proto.enum_name(message, "phase") if message.HasField("phase") else state.phase
         layer = Layer.of(message, document.origin.at("layer", index), phase)
         (graph.layers if _admitted(layer, state) else graph.excluded).append(layer)
+    peers = tuple(graph.layers)
+    for layer in peers:
+        layer.peers = peers
     return graph
 
 

@@ -8,6 +8,7 @@ from caffec.diagnostics import quoted
 from caffec.ir.graph import Kind, Port
 from caffec.ir.net import Layer
 from caffec.ir.types import Shape, shape_text
+from caffec.layers import layer_types
 from caffec.proto import Message
 
 _MULTIPLIERS = ("lr_mult", "decay_mult")
@@ -63,7 +64,8 @@ class ParamTable:
     def declare(self, layer: Layer, position: int, shape: Shape, filler: Message | float, learnable: bool) -> ParamUse:
         specs = layer.message.param
         spec = specs[position] if position < len(specs) else proto.new("ParamSpec")
-        if not learnable and spec.HasField("lr_mult") and spec.lr_mult:
+        moves = spec.HasField("lr_mult") and spec.lr_mult
+        if moves and not learnable and not layer_types.get(layer.type).overrides_lr_mult:
             message = "keeps statistics in this blob, so its lr_mult must be 0"
             raise layer.problem("bad-multiplier", message, "param", position, "lr_mult")
         param = self._shared.get(spec.name)

@@ -38,6 +38,8 @@ class Layer:
     engine: str = ""
     # For each top written in place, the other blobs that share its storage in Caffe and so change with it.
     aliases: dict[str, list[str]] = field(default_factory=dict)
+    # Its net's layers before any Split is inserted, for the few types whose meaning depends on their neighbours.
+    peers: tuple[Layer, ...] = field(default=(), repr=False)
 
     @classmethod
     def of(cls, message: Message, origin: Origin | None = None, phase: str = TEST) -> Layer:

@@ -40,6 +40,8 @@ class LayerType:
     in_place: bool = False
     # Whether, in Caffe, the tops of a layer with these numbers of bottoms and tops are its bottom's storage.
     shares_storage: Callable[[int, int], bool] = lambda bottoms, tops: False
+    # Whether an `lr_mult` on a blob that is not learnable counts as 0, where it would be an error.
+    overrides_lr_mult: bool = False
     # One of these two says what it does. With neither it is a data source, which the runtime provides.
     expand: Callable[..., Expansion] | None = None
     host: type[HostLayer] | None = None

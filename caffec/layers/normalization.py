@@ -14,7 +14,7 @@ from caffec.layers.site import LayerSite
 
 
 @dataclass(frozen=True)
-class _Groups:
+class Groups:
     """The elements of a blob, grouped by their indices along `axes`."""
 
     shape: Shape
@@ -30,6 +30,14 @@ class _Groups:
     def spread(self, per_group: Value) -> Value:
         return ops.broadcast(per_group, self.shape, self.axes)
 
+    def standardize(self, x: Value, eps: float) -> tuple[Value, Value, Value, Value]:
+        """The result, and each group's mean, variance and inverse deviation."""
+        mean = self.mean(x)
+        centred = x - self.spread(mean)
+        variance = self.mean(centred * centred)
+        inverse = 1 / ops.sqrt(variance + eps)
+        return centred * self.spread(inverse), mean, variance, inverse
+
     def standardize_grad(self, y: Value, dy: Value, inverse_deviation: Value) -> Value:
         mean, slope = self.mean(dy), self.mean(dy * y)
         return (dy - self.spread(mean) - y * self.spread(slope)) * self.spread(inverse_deviation)
@@ -39,7 +47,7 @@ class _Groups:
 def batch_norm(site: LayerSite, x: Value) -> Expansion:
     param = site.message.batch_norm_param
     # A blob of one axis is one channel.
-    groups = _Groups(x.shape, () if x.rank == 1 else (site.axis(1, x, "bottom"),))
+    groups = Groups(x.shape, () if x.rank == 1 else (site.axis(1, x, "bottom"),))
     per_channel = x.shape[1:2]
     mean_sum, variance_sum = (site.param(per_channel or (1,), learnable=False) for _ in range(2))
     weight = site.param((1,), learnable=False)
@@ -50,12 +58,7 @@ def batch_norm(site: LayerSite, x: Value) -> Expansion:
         gains = groups.spread(1 / ops.sqrt(variance + param.eps))
         return Expansion((x - groups.spread(mean)) * gains, lambda dy: dy * gains)
 
-    mean = groups.mean(x)
-    centred = x - groups.spread(mean)
-    variance = groups.mean(centred * centred)
-    inverse = 1 / ops.sqrt(variance + param.eps)
-    y = centred * groups.spread(inverse)
-
+    y, mean, variance, inverse = groups.standardize(x, param.eps)
     fraction, unbiased = param.moving_average_fraction, groups.members / max(groups.members - 1, 1)
     site.assign(mean_sum, fraction * mean_sum + mean)
     site.assign(variance_sum, fraction * variance_sum + unbiased * variance)
@@ -67,7 +70,7 @@ def batch_norm(site: LayerSite, x: Value) -> Expansion:
 def mvn(site: LayerSite, bottom: Value) -> Expansion:
     param = site.message.mvn_param
     x = ops.reshape(bottom, bottom.shape + (1,) * (4 - bottom.rank))
-    groups = _Groups(x.shape, (0,) if param.across_channels else (0, 1))
+    groups = Groups(x.shape, (0,) if param.across_channels else (0, 1))
     centred = x - groups.spread(groups.mean(x))
     if not param.normalize_variance:
         return Expansion(centred, lambda dy: ops.reshape(dy - groups.spread(groups.mean(dy)), bottom.shape))

@@ -12,6 +12,7 @@ from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
 from caffec.layers.base import Expansion, layer
+from caffec.layers.forks.ceil_mode import rounds_up
 from caffec.layers.patches import Patches, window_places
 from caffec.layers.shape_checks import require_images, require_output
 from caffec.layers.site import LayerSite
@@ -37,7 +38,7 @@ def pooling(site: LayerSite, x: Value) -> Expansion:
     if param.global_pooling:
         pooled = _pool_globally(site, x, method)
     else:
-        size = _pooled_size(window, x.shape[2:], round_up=proto.enum_name(param, "round_mode") == "CEIL")
+        size = _pooled_size(window, x.shape[2:], round_up=rounds_up(site))
         require_output(site, x, window, size, _BLOCK)
         if _ends_outside(window, x.shape[2:], size):
             message = f"has a last window outside its input {shape_text(x.shape)}; it gives 0, where Caffe gives junk"

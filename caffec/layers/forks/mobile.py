@@ -1,0 +1,53 @@
+"""The small layers of MobileNet and SENet: depthwise convolution under two names, ReLU6 and Axpy."""
+
+from caffec import proto
+from caffec.ir import ops
+from caffec.ir.graph import Value
+from caffec.ir.types import shape_text
+from caffec.layers.base import Expansion, layer
+from caffec.layers.convolution import channel_axis, convolve
+from caffec.layers.site import LayerSite
+
+proto.extend("""
+    ReLU6Parameter
+        enum Engine: DEFAULT CAFFE CUDNN
+        1 negative_slope: float = 0
+        2 engine: Engine = DEFAULT
+    LayerParameter
+        relu6_param: ReLU6Parameter
+""")
+
+
+@layer("ConvolutionDepthwise", blocks=("convolution_param",))
+def convolution_depthwise(site: LayerSite, x: Value) -> Expansion:
+    param, channels = site.message.convolution_param, x.shape[channel_axis(site, x)]
+    if param.group not in (1, channels):
+        message = f"has group {param.group}, but it makes a group of each of its {channels} channels"
+        raise site.error("bad-group", message, "convolution_param", "group", help="remove the field")
+    return convolve(site, (x,), groups=channels)
+
+
+@layer("DepthwiseConvolution", bottoms=(1, None), tops=(1, None), blocks=("convolution_param",))
+def depthwise_convolution(site: LayerSite, *bottoms: Value) -> Expansion:
+    """In its fork this is Convolution with other GPU kernels, so a `group` counts."""
+    channels = bottoms[0].shape[channel_axis(site, bottoms[0])]
+    return convolve(site, bottoms, groups=None if site.message.convolution_param.HasField("group") else channels)
+
+
+@layer("ReLU6", blocks=("relu6_param",), in_place=True)
+def relu6(site: LayerSite, x: Value) -> Expansion:
+    slope = site.message.relu6_param.negative_slope
+    rectified = ops.maximum(x, 0) + slope * ops.minimum(x, 0) if slope else ops.maximum(x, 0)
+    y = ops.minimum(rectified, 6)
+    witness = y if slope >= 0 else x
+    return Expansion(y, lambda dy: ops.where(y < 6, ops.where(witness > 0, dy, slope * dy), 0))
+
+
+@layer("Axpy", bottoms=3)
+def axpy(site: LayerSite, a: Value, x: Value, y: Value) -> Expansion:
+    if x.rank < 2 or x.shape != y.shape or a.shape[:2] != x.shape[:2] or any(size != 1 for size in a.shape[2:]):
+        shapes = ", ".join(shape_text(each.shape) for each in (a, x, y))
+        advice = "it computes a * x + y, where a has one number for each item and channel of x"
+        raise site.error("shape-mismatch", f"gets bottoms of shapes {shapes}", "bottom", help=advice)
+    gains = ops.broadcast(ops.reshape(a, x.shape[:2]), x.shape, [0, 1])
+    return Expansion(gains * x + y, lambda dy: [ops.reshape(ops.unbroadcast(dy * x, [0, 1]), a.shape), dy * gains, dy])
