@@ -1,0 +1,206 @@
+"""Engine choice, precision, tuning, graphs, and what a user is told when something is missing."""
+
+import ctypes
+import functools
+import gc
+import subprocess
+import sys
+import threading
+
+import numpy as np
+import pytest
+
+from caffec.backends import backends
+from caffec.backends.cuda import cache, gpu
+from caffec.backends.cuda.libraries import loader
+from caffec.cli.main import main
+from caffec.compiler.options import Options
+from caffec.compiler.unit import Mode
+from caffec.diagnostics import Diagnostic
+from caffec.ir import opset
+from tests.cuda.harness import convolution_text, make_net, normal
+from tests.cuda.host_gpu import STAND_INS
+from tests.cuda.host_gpu.machine import machine
+from tests.reference.closeness import relative_error
+
+FEED = {"x": normal(2, 4, 6, 6)}
+WITH_PRODUCT = """layer { name: "ip" type: "InnerProduct" bottom: "x" top: "z"
+                          inner_product_param { num_output: 8 weight_filler { type: "xavier" } } }"""
+
+
+def work_of(action):
+    """The labels of what an action puts on the pretended GPU's streams."""
+    machine.history.clear()
+    action()
+    return list(machine.history)
+
+
+@pytest.fixture
+def unopened_gpu(host_gpu, tmp_path):
+    """As in a new process with an empty cache. Gives a function that starts another with the same cache."""
+
+    def restart():
+        host_gpu.setattr(gpu, "_shared_gpu", functools.cache(gpu._shared_gpu.__wrapped__))
+
+    host_gpu.setattr(cache, "folder", lambda: tmp_path / "cache")
+    restart()
+    return restart
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "engine"),
+    [
+        ("Convolution", "", "cudnn"),
+        ("Deconvolution", "", "cudnn"),
+        ("Convolution", "engine: CUDNN", "cudnn"),
+        ("Convolution", "engine: CAFFE", "caffe"),
+        ("Convolution", "dilation: 2", "caffe"),
+    ],
+)
+def test_engine_choice(kind, settings, engine):
+    net = make_net(convolution_text(settings=settings, kind=kind))
+    nodes = net.compiler.compile(net.declared_units(Mode.FORWARD)[0]).graph.nodes
+    assert [node.engine for node in nodes if isinstance(node.op, opset.Conv | opset.ConvDataGrad)] == [engine]
+
+
+def test_cudnn_with_dilation_is_an_error():
+    with pytest.raises(Diagnostic, match='layer "conv" asks for engine CUDNN') as caught:
+        make_net(convolution_text(settings="dilation: 2 engine: CUDNN"))
+    assert "engine: CUDNN" in caught.value.render()
+
+
+def test_compiling_needs_no_cupy(tmp_path):
+    (tmp_path / "net.prototxt").write_text(convolution_text())
+    script = "import sys; sys.modules['cupy'] = sys.modules['cuda'] = None; from caffec.cli.main import main; main()"
+    command = [sys.executable, "-c", script, "compile", "net.prototxt", "--backend", "cuda", "--dump-ir"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert "engine=cudnn" in done.stdout and "engine=caffe" in done.stdout, done.stderr
+
+
+def errors_against_float64(**options):
+    text = convolution_text((8, 64, 6, 6)) + WITH_PRODUCT
+    feed = {"x": normal(8, 64, 6, 6)}
+    exact = make_net(text, backend="cpu", dtype="float64", optimize=False).forward(feed).blobs
+    return [relative_error(blob, exact[name]) for name, blob in make_net(text, **options).forward(feed).blobs.items()]
+
+
+def test_float32_is_not_rounded_to_tf32(any_gpu):
+    assert max(errors_against_float64()) < 3e-5
+
+
+def test_tf32_on_request(host_gpu):
+    assert all(1e-4 < error < 1e-2 for error in errors_against_float64(precision="tf32"))
+
+
+def test_a_convolution_is_tuned_once(unopened_gpu):
+    def run():
+        return work_of(lambda: make_net(convolution_text()).forward(FEED))
+
+    # Algorithm 0 is the fastest that works and fits.
+    assert {"cudnn find", "cudnn algorithm 0"} <= set(run())
+    unopened_gpu()
+    assert [label for label in run() if "cudnn" in label] == ["cudnn algorithm 0"]
+    for entry in cache.folder().iterdir():
+        entry.write_bytes(entry.read_bytes()[:-1])
+    unopened_gpu()
+    assert {"cudnn find", "cudnn algorithm 0"} <= set(run())
+
+
+def test_deterministic_runs_do_not_depend_on_timings(unopened_gpu):
+    net = make_net("force_backward: true" + convolution_text(), deterministic=True)
+    work = work_of(lambda: (net.forward(FEED, record=True), net.backward({"y": normal(2, 4, 4, 4)}, observe=["x"])))
+    assert [label for label in work if "cudnn" in label] == ["cudnn algorithm 1"] * 3
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_what_cudnn_declines_runs_on_the_other_engine(unopened_gpu, host_gpu, deterministic):
+    host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {0: None})
+    actual = make_net(convolution_text(), deterministic=deterministic).forward(FEED).blobs["y"]
+    expected = make_net(convolution_text(), backend="cpu", optimize=False).forward(FEED).blobs["y"]
+    assert relative_error(actual, expected) < 1e-5
+
+
+def test_threads_share_a_gpu(any_gpu):
+    nets = [make_net(convolution_text() + WITH_PRODUCT) for _ in range(3)]
+    expected, results = nets[0].forward(FEED).blobs["y"], []
+
+    def work(net):
+        results.extend(net.forward(FEED).blobs["y"] for _ in range(5))
+
+    threads = [threading.Thread(target=work, args=[net]) for net in nets]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert len(results) == 15 and all(relative_error(each, expected) < 1e-6 for each in results)
+
+
+def test_a_failed_capture_leaves_the_stream_usable(host_gpu):
+    net = make_net(convolution_text())
+    device = net.device.gpu
+    with pytest.raises(Diagnostic, match="GPU 0 failed"), device.current():
+        device.capture(device.stream.synchronize)
+    assert np.isfinite(net.forward(FEED).blobs["y"]).all()
+
+
+def test_kernels_are_timed(any_gpu):
+    net = make_net(convolution_text())
+    net.executor.timings = {}
+    net.forward(FEED)
+    assert len(net.executor.timings) == 2 and min(net.executor.timings.values()) > 0
+
+
+def test_a_dropped_net_gives_its_memory_back(host_gpu):
+
+    def run():
+        net = make_net(convolution_text())
+        for batch in (2, 2, 5, 5):
+            net.forward({"x": normal(batch, 4, 6, 6)})
+
+    used = []
+    for _ in range(2):
+        run()
+        gc.collect()
+        used.append(machine.used)
+    assert used[0] == used[1]
+
+
+def test_device_query(any_gpu, capfd):
+    assert main(["device_query", "--gpu", "0"]) == 0
+    log = capfd.readouterr().err
+    assert "Device id:                     0" in log and "Total global memory:" in log
+
+
+def complaint(**options):
+    with pytest.raises(Diagnostic) as caught:
+        make_net(convolution_text(), **options).forward(FEED)
+    return caught.value
+
+
+def test_missing_cupy(unopened_gpu, host_gpu):
+    host_gpu.setitem(sys.modules, "cupy", None)
+    assert complaint().code == "no-cupy" and "pip install 'caffec[cuda13]'" in complaint().help
+
+
+@pytest.mark.parametrize(("status", "code"), [(35, "no-driver"), (100, "no-gpu")])
+def test_missing_driver_or_gpu(unopened_gpu, host_gpu, status, code):
+    host_gpu.setattr(machine, "failure", status)
+    assert complaint().code == code and "nvidia-smi" in complaint().help
+
+
+@pytest.mark.parametrize("missing", ["cudnn", "cublas", "nvrtc"])
+def test_missing_library(unopened_gpu, host_gpu, missing):
+    present = loader.open_library
+    host_gpu.setattr(loader, "open_library", lambda name: ctypes.CDLL("/none") if name == missing else present(name))
+    assert complaint().code == f"no-{missing}" and "pip install" in complaint().help
+
+
+def test_bad_device_number(any_gpu):
+    assert complaint(gpu=99).message == "there is no GPU 99"
+
+
+def test_too_little_memory(any_gpu):
+    device = backends.get("cuda").open(Options("cuda"))
+    with pytest.raises(Diagnostic, match=r"MiB free, and the net needs 8388608 more\nhelp: use a smaller batch_size"):
+        device.allocate(8 << 40)
+    assert np.isfinite(make_net(convolution_text()).forward(FEED).blobs["y"]).all()

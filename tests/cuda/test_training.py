@@ -1,0 +1,101 @@
+"""LeNet, trained from a database through the solver, as `caffec train --gpu 0` does."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from caffec.cli.main import main
+from caffec.runtime.data.prefetch import Prefetcher
+from caffec.runtime.formats.weights import read_weights
+from tests.cuda.host_gpu.machine import machine
+from tests.reference.closeness import assert_close
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "fashion_mnist"
+ITERATIONS = 8
+
+
+def layer(name, kind, bottom, settings=""):
+    return f'layer {{ name: "{name}" type: "{kind}" bottom: "{bottom}" top: "{name}" {settings} }}'
+
+
+def learned(block, outputs, settings=""):
+    return f'{block} {{ num_output: {outputs} {settings} weight_filler {{ type: "xavier" }} }}'
+
+
+POOL = "pooling_param { pool: MAX kernel_size: 2 stride: 2 }"
+LENET = [
+    layer("conv1", "Convolution", "data", learned("convolution_param", 20, "kernel_size: 5")),
+    layer("pool1", "Pooling", "conv1", POOL),
+    layer("conv2", "Convolution", "pool1", learned("convolution_param", 50, "kernel_size: 5")),
+    layer("pool2", "Pooling", "conv2", POOL),
+    layer("ip1", "InnerProduct", "pool2", learned("inner_product_param", 100)),
+    layer("relu", "ReLU", "ip1"),
+    # With a falling rate and Adam's use of the iteration, it shows that a graph freezes none of the three.
+    layer("drop", "Dropout", "relu"),
+    layer("ip2", "InnerProduct", "drop", learned("inner_product_param", 10)),
+    layer("loss", "SoftmaxWithLoss", "ip2", 'bottom: "label"'),
+]
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("lenet")
+    files = [str(EXAMPLE / f"test-{name}-ubyte.gz") for name in ("images-idx3", "labels-idx1")]
+    assert main(["convert_mnist_data", *files, str(folder / "lmdb")]) == 0
+    data = f"""layer {{ name: "data" type: "Data" top: "data" top: "label" transform_param {{ scale: 0.004 }}
+                        data_param {{ source: "{folder}/lmdb" backend: LMDB batch_size: 4 }} }}"""
+    (folder / "net.prototxt").write_text("\n".join([data, *LENET]))
+    return folder
+
+
+@pytest.fixture
+def train(folder, tmp_path, monkeypatch):
+    """Trains under a name, and gives the final weights."""
+    peek = Prefetcher.peek
+
+    def patient_peek(prefetcher):
+        prefetcher.pause()
+        return peek(prefetcher)
+
+    # Whether the next batch is ready in time would otherwise be left to chance.
+    monkeypatch.setattr(Prefetcher, "peek", patient_peek)
+
+    def run(name, *flags, settings=""):
+        solver = tmp_path / f"{name}.prototxt"
+        solver.write_text(f"""
+            net: "{folder}/net.prototxt" snapshot_prefix: "{tmp_path}/{name}" solver_mode: CPU random_seed: 3
+            base_lr: 0.01 lr_policy: "poly" power: 1 momentum: 0.9 max_iter: {ITERATIONS} snapshot: 4 {settings}
+        """)
+        assert main(["train", "--solver", str(solver), *flags]) == 0
+        layers = read_weights(tmp_path / f"{name}_iter_{ITERATIONS}.caffemodel")
+        return {f"{each.name}/{n}": blob.array for each in layers for n, blob in enumerate(each.blobs)}
+
+    return run
+
+
+@pytest.mark.parametrize("settings", ["test_iter: 2 test_interval: 4", 'type: "Adam" delta: 0.1 iter_size: 2'])
+def test_training_matches_the_cpu(any_gpu, train, settings):
+    weights = train("gpu", "--gpu", "0", settings=settings)
+    assert len(weights) == 8
+    assert_close(weights, train("cpu", "-O0", settings=settings), "after training")
+
+
+def test_a_step_is_one_graph_and_its_batch_is_there_already(host_gpu, train):
+    machine.history.clear()
+    train("gpu", "--gpu", "0")
+    work = [label for label in machine.history if label not in ("event", "wait")]
+    graphs = [place for place, label in enumerate(work) if label == "graph"]
+    assert len(graphs) == ITERATIONS - 1
+    # From one launch to the next: the next batch goes up before the loss comes down, and is then copied on the GPU.
+    step = work[graphs[0] + 1 : graphs[1]]
+    assert step[:2] == ["pinned upload", "download"]
+    assert step.count("copy") == 2 and set(step[2:]) == {"download", "copy", "upload"}
+
+
+def test_a_resumed_run_repeats_bit_for_bit(any_gpu, train, tmp_path):
+    flags = ("--gpu", "0", "--deterministic")
+    whole = train("whole", *flags)
+    resumed = train("resumed", *flags, "--snapshot", str(tmp_path / "whole_iter_4.solverstate"))
+    for name, array in whole.items():
+        np.testing.assert_array_equal(resumed[name], array)
