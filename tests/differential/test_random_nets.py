@@ -116,8 +116,10 @@ def unoptimised(seed):
 def assert_agree(actual, expected, draft):
     for name, array in actual.items():
         assert np.isfinite(array).all(), f"{name} in\n{draft.text}"
-        # A gradient that should cancel, such as that of a bias before BatchNorm, is all rounding.
-        scale = max(1, np.abs(expected[name]).max())
+        # The gradient of a bias before BatchNorm is large terms that cancel, so it carries their rounding.
+        # A layer's params are therefore measured together, and nothing on a scale below 1.
+        together = [other for other in actual if other.split("/")[0] == name.split("/")[0]]
+        scale = max(1, *(np.abs(expected[other]).max() for other in together))
         np.testing.assert_allclose(
             array, expected[name], rtol=0, atol=TOLERANCE * scale, err_msg=f"{name} in\n{draft.text}", strict=True
         )
