@@ -84,7 +84,7 @@ def mvn(site: LayerSite, bottom: Value) -> Expansion:
 def lrn(site: LayerSite, x: Value) -> Expansion:
     param = site.message.lrn_param
     require_images(site, x)
-    size, alpha, beta = param.local_size, param.alpha, param.beta
+    size, alpha, beta = int(param.local_size), float(param.alpha), float(param.beta)
     if size % 2 == 0:
         raise site.error("bad-window", f"has local_size {size}, which must be odd", "lrn_param", "local_size")
     if proto.enum_name(param, "norm_region") == "ACROSS_CHANNELS":
@@ -98,6 +98,6 @@ def lrn(site: LayerSite, x: Value) -> Expansion:
 
     def backward(dy: Value) -> Value:
         direct = dy * gain
-        return direct - 2 * alpha * beta * x * ops.ave_pool_grad(direct * x / scale, window, plane)
+        return direct - x * ops.ave_pool_grad(direct * x / scale, window, plane) * (2 * alpha * beta)
 
     return Expansion(x * gain, backward)
