@@ -21,8 +21,11 @@ class Document:
     origin: Origin = field(default_factory=Origin)
 
 
-def parse_file(path: str | os.PathLike[str], type_name: str) -> Document:
-    """Read a prototxt as the message named, such as "NetParameter" or "SolverParameter"."""
+def parse_file(path: str | os.PathLike[str], type_name: str, skipped: list[Diagnostic] | None = None) -> Document:
+    """Read a prototxt as the message named, such as "NetParameter" or "SolverParameter".
+
+    Given `skipped`, a field that cannot be read is left out, and its error is added to that list.
+    """
     try:
         # Bytes that are not UTF-8 survive as surrogates, so comments may be in any encoding.
         with open(path, encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -32,17 +35,17 @@ def parse_file(path: str | os.PathLike[str], type_name: str) -> Document:
     if not text:
         message = f"the file {quoted(os.fspath(path))} is empty"
         raise Diagnostic("empty-file", message, help="save, download or copy it again")
-    return parse_text(text, type_name, os.fspath(path))
+    return parse_text(text, type_name, os.fspath(path), skipped)
 
 
-def parse_text(text: str, type_name: str, name: str = "<text>") -> Document:
+def parse_text(text: str, type_name: str, name: str = "<text>", skipped: list[Diagnostic] | None = None) -> Document:
     # Importing lark takes longer than parsing most files, and running a plan may never need it.
     from caffec.grammar.reader import read_into
 
     _refuse_other_content(text, name)
     message = new(type_name)
     source = Source(name, io.StringIO(text, newline=None).read())
-    return Document(message, read_into(message, source))
+    return Document(message, read_into(message, source, skipped))
 
 
 def to_text(message: Message) -> str:

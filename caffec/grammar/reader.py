@@ -13,35 +13,45 @@ from caffec.grammar.syntax import Block, Field, Value, Values, parse_fields, spa
 from caffec.proto import Message, is_repeated
 
 
-def read_into(message: Message, source: Source) -> Origin:
-    return _Reader(source).fill(message, parse_fields(source), Span(source, 1, 1))
+def read_into(message: Message, source: Source, skipped: list[Diagnostic] | None = None) -> Origin:
+    return _Reader(source, skipped).fill(message, parse_fields(source), Span(source, 1, 1))
 
 
 class _Reader:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, skipped: list[Diagnostic] | None) -> None:
         self.source = source
+        self.skipped = skipped
         self.enclosing: list[Message] = []
 
     def fill(self, message: Message, fields: list[Field], span: Span) -> Origin:
         origin = Origin(span)
-        known = message.DESCRIPTOR.fields_by_name
         self.enclosing.append(message)
         for name, value in fields:
-            field = known.get(name)
-            if field is None:
-                siblings = [str(sibling.name) for sibling in fields]
-                raise unknown_field(name, span_of(self.source, name), self.enclosing, siblings)
-            occurrences = origin.fields.setdefault(field.name, [])
-            if not is_repeated(field):
-                self._check_single(name, value, occurrences)
-            for item in value.items if isinstance(value, Values) else [value]:
-                occurrences.append(self._store(message, field, name, item))
+            try:
+                self._read_field(message, name, value, origin, fields)
+            except Diagnostic as problem:
+                if self.skipped is None:
+                    raise
+                self.skipped.append(problem)
         self.enclosing.pop()
         if not message.IsInitialized():
             missing = " and ".join(message.FindInitializationErrors())
             problem = f"{message.DESCRIPTOR.name} needs a value for {missing}"
             raise Diagnostic("missing-field", problem, span, help=f"add {missing} to this block")
         return origin
+
+    def _read_field(
+        self, message: Message, name: Token, value: Value | Values, origin: Origin, siblings: list[Field]
+    ) -> None:
+        field = message.DESCRIPTOR.fields_by_name.get(name)
+        if field is None:
+            names = [str(sibling.name) for sibling in siblings]
+            raise unknown_field(name, span_of(self.source, name), self.enclosing, names)
+        occurrences = origin.fields.setdefault(field.name, [])
+        if not is_repeated(field):
+            self._check_single(name, value, occurrences)
+        for item in value.items if isinstance(value, Values) else [value]:
+            occurrences.append(self._store(message, field, name, item))
 
     def _check_single(self, name: Token, value: Value | Values, earlier: list[Origin]) -> None:
         if isinstance(value, Values):
