@@ -3,12 +3,15 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Protocol, TypeVar
 
 from caffec.compiler.kernels import KernelTable
 from caffec.compiler.options import Options
 from caffec.ir.graph import Graph, Node, Storage
 from caffec.ir.types import Array, Shape
 from caffec.registry import Registry
+
+T = TypeVar("T")
 
 
 class Memory(ABC):
@@ -23,6 +26,10 @@ class Memory(ABC):
     @abstractmethod
     def read(self, offset: int, out: Array) -> None:
         """Fill a contiguous array."""
+
+    @abstractmethod
+    def clone(self) -> "Memory":
+        """A copy, on the same device."""
 
     def host_view(self, offset: int, shape: Shape, dtype: str) -> Array | None:
         """The bytes themselves as an array, if the host can reach them."""
@@ -45,6 +52,19 @@ class Executable(ABC):
         """Run once, and give the seconds that each kernel took."""
 
 
+class Peers(Protocol):
+    """The ranks of a data-parallel run. All of them make each call."""
+
+    rank: int
+    size: int
+
+    def broadcast(self, thing: T) -> T:
+        """What rank 0 gave."""
+
+    def add_up(self, numbers: Array, total: Array) -> None:
+        """Fill `total` with the sum of all ranks' `numbers`, which are vectors in host memory."""
+
+
 class Device(ABC):
     # Whether inputs have to travel, so that it pays to `stage` them.
     stages_inputs = False
@@ -57,6 +77,10 @@ class Device(ABC):
 
     def stage(self, arrays: Sequence[Array]) -> None:  # noqa: B027
         """Start moving arrays that a later `Memory.write` may store. They must not change until the next call."""
+
+    def connect(self, peers: Peers) -> None:
+        """Make ready to load graphs that sum between ranks."""
+        raise NotImplementedError
 
     @abstractmethod
     def describe(self) -> dict[str, str]:

@@ -72,6 +72,8 @@ class Executor:
         for port, value in graph.inputs.items():
             if value.storage.variable is None:
                 self._arena.write(value.storage.offset, np.asarray(inputs[port], value.dtype).reshape(value.shape))
+        for variable in main.writes:
+            variable.expect_change()
         if self.timings is None:
             main.executable.run()
         else:

@@ -173,5 +173,5 @@ def share_weights(target: Net, source: Net) -> None:
         variable = source.weights.data(other)
         target.weights.adopt(param, variable)
         # What the target has derived from its own weights may be younger than these.
-        variable.note_change()
+        variable.commit()
     target.executor.unbind()

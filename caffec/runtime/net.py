@@ -3,7 +3,7 @@
 import functools
 import secrets
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -68,7 +68,7 @@ class Net:
         self.hosts = Hosts(self.graph, self._host_context, shapes or {})
         self.info = describe(self.graph, options.dtype, self.hosts.probe)
         check_fillers(self.info)
-        self.compiler = Compiler(self.info, table, options, solver)
+        self.compiler = Compiler(self.info, table, options, solver, ranks)
         self._cut = functools.lru_cache(256)(functools.partial(segments.cut, self.graph, self.hosts.layers))
         # What recorded forward passes have left for backward ones.
         self._tape: dict[Port, Array] = {}
@@ -81,7 +81,7 @@ class Net:
 
     @functools.cached_property
     def weights(self) -> Weights:
-        weights = Weights(self.info, self.device, self.options.dtype, self.seed)
+        weights = self._new_weights()
         for index, host in self.hosts.layers.items():
             for use, array in zip(self.info.uses[index], host.params, strict=True):
                 if use.owned:
@@ -141,7 +141,7 @@ class Net:
 
     def update(self, rate: float, iteration: int, update_frozen: bool = False) -> None:
         """Apply the solver to the accumulated gradients, which then hold what was subtracted."""
-        self.executor.run(Unit(Mode.UPDATE, update_frozen=update_frozen), {RATE: rate, ITERATION: iteration})
+        self._execute(Unit(Mode.UPDATE, update_frozen=update_frozen), {RATE: rate, ITERATION: iteration})
 
     def step(
         self, rate: float, iteration: int, feed: Feed | None = None, observe: Collection[str] | None = None
@@ -169,6 +169,15 @@ class Net:
 
     def close(self) -> None:
         self.hosts.close()
+
+    def _new_weights(self) -> Weights:
+        return Weights(self.info, self.device, self.options.dtype, self.seed)
+
+    def _execute(
+        self, unit: Unit, inputs: Mapping[Port, ArrayLike], meanwhile: Callable[[], None] | None = None
+    ) -> dict[Port, Array]:
+        """Every unit runs through here, for a subclass to see."""
+        return self.executor.run(unit, inputs, meanwhile)
 
     def _host_context(self, index: int) -> HostContext:
         identity = f"{self.seed}/{self.graph.state.phase}/{index}"
@@ -210,7 +219,7 @@ class Net:
         unit = _unit(mode, segment, {name: array.shape for name, array in blobs.items()})
         inputs = controls | {Port(Kind.BLOB, name): blobs[name] for name, _ in unit.shapes}
         staging = segment.sources and self.device.stages_inputs
-        outputs = self.executor.run(unit, inputs, self._stage_next_batch if staging else None)
+        outputs = self._execute(unit, inputs, self._stage_next_batch if staging else None)
         blobs.update((port.name, array) for port, array in outputs.items() if port.kind is Kind.BLOB)
         if mode is Mode.RECORD:
             self._tape.update((port, array) for port, array in outputs.items() if port.kind is Kind.TAPE)
@@ -235,7 +244,7 @@ class Net:
             tuple(sorted((set(segment.reads) - inert).union(observe))),
             tuple(self._bottom_shapes.get(index, ()) for index in segment.layers),
         )
-        outputs = self.executor.run(unit, self._tape | {Port(Kind.DIFF, name): diff for name, diff in seeds.items()})
+        outputs = self._execute(unit, self._tape | {Port(Kind.DIFF, name): diff for name, diff in seeds.items()})
         return {port.name: array for port, array in outputs.items()}
 
     def _host_forward(self, index: int, blobs: dict[str, Array], mode: Mode) -> None:

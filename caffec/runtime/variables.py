@@ -41,8 +41,19 @@ class Variable:
         self.changed_at = next(_clock)
 
     def write(self, numbers: ArrayLike) -> None:
+        self.expect_change()
         self.memory.write(0, np.broadcast_to(np.asarray(numbers, self.dtype), self.shape))
         self.note_change()
+
+    def move_to(self, device: Device) -> None:
+        """`read` keeps giving the same array. Bound programs keep the old memory until `Executor.unbind`."""
+        contents = self.read()
+        self.memory = device.allocate(contents.nbytes)
+        self._mirrored, self._mirror_is_stale = True, False
+        self.commit()
+
+    def expect_change(self) -> None:
+        """The memory is about to be written on the device."""
 
     def note_change(self) -> None:
         """The memory has been written on the device."""

@@ -25,7 +25,7 @@ class Weights:
 
     def variable(self, port: Port, shape: Shape) -> Variable:
         if port not in self._variables:
-            variable = Variable(self._device, shape, self._dtype)
+            variable = self._new(shape)
             if port.kind is Kind.PARAM:
                 variable.write(self._initial(self._params[port]))
             self._variables[port] = variable
@@ -46,7 +46,7 @@ class Weights:
 
     def assign(self, param: Param, numbers: ArrayLike) -> None:
         if param.port not in self._variables:
-            self._variables[param.port] = Variable(self._device, param.shape, self._dtype)
+            self._variables[param.port] = self._new(param.shape)
         self._variables[param.port].write(np.reshape(numbers, param.shape))
 
     def adopt(self, param: Param, variable: Variable) -> None:
@@ -56,6 +56,9 @@ class Weights:
     def clear_gradients(self) -> None:
         for variable in self.of_kind(Kind.GRADIENT).values():
             variable.write(0)
+
+    def _new(self, shape: Shape) -> Variable:
+        return Variable(self._device, shape, self._dtype)
 
     def _initial(self, param: Param) -> ArrayLike:
         if isinstance(param.filler, int | float):

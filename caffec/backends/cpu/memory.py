@@ -28,6 +28,11 @@ class HostMemory(Memory):
     def read(self, offset: int, out: Array) -> None:
         out[...] = self.host_view(offset, out.shape, out.dtype.str)
 
+    def clone(self) -> Memory:
+        copy = HostMemory(self.size)
+        copy.bytes[...] = self.bytes
+        return copy
+
 
 def place_of(value: Value, locate: Locator) -> tuple[HostMemory, int]:
     """The memory that holds a value, and the byte offset of its first element."""

@@ -40,7 +40,7 @@ class CudaDevice(Device):
         self.gpu = open_gpu(options.gpu)
         self._table = table
         self._context = Context(self.gpu, options)
-        with self.gpu.current():
+        with self.gpu:
             self._staging = Staging(self.gpu)
 
     def allocate(self, size: int) -> Memory:
@@ -61,13 +61,13 @@ class CudaDevice(Device):
             tensors = [tensor(value) for value in (*node.inputs, *node.outputs)]
             return list(self._table.kernel_of(node).bind(self._context, node.op, *tensors))
 
-        with self.gpu.current():
+        with self.gpu:
             steps = {node: bind(node) for node in graph.nodes if needs_kernel(node) and node.outputs[0].size}
             self.gpu.load_kernels(step for step in itertools.chain(*steps.values()) if isinstance(step, Launch))
         return _CudaExecutable(self.gpu, steps, memories)
 
     def stage(self, arrays: Sequence[Array]) -> None:
-        with self.gpu.current():
+        with self.gpu:
             self._staging.stage(arrays)
 
     def describe(self) -> dict[str, str]:
@@ -80,7 +80,7 @@ class CudaMemory(Memory):
         self.gpu = gpu
         self.size = size
         self._staging = staging
-        with gpu.current():
+        with gpu:
             self._buffer = gpu.allocate(size)
             self.address: int = self._buffer.ptr
             if size:
@@ -89,7 +89,7 @@ class CudaMemory(Memory):
     def write(self, offset: int, array: Array) -> None:
         if not array.size:
             return
-        with self.gpu.current():
+        with self.gpu:
             if array.ndim and not any(array.strides) and not any(array.flat[0].tobytes()):
                 # Gradients are cleared by writing one zero, broadcast.
                 self.gpu.zero(self.address + offset, array.nbytes)
@@ -98,8 +98,15 @@ class CudaMemory(Memory):
 
     def read(self, offset: int, out: Array) -> None:
         if out.size:
-            with self.gpu.current():
+            with self.gpu:
                 self.gpu.download(out.ctypes.data, self.address + offset, out.nbytes)
+
+    def clone(self) -> Memory:
+        copy = CudaMemory(self.gpu, self._staging, self.size)
+        if self.size:
+            with self.gpu:
+                self.gpu.copy(copy.address, self.address, self.size)
+        return copy
 
 
 class _CudaExecutable(Executable):
@@ -118,7 +125,7 @@ class _CudaExecutable(Executable):
         self._graph: Any = None
 
     def run(self) -> None:
-        with self._gpu.current():
+        with self._gpu:
             if self._graph is None and self._has_run and self._steps:
                 self._graph = self._gpu.capture(self._enqueue_all)
             if self._graph is None:
@@ -129,7 +136,7 @@ class _CudaExecutable(Executable):
 
     def run_timed(self) -> dict[Node, float]:
         gpu = self._gpu
-        with gpu.current():
+        with gpu:
             events = [gpu.event(timed=True) for _ in range(len(self._steps) + 1)]
             events[0].record(gpu.stream)
             for steps, end in zip(self._steps.values(), events[1:], strict=True):

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -17,15 +18,19 @@ from caffec.runtime.formats.files import FilePath
 from caffec.runtime.formats.state import SolverSnapshot, read_state
 from caffec.runtime.loading import WeightsFile
 from caffec.runtime.net import Feed, Net, Result
+from caffec.runtime.ranks.group import Group
 from caffec.runtime.report import log_outputs, log_setup
 from caffec.runtime.scoring import mean_result
-from caffec.runtime.training import progress, snapshots
+from caffec.runtime.training import progress, replicas, snapshots
 from caffec.runtime.training.settings import NetChoice, Settings
 from caffec.runtime.training.signals import Requests
 
 
 class Solver:
-    """`weights` replaces the solver's own `weights` field, and `seed` its `random_seed`."""
+    """`weights` replaces the solver's own `weights` field, and `seed` its `random_seed`.
+
+    In a `group`, every rank makes the same calls. Only rank 0 tests, and only it touches weights and snapshot files.
+    """
 
     def __init__(
         self,
@@ -35,13 +40,16 @@ class Solver:
         weights: Sequence[WeightsFile] | None = None,
         shapes: Mapping[str, Shape] | None = None,
         seed: int | None = None,
-        rank: int = 0,
-        ranks: int = 1,
+        group: Group | None = None,
+        net_type: type[Net] = Net,
     ) -> None:
         self.settings = settings
         self.message = settings.message
         self.iter = 0
+        self.group = group = group or Group()
+        # What this process has been asked, and what all ranks have last agreed to do.
         self.requests = Requests()
+        self.agreed = Requests()
         # Called in each iteration: before the forward pass, and between the backward pass and the update.
         self.on_start: list[Callable[[], None]] = []
         self.on_gradients_ready: list[Callable[[], None]] = []
@@ -54,20 +62,25 @@ class Solver:
 
         if seed is None and self.message.random_seed >= 0:
             seed = self.message.random_seed
-        make = functools.partial(Net, options=options, shapes=shapes)
+        seed = group.broadcast(secrets.randbits(32) if seed is None else seed)
+        make = functools.partial(net_type, options=options, shapes=shapes)
         chosen = settings.train_net
         logger.info("Creating training net %s %s", "specified in" if _is_inline(chosen) else "from", chosen.source)
-        self.net = make(chosen.document, chosen.state, solver=self.message, seed=seed, rank=rank, ranks=ranks)
+        self.net = make(chosen.document, chosen.state, solver=self.message, seed=seed, rank=group.rank, ranks=group.size)
         log_setup(self.net)
         self.test_nets: list[Net] = []
-        for number, chosen in enumerate(settings.test_nets if rank == 0 else ()):
+        for number, chosen in enumerate(settings.test_nets if group.leads else ()):
             logger.info("Creating test net (#%d) specified by %s", number, chosen.source)
             self.test_nets.append(make(chosen.document, chosen.state, seed=self.net.seed + 1 + number))
             log_setup(self.test_nets[-1])
         if not any(any(layer.loss_weights) for layer in self.net.graph.layers):
             warn(Diagnostic("no-loss", "the train net has no loss, so it learns nothing", help="add a loss layer"))
         logger.info("Solver scaffolding done.")
-        self._fine_tune(loading.read_weight_files(self.message.weights) if weights is None else weights)
+        if group.leads:
+            self._fine_tune(loading.read_weight_files(self.message.weights) if weights is None else weights)
+        if group.size > 1:
+            replicas.connect(group, self.net, self.message)
+            replicas.copy_weights(group, self.net)
 
         self._losses: deque[float] = deque(maxlen=self.message.average_loss)
         self._update_frozen = False
@@ -77,23 +90,23 @@ class Solver:
 
     def solve(self, until: int | None = None) -> None:
         """Train to `max_iter`, or to `until`, which always ends in a snapshot and leaves the rates as they are."""
-        message, requests = self.message, self.requests
+        message = self.message
         last = message.max_iter if until is None else until
         if last <= self.iter:
             reason = f"is to stop at iteration {last} and starts at {self.iter}, so it trains nothing"
             warn(self.settings.problem("nothing-to-train", reason, "max_iter", help="raise max_iter or --iterations"))
         saves = message.snapshot_after_train or until is not None
-        if saves:
+        if saves and self.group.leads:
             self._check_destination()
         logger.info("Solving %s", self.net.graph.name)
         logger.info("Learning Rate Policy: %s", message.lr_policy)
         start = self.iter
         self.step(last - self.iter)
         already_saved = self.iter > start and self._is_due(message.snapshot)
-        if (saves or requests.terminated) and not already_saved:
+        if (saves or self.agreed.terminated) and not already_saved:
             self.snapshot()
-        if requests.stop:
-            requests.stop = False
+        if self.agreed.stop:
+            self.requests.stop = False
             logger.info("Optimization stopped early.")
             return
         if self._is_due(message.display):
@@ -104,17 +117,19 @@ class Solver:
         logger.info("Optimization Done.")
 
     def step(self, iterations: int = 1) -> None:
-        message, requests = self.message, self.requests
-        if message.snapshot:
+        message = self.message
+        if message.snapshot and self.group.leads:
             self._check_destination()
+        self._agree()
         for _ in range(iterations):
             if self._is_due(message.test_interval) and (self.iter or message.test_initialization):
                 self.test_all()
-            if requests.stop:
+            if self.agreed.stop:
                 return
             self._iterate()
-            if self._is_due(message.snapshot) or requests.snapshot:
-                requests.snapshot = False
+            self._agree()
+            if self._is_due(message.snapshot) or self.agreed.snapshot:
+                self.requests.snapshot = False
                 self.snapshot()
 
     def apply_update(self) -> None:
@@ -131,7 +146,8 @@ class Solver:
         before = [progress.capture(net) for net in self.test_nets]
         for number in range(len(self.test_nets)):
             self.test(number)
-        if self.requests.stop:
+        self._agree()
+        if self.agreed.stop:
             for net, saved in zip(self.test_nets, before, strict=True):
                 progress.resume(net, saved)
 
@@ -153,29 +169,39 @@ class Solver:
         return mean
 
     def snapshot(self) -> str:
-        """Gives the path of the solver state."""
+        """Gives the path of the solver state, on rank 0."""
+        if not self.group.leads:
+            snapshots.finite_history(self.settings, self.net, self.iter)
+        followers = replicas.capture_followers(self.group, self.net)
+        if not self.group.leads:
+            return ""
         extra = {
             "type": self.message.type,
             "losses": list(self._losses),
             "nets": [progress.capture(net) for net in (self.net, *self.test_nets)],
+            "followers": followers,
         }
         return snapshots.write_snapshot(self.settings, self.net, self.iter, extra)
 
     def restore(self, path: FilePath) -> None:
-        state = read_state(path)
-        history = snapshots.check_history(self.settings, self.net, state, path)
-        if state.learned_net:
-            snapshots.load_model(self.net, state, path)
+        state = SolverSnapshot(0, "", 0, [])
+        if self.group.leads:
+            state = read_state(path)
+            state.history = snapshots.check_history(self.settings, self.net, state, path)
+            if state.learned_net:
+                snapshots.load_model(self.net, state, path)
+        state = replicas.copy_state(self.group, state)
+        replicas.copy_weights(self.group, self.net)
         existing = self.net.weights.of_kind(Kind.HISTORY)
         self._update_frozen = False
-        for (param, slot), array in zip(snapshots.history_slots(self.settings, self.net), history, strict=True):
+        for (param, slot), array in zip(snapshots.history_slots(self.settings, self.net), state.history, strict=True):
             moving = bool(array.any())
             self._update_frozen |= moving and not param.lr_mult
             if moving or param.history_port(slot) in existing:
                 self.net.weights.history(param, slot).write(array)
         try:
             self._resume_progress(state)
-        except (KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise Diagnostic("damaged-file", f"the solver state {quoted(os.fspath(path))} is damaged") from None
         self.iter = state.iteration
         self._displayed_at = (self.iter, time.perf_counter())
@@ -183,6 +209,12 @@ class Solver:
     def close(self) -> None:
         for net in (self.net, *self.test_nets):
             net.close()
+
+    def _agree(self) -> None:
+        """No rank gets past this while another has failed, so nothing that follows can save a spoilt step."""
+        self.agreed = self.requests.pooled(self.group)
+        if self.agreed.stop:
+            self.requests.stop = True
 
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
@@ -211,8 +243,10 @@ class Solver:
             self.net.passes = state.iteration * self.message.iter_size
             return
         self._losses.extend(map(float, state.extra["losses"]))
-        for net, saved in zip((self.net, *self.test_nets), state.extra["nets"], strict=False):
-            progress.resume(net, saved, keep_seed=self.message.random_seed >= 0)
+        keep_seed = self.message.random_seed >= 0
+        replicas.resume_own(self.group, self.net, state.extra, keep_seed)
+        for net, saved in zip(self.test_nets, state.extra["nets"][1:], strict=False):
+            progress.resume(net, saved, keep_seed)
 
     @property
     def _can_fuse(self) -> bool:
