@@ -22,6 +22,9 @@ def shape(word: str) -> tuple[str, tuple[int, ...]]:
     return name, tuple(map(int, parts))
 
 
+SHAPE = Flag("shape", None, "an input's shape; may be repeated", type=shape, repeat=True, metavar="NAME=N,C,H,W")
+
+
 @action(
     "compile",
     "compile a net or a solver to a plan",
@@ -31,7 +34,7 @@ def shape(word: str) -> tuple[str, tuple[int, ...]]:
     Flag("solver", "", "a solver to keep in the plan"),
     Flag("phase", "", "TRAIN or TEST; both if not given"),
     *flags.STATE,
-    Flag("shape", None, "an input's shape; may be repeated", type=shape, repeat=True, metavar="NAME=N,C,H,W"),
+    SHAPE,
     *flags.CODE,
     Flag("dump-ir", None, "print the final IR, or the IR after a pass, or after all", bare=_FINAL, metavar="PASS"),
     Flag("output", "", "the plan to write; NAME.plan in the working directory if not given", short="o"),

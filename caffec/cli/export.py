@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from caffec.cli import flags
 from caffec.cli.actions import Argument, Flag, action
-from caffec.cli.compile import shape
+from caffec.cli.compile import SHAPE
 from caffec.cli.outputs import refuse_to_overwrite, suffix_of
 from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, quoted, warn
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     flags.WEIGHTS,
     Flag("output", "", "OUT.onnx; or OUT.prototxt or OUT.caffemodel, to write both", short="o", required=True),
     *flags.STATE,
-    Flag("shape", None, "an input's shape; may be repeated", type=shape, repeat=True, metavar="NAME=N,C,H,W"),
+    SHAPE,
 )
 def export(args: argparse.Namespace) -> None:
     from caffec.runtime.loading import assign_weights, read_weight_files

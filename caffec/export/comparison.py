@@ -12,11 +12,27 @@ from caffec.runtime.net import Net
 TOLERANCE = 1e-3
 # Rounding leaves this much of an output that cancels to zero.
 _NOISE = 1e-6
+_STRAY_SHARE = 0.01
+
+
+def _sources(net: Net) -> list[int]:
+    return [index for index, host in net.hosts.layers.items() if not host.layer.bottoms]
+
+
+def constant_sources(net: Net) -> list[int]:
+    """The DummyData layers that give constants. In a net with no other source they stand for its input instead."""
+    messages = {index: net.graph.layers[index].message for index in _sources(net)}
+    constant = [
+        index
+        for index, message in messages.items()
+        if message.type == "DummyData" and all(each.type == "constant" for each in message.dummy_data_param.data_filler)
+    ]
+    return constant if len(constant) < len(messages) else []
 
 
 def declared_inputs(net: Net) -> dict[str, Shape]:
     """The tops of Input and data layers."""
-    sources = [index for index, host in net.hosts.layers.items() if not host.layer.bottoms]
+    sources = [index for index in _sources(net) if index not in constant_sources(net)]
     return {
         name: shape
         for index in sources
@@ -28,6 +44,12 @@ def sample_inputs(shapes: Mapping[str, Shape]) -> dict[str, Array]:
     """Numbers in [0, 1), which are valid as pixels, probabilities and labels alike."""
     generator = np.random.default_rng(0)
     return {name: np.asarray(generator.random(shape, np.float32)) for name, shape in shapes.items()}
+
+
+def stray_share(net: Net) -> float:
+    """The share of an output that may differ. Where a net gives the place of a maximum, rounding decides near ties."""
+    chooses = any(layer.type == "ArgMax" or (layer.type == "Pooling" and layer.tops[1:]) for layer in net.graph.layers)
+    return _STRAY_SHARE if chooses else 0
 
 
 def compare(name: str, exported: Array, own: Array, strays: float = 0) -> float:

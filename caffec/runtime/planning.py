@@ -98,7 +98,7 @@ def draft_plan(
     states = {phase_name(phase): states[phase_name(phase)]} if phase else _with_data(document, states)
     plan = Plan(document, source, check_options(options), states, level, stages, checked_shapes(shapes or {}))
     plan.solver = _self_contained(settings) if settings else None
-    _check_shape_names(plan)
+    check_shape_names(plan.net, plan.shapes)
     return plan
 
 
@@ -131,9 +131,9 @@ def _self_contained(settings: Settings) -> Document:
     return solver
 
 
-def _check_shape_names(plan: Plan) -> None:
-    known = [top for layer in plan.net.message.layer if _brings_data(layer) for top in layer.top]
-    for name in plan.shapes:
+def check_shape_names(net: Document, names: Iterable[str]) -> None:
+    known = [top for layer in net.message.layer if _brings_data(layer) for top in layer.top]
+    for name in names:
         if name not in known:
             advice = suggest(name, known) or "its inputs are " + ", ".join(map(quoted, dict.fromkeys(known)))
             raise Diagnostic("unknown-blob", f"the net has no input {quoted(name)} to give a shape to", help=advice)

@@ -84,6 +84,9 @@ def _place_across(rows: list[list[Slot]]) -> None:
     for sweep in range(2 * _SWEEPS + 1):
         down = sweep % 2 == 0
         for row in rows if down else rows[::-1]:
+            # A box that has its rank to itself stays on the axis, or a deep net would drift sideways.
+            if len(row) == 1:
+                continue
             sides = [slot.before + slot.after if sweep % _SWEEPS else slot.before or slot.after for slot in row]
             _spread(
                 row, [statistics.fmean(x.across for x in side or [slot]) for slot, side in zip(row, sides, strict=True)]

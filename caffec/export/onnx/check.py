@@ -6,18 +6,14 @@ from typing import Any
 import numpy as np
 
 from caffec.diagnostics import Diagnostic
-from caffec.export.comparison import compare, declared_inputs, sample_inputs
+from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
 from caffec.export.extras import require
 from caffec.export.onnx.batch import Linear
 from caffec.export.onnx.convert import Export
-from caffec.export.onnx.tensors import needed_for
 from caffec.export.onnx.writer import Names, write_model
 from caffec.ir.graph import Kind
 from caffec.ir.types import Array
 from caffec.runtime.net import Net
-
-# Where a net picks the largest of several numbers and gives its place, rounding decides the near ties.
-_STRAY_SHARE = 0.01
 
 
 class Session:
@@ -52,8 +48,7 @@ def check_export(net: Net, export: Export) -> float:
     for output in model.graph.output[len(export.outputs) :]:
         output.type.tensor_type.ClearField("shape")
     session = Session(model)
-    chooses = any(tensor.position for tensor in needed_for([*taps] or [x for x, _ in export.outputs.values()]))
-    strays = _STRAY_SHARE if chooses else 0
+    strays = stray_share(net)
 
     declared, axis, errors = declared_inputs(net), export.batch, []
     first = declared[axis.inputs[0]][axis.axis] if axis.inputs else 0

@@ -11,7 +11,7 @@ from caffec.compiler.options import Options
 from caffec.compiler.simplify import simplify
 from caffec.compiler.unit import Job, Mode, Program, Unit
 from caffec.diagnostics import Diagnostic, quoted
-from caffec.export.comparison import declared_inputs
+from caffec.export.comparison import constant_sources, declared_inputs
 from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
 from caffec.export.onnx.forms import forms
 from caffec.export.onnx.steps import Operand, Step
@@ -79,6 +79,11 @@ class _Converter:
 
     def run(self) -> Export:
         net = self.net
+        for index in constant_sources(net):
+            for name, array in zip(net.graph.layers[index].tops, net.hosts.opened(index).forward([]), strict=True):
+                self.blobs[name] = Operand(floats(array), array.shape, array.shape)
+                for shapes in self.shapes:
+                    shapes[name] = array.shape
         for segment in segments.cut(net.graph, net.hosts.layers, net.all_layers, net.graph.outputs):
             self._refuse_ragged(segment)
             if segment.on_host:

@@ -2,19 +2,12 @@
 
 import numpy as np
 
+from caffec.export.filters import scaled_filters
 from caffec.export.onnx.tensors import Tensor, floats, node
 from caffec.ir.types import Array
 
 # BatchNormalization wants an epsilon. This one and its variance add up to exactly 1.
 _EPSILON = 2.0**-10
-
-
-def scaled_filters(weights: Array, factors: Array, transposed: bool, groups: int = 1) -> Array:
-    """Weights whose every output is multiplied by its factor. If `transposed`, outputs lie along axis 1, by group."""
-    if not transposed:
-        return np.asarray(weights * factors.reshape(-1, *[1] * (weights.ndim - 1)))
-    grouped = weights.reshape(groups, -1, *weights.shape[1:])
-    return np.asarray(grouped * factors.reshape(groups, 1, -1, *[1] * (weights.ndim - 2))).reshape(weights.shape)
 
 
 def fold_into(x: Tensor, primitive: str, operand: Tensor, rank: int, channels: int) -> Tensor | None:

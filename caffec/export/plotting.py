@@ -1,0 +1,67 @@
+"""Plots training runs: losses in one panel, and accuracies and other outputs below."""
+
+import io
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from caffec.export.drawing.diagram import printable
+from caffec.export.extras import require
+from caffec.export.logs import Run, Series
+
+# Names are drawn as they are, and an SVG keeps them as text.
+_STYLE = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none", "svg.hashsalt": "caffec"}
+_DASHES = ("-", "--", ":", "-.")
+# Losses that span more than this ratio get a logarithmic axis.
+_LINEAR_RANGE = 30
+_MOST_MARKERS = 40
+
+
+def plot_runs(runs: Sequence[Run], format: str) -> bytes:
+    """The content of a "png" or "svg" file."""
+    matplotlib = require("matplotlib", "plot")
+    kinds = sorted({series.is_loss for run in runs for series in run.curves}, reverse=True)
+    content = io.BytesIO()
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        figure = require("matplotlib.figure", "plot").Figure((9, 1 + 3 * len(kinds)), dpi=120, layout="constrained")
+        panels = figure.subplots(len(kinds), sharex=True, squeeze=False)[:, 0]
+        for panel, is_loss in zip(panels, kinds, strict=True):
+            _fill(panel, runs, is_loss)
+        panels[-1].set_xlabel("iteration")
+        if len(runs) == 1:
+            panels[0].set_title(printable(runs[0].title))
+        figure.savefig(content, format=format, metadata={"Date": None} if format == "svg" else None)
+    return content.getvalue()
+
+
+def _fill(panel: Any, runs: Sequence[Run], is_loss: bool) -> None:
+    shown = sorted({series for run in runs for series in run.curves if series.is_loss == is_loss}, key=_test_first)
+    lines, labels, values = [], [], []
+    for number, run in enumerate(runs):
+        for place, series in enumerate(shown):
+            if series not in run.curves:
+                continue
+            iterations, points = zip(*sorted(run.curves[series].items()), strict=True)
+            # One run has a colour for each series; several have one each.
+            colour, dashes = (place, "-") if len(runs) == 1 else (number, _DASHES[place % len(_DASHES)])
+            marker = "o" if len(points) <= (1 if series.source == "train" else _MOST_MARKERS) else ""
+            weight = {"linewidth": 1, "alpha": 0.6} if series.source == "train" else {"linewidth": 1.8, "zorder": 3}
+            lines += panel.plot(iterations, points, color=f"C{colour}", ls=dashes, marker=marker, ms=3.5, **weight)
+            labels.append(printable(f"{run.title}: " * (len(runs) > 1) + f"{series.source} {series.name}"))
+            values += filter(math.isfinite, points)
+    if is_loss and values and min(values) > 0 and max(values) > _LINEAR_RANGE * min(values):
+        panel.set_yscale("log")
+        panel.yaxis.set_major_formatter("{x:g}")
+        panel.yaxis.set_minor_formatter("")
+    accuracies = all("acc" in series.name.lower() or "top" in series.name.lower() for series in shown)
+    panel.set_ylabel("loss" if is_loss else "accuracy" if accuracies else "output")
+    panel.grid(alpha=0.3)
+    panel.spines[["top", "right"]].set_visible(False)
+    # Labels given apart from their lines are kept even if they start with an underscore.
+    panel.legend(lines, labels, loc="upper right" if is_loss else "lower right", fontsize="small")
+
+
+def _test_first(series: Series) -> tuple[bool, Series]:
+    return series.source == "train", series

@@ -1,0 +1,91 @@
+"""Folding BatchNorm and Scale, for tools that read Caffe files."""
+
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import caffec
+from caffec.export import caffe_files
+from caffec.runtime.opening import read_net
+from tests.export.nets import conv, export, layer, normalised, trained
+from tests.reference.closeness import assert_close
+
+SHARED = 'param { name: "w" } param { name: "b" }'
+LINEAR = "inner_product_param {{ num_output: 4 {} }}"
+
+# The layers, and the names of those that remain.
+NETS = {
+    "in_place": ([conv("a", "data", "bias_term: false"), normalised("a"), layer("r", "ReLU", "a", "a")], "a r"),
+    "new_tops": ([conv("a", "data", "group: 2"), normalised("a", "b"), layer("c", "Bias", "b")], "a"),
+    "deconvolution": ([conv("a", "data", "group: 2 stride: 2", "Deconvolution"), normalised("a")], "a"),
+    "inner_product": ([layer("a", "InnerProduct", "data", None, LINEAR.format("")), normalised("a")], "a"),
+    "transposed": ([layer("a", "InnerProduct", "data", None, LINEAR.format("transpose: true")), normalised("a")], "a"),
+    "shared_weights": ([conv("a", "data", more=SHARED), normalised("a"), conv("b", "a", more=SHARED)], "a b"),
+    "fan_out": ([conv("a", "data"), normalised("a", "b"), layer("c", "Eltwise", "a b")], "a b_bn b_scale c"),
+    "fan_out_after": ([conv("a", "data"), normalised("a", "b"), layer("c", "Eltwise", "b b")], "a c"),
+    "other_axis": (
+        [layer("a", "InnerProduct", "data", None, LINEAR.format("axis: 2")), normalised("a")],
+        "a a_bn a_scale",
+    ),
+    "scale_of_rows": ([conv("a", "data"), layer("s", "Scale", "a", None, "scale_param { axis: 2 }")], "a s"),
+    "scalar_scale": ([conv("a", "data"), layer("s", "Scale", "a", None, "scale_param { num_axes: 0 }")], "a"),
+    "batch_statistics": (
+        [conv("a", "data"), layer("n", "BatchNorm", "a", None, "batch_norm_param { use_global_stats: false }")],
+        "a n",
+    ),
+    "after_relu": ([conv("a", "data"), layer("r", "ReLU", "a", "a"), normalised("a")], "a r a_bn a_scale"),
+    "for_training": (
+        [conv("a", "data"), layer("d", "TanH", "a", "a", "include { phase: TRAIN }"), normalised("a")],
+        "a",
+    ),
+}
+FEED = {"data": np.random.default_rng(1).normal(size=(2, 4, 7, 7)).astype(np.float32)}
+
+IN_CAFFE = """
+import sys, caffe, numpy
+for name in sys.argv[1:]:
+    net = caffe.Net(name + ".prototxt", caffe.TEST, weights=name + ".caffemodel")
+    numpy.savez(name, **net.forward(data=numpy.load("data.npy")))
+"""
+
+
+@pytest.mark.parametrize("name", NETS)
+def test_folding(name):
+    layers, remaining = NETS[name]
+    net = trained(*layers)
+    assert export("out.prototxt") == 0
+    assert [each.name for each in read_net("out.prototxt").message.layer] == ["data", *remaining.split()]
+    results, expected = caffec.load("out.prototxt", weights="out.caffemodel").run(FEED), net.forward(FEED).blobs
+    assert results.keys() == expected.keys()
+    assert_close(results, expected, name)
+
+
+def test_real_caffe_runs_the_folded_files(real_caffe):
+    expected = {}
+    for name, (layers, _) in NETS.items():
+        expected[name] = trained(*layers).forward(FEED).blobs
+        assert export(f"{name}.caffemodel") == 0
+    np.save("data.npy", FEED["data"])
+    subprocess.run([real_caffe / "bin/python", "-I", "-c", IN_CAFFE, *NETS], check=True, capture_output=True)
+    for name, blobs in expected.items():
+        assert_close(blobs, np.load(f"{name}.npz"), name)
+
+
+@pytest.mark.parametrize("output", ["net.prototxt", "./net.caffemodel", "link.prototxt"])
+def test_the_inputs_are_never_overwritten(output, capsys):
+    trained(*NETS["in_place"][0])
+    Path("link.caffemodel").symlink_to("net.caffemodel")
+    before = {path: path.read_bytes() for path in Path().iterdir()}
+    assert export(output) == 1
+    assert "would overwrite" in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path().iterdir()} == before
+
+
+def test_a_mismatch_writes_nothing(monkeypatch, capsys):
+    trained(*NETS["in_place"][0])
+    monkeypatch.setattr(caffe_files, "scaled_filters", lambda weights, *rest: weights)
+    assert export("out.prototxt") == 1
+    assert "error[export-mismatch]" in capsys.readouterr().err
+    assert not list(Path().glob("out.*"))
