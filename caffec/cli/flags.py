@@ -22,7 +22,7 @@ def names(word: str) -> tuple[str, ...]:
 
 WEIGHTS = Flag("weights", "", "weights to load; of several, between commas, the later ones win")
 PHASE = Flag("phase", "", "TRAIN or TEST")
-GPU = Flag("gpu", "", "run on the GPU with this number", metavar="ID")
+GPU = Flag("gpu", "", "run on the GPU with this number; training takes several, as 0,1 or all", metavar="IDS")
 SNAPSHOT = Flag("snapshot", "", "the solver state to resume from")
 KERNELS = Flag("kernels", False, "also print each kernel's time, GFLOP/s and bytes moved")
 STATE = (
@@ -43,10 +43,17 @@ SIGNALS = (
 
 
 def gpu_ids(word: str) -> list[int]:
+    if word.strip() == "all":
+        from caffec.backends.cuda.gpu import gpu_count
+
+        return list(range(gpu_count()))
     parts = [part.strip() for part in names(word)]
     if not all(part.isdecimal() for part in parts):
         raise Diagnostic("usage", f"{quoted(word)} is not a GPU's number", help="write --gpu 0, or leave it out")
-    return list(map(int, parts))
+    ids = list(map(int, parts))
+    if len(set(ids)) < len(ids):
+        raise Diagnostic("usage", f"{quoted(word)} names a GPU twice")
+    return ids
 
 
 def code_options(args: argparse.Namespace, base: Options) -> Options:

@@ -19,6 +19,7 @@ from caffec.cli import usage
 from caffec.cli.actions import ACTIONS, Action
 from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.log import GlogFormatter, log_to_stderr, logger
+from caffec.runtime.ranks.launcher import launch
 from caffec.version import VERSION
 
 CAFFE_VERSION = "1.0.0"
@@ -112,7 +113,8 @@ def _logging_flags(program: str, args: argparse.Namespace) -> Iterator[None]:
     if args.minloglevel is not None:
         logger.setLevel((logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)[args.minloglevel])
     folder = args.log_dir or os.environ.get("GLOG_log_dir")  # noqa: SIM112
-    handler = _open_log_file(Path(folder), program) if folder and not args.logtostderr else None
+    # Only rank 0 logs, and another's empty file would take the link to its own.
+    handler = _open_log_file(Path(folder), program) if folder and not (args.logtostderr or launch().rank) else None
     if handler is None:
         yield
         return

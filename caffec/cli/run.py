@@ -49,7 +49,11 @@ def run(args: argparse.Namespace) -> None:
     for name in sorted(set().union(*_JOBS.values()) - set(_JOBS[args.job])):
         if getattr(args, name):
             raise Diagnostic("usage", f"`run PLAN {args.job}` does not take --{name}")
-    jobs = {"train": train.train_plan, "test": measure.score_plan, "time": measure.time_plan, "forward": _forward}
+    if args.job == "train":
+        # Each rank reads the plan once it has joined the others, so that they learn of its failure.
+        train.train_plan(args)
+        return
+    jobs = {"test": measure.score_plan, "time": measure.time_plan, "forward": _forward}
     jobs[args.job](args, read_plan(args.plan))
 
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
+import functools
 import signal
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from caffec.cli import flags
@@ -16,6 +18,7 @@ from caffec.log import logger
 
 if TYPE_CHECKING:
     from caffec.runtime.plan import Plan
+    from caffec.runtime.ranks.group import Group
     from caffec.runtime.training import Settings
 
 
@@ -31,20 +34,48 @@ if TYPE_CHECKING:
     *flags.SIGNALS,
 )
 def train(args: argparse.Namespace) -> None:
+    _on_every_rank(args, _train_solver)
+
+
+def train_plan(args: argparse.Namespace) -> None:
+    _on_every_rank(args, _train_plan)
+
+
+def _on_every_rank(args: argparse.Namespace, job: Callable[[argparse.Namespace, Group], bool]) -> None:
+    """The ranks are the launcher's, or else one for each GPU. `job` tells whether SIGTERM ended it."""
+    from caffec.runtime.ranks.group import taking_part
+    from caffec.runtime.ranks.mpi import launched_group
+
+    group = launched_group()
+    with contextlib.ExitStack() as stack:
+        if group.size == 1 and (count := len(flags.gpu_ids(args.gpu))) > 1:
+            from caffec.runtime.ranks.local import started
+
+            group = stack.enter_context(started(count, functools.partial(job, args)))
+        with taking_part(group):
+            terminated = job(args, group)
+    if terminated:
+        # The status that the signal would have given, so that no script takes the run for finished.
+        raise SystemExit(128 + signal.SIGTERM)
+
+
+def _train_solver(args: argparse.Namespace, group: Group) -> bool:
     from caffec.runtime.training import read_settings
 
     settings = read_settings(args.solver, args.level, args.stage)
-    options = flags.run_options(args)
+    options = _rank_options(args, Options(), group)
     if settings.asks_for_gpu and not args.gpu:
-        options = _on_gpu_if_usable(settings, options)
-    _solve(args, settings, options)
+        options = _on_gpu_if_usable(settings, options, group)
+    return _solve(args, settings, options, group)
 
 
-def train_plan(args: argparse.Namespace, plan: Plan) -> None:
+def _train_plan(args: argparse.Namespace, group: Group) -> bool:
     from caffec.runtime.opening import read_solver
+    from caffec.runtime.plan import read_plan
     from caffec.runtime.planning import DEFAULT_SOLVER, default_solver
     from caffec.runtime.training import Settings
 
+    plan = read_plan(args.plan)
     plan.state("TRAIN")
     document = read_solver(args.solver) if args.solver else plan.solver
     if document is None:
@@ -52,22 +83,42 @@ def train_plan(args: argparse.Namespace, plan: Plan) -> None:
     settings = Settings(document or default_solver(), args.solver or args.plan, plan.net, plan.level, plan.stages)
     if args.solver:
         settings.warn_if_not_for(plan.net, plan.source)
-    options = flags.run_options(args, plan.options)
+    options = _rank_options(args, plan.options, group)
     if settings.asks_for_gpu and options.backend == "cpu":
         _warn_of_cpu(settings, "the plan is for the CPU; --gpu 0 overrides that")
-    _solve(args, settings, options, plan)
+    return _solve(args, settings, options, group, plan)
 
 
-def _on_gpu_if_usable(settings: Settings, options: Options) -> Options:
+def _rank_options(args: argparse.Namespace, base: Options, group: Group) -> Options:
+    from caffec.runtime.ranks.placement import gpu_for, threads_for
+
+    if group.size == 1:
+        return flags.run_options(args, base)
+    share = threads_for(group)
+    options = dataclasses.replace(flags.code_options(args, base), threads=args.threads or share)
+    if not group.any([bool(args.gpu) or base.backend == "cuda"])[0]:
+        return options
+    return dataclasses.replace(options, backend="cuda", gpu=gpu_for(group, flags.gpu_ids(args.gpu or "all")))
+
+
+def _on_gpu_if_usable(settings: Settings, options: Options, group: Group) -> Options:
+    """All ranks take a GPU, or none does."""
     from caffec.backends import backends
+    from caffec.runtime.ranks.placement import gpu_for
 
     wanted = dataclasses.replace(options, backend="cuda", gpu=settings.message.device_id)
+    choices, reason = [], ""
     try:
-        backends.get(wanted.backend).open(wanted)
+        if group.size == 1:
+            backends.get(wanted.backend).open(wanted)
+        choices = [wanted.gpu] if group.size == 1 else flags.gpu_ids("all")
     except Diagnostic as problem:
-        _warn_of_cpu(settings, problem.message)
+        reason = problem.message
+    try:
+        return dataclasses.replace(wanted, gpu=gpu_for(group, choices))
+    except Diagnostic as problem:
+        _warn_of_cpu(settings, reason or problem.message)
         return options
-    return wanted
 
 
 def _warn_of_cpu(settings: Settings, reason: str) -> None:
@@ -75,26 +126,32 @@ def _warn_of_cpu(settings: Settings, reason: str) -> None:
     warn(Diagnostic("running-on-cpu", message, settings.span("solver_mode"), notes=[reason]))
 
 
-def _solve(args: argparse.Namespace, settings: Settings, options: Options, plan: Plan | None = None) -> None:
+def _solve(
+    args: argparse.Namespace, settings: Settings, options: Options, group: Group, plan: Plan | None = None
+) -> bool:
     from caffec.runtime.loading import read_weight_files
     from caffec.runtime.training import Solver
     from caffec.runtime.training.signals import handling_signals
 
     if args.weights and args.snapshot:
         raise Diagnostic("usage", "give a snapshot to resume from or weights to fine-tune from, but not both")
-    logger.info("Use CPU." if options.backend == "cpu" else f"Using GPUs {options.gpu}")
+    gpus = ", ".join(map(str, group.gather(options.gpu)))
+    logger.info("Use CPU." if options.backend == "cpu" else f"Using GPUs {gpus}")
+    if group.size > 1:
+        logger.info("Training on %d ranks; an iteration takes a batch on each", group.size)
+    snapshot, until = group.broadcast((args.snapshot, args.iterations))
     # A snapshot has its own weights. None leaves the choice to the solver file.
-    weights = [] if args.snapshot else read_weight_files(args.weights) or (plan and plan.weights) or None
-    solver = Solver(settings, options, weights=weights, shapes=plan.input_shapes if plan else None)
+    weights = [] if snapshot or not group.leads else read_weight_files(args.weights) or (plan and plan.weights) or None
+    solver = Solver(settings, options, weights=weights, shapes=plan.input_shapes if plan else None, group=group)
     del weights
     with contextlib.closing(solver):
-        if args.snapshot:
-            logger.info("Resuming from %s", args.snapshot)
-            solver.restore(args.snapshot)
+        if snapshot:
+            logger.info("Resuming from %s", snapshot)
+            solver.restore(snapshot)
         with handling_signals(solver.requests, args.sigint_effect, args.sighup_effect):
             logger.info("Starting Optimization")
-            solver.solve(args.iterations)
+            solver.solve(until)
+            # The other ranks must go on catching signals until rank 0 has written its snapshot.
+            group.meet()
     logger.info("Optimization Done.")
-    if solver.requests.terminated:
-        # The status that the signal would have given, so that no script takes the run for finished.
-        raise SystemExit(128 + signal.SIGTERM)
+    return solver.requests.pooled(group).terminated

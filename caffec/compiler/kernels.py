@@ -24,6 +24,11 @@ def any_layout(node: Node) -> Needs:
     return [ANY] * len(node.operands), ANY
 
 
+def contiguous_vectors(node: Node) -> Needs:
+    need = Need((0,), dense=True)
+    return [need] * len(node.operands), need
+
+
 @dataclass(frozen=True)
 class Kernel:
     engine: str

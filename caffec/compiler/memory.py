@@ -8,7 +8,7 @@ from caffec.compiler.passes import graph_pass, layouts_assigned
 from caffec.compiler.unit import Job
 from caffec.ir.graph import Graph, Node, Storage, Value
 from caffec.ir.layout import Layout
-from caffec.ir.opset import Concat, Map, View
+from caffec.ir.opset import AwaitSum, Concat, Map, View
 
 # Suits every vector width, and CUDA's libraries.
 ALIGNMENT = 256
@@ -43,6 +43,8 @@ def _assign_storage(graph: Graph) -> None:
         if isinstance(node.op, View):
             source, view = node.inputs[0], node.outputs[0]
             view.storage, view.layout = source.storage, source.layout.viewed(node.op)
+        if isinstance(node.op, AwaitSum):
+            node.outputs[0].storage = node.inputs[0].storage
 
 
 def _last_reads(graph: Graph) -> dict[Storage, int]:

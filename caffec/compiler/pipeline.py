@@ -76,10 +76,11 @@ class Compiler:
     table: KernelTable
     options: Options
     solver: Message | None = None
+    ranks: int = 1
 
     def compile(self, unit: Unit, observe: Observer = ignore_passes) -> Program:
         program = Program(Graph(self.options.dtype), Graph(self.options.dtype))
-        job = Job(self.info, unit, self.table, self.options, self.solver, program)
+        job = Job(self.info, unit, self.table, self.options, self.solver, program, self.ranks)
 
         def text() -> str:
             return program_text(program, f"{self.info.net.state.phase} {unit.mode}")

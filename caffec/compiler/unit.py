@@ -63,4 +63,6 @@ class Job:
     options: Options
     solver: Message | None
     program: Program
+    # How many processes average their gradients before each update.
+    ranks: int = 1
     expanded: list[ExpandedLayer] = field(default_factory=list)

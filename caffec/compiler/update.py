@@ -1,8 +1,9 @@
-"""Adds the solver's update: clip, average over iter_size, decay, then the registered rule."""
+"""Adds the solver's update: average over ranks, clip, average over iter_size, decay, then the registered rule."""
 
 import math
 from collections import defaultdict
 
+from caffec.compiler.exchange import average_gradients
 from caffec.compiler.params import Param
 from caffec.compiler.passes import graph_pass
 from caffec.compiler.unit import Job, Mode
@@ -19,6 +20,8 @@ def add_update(graph: Graph, job: Job) -> None:
     solver, learnable = job.solver, [param for param in job.info.params if param.learnable]
     graph.role = Role(None, Section.UPDATE)
     gradients = {param: _take_gradient(graph, job, param) for param in learnable}
+    if job.ranks > 1:
+        gradients = average_gradients(graph, job, gradients)
     clipping = solver.clip_gradients >= 0 and bool(gradients)
     if clipping:
         norm = ops.sqrt(ops.add_all(ops.sum(gradient * gradient) for gradient in gradients.values()))
@@ -34,7 +37,7 @@ def add_update(graph: Graph, job: Job) -> None:
         update = _apply_rule(graph, solver, param, gradients[param])
         if job.unit.mode is Mode.UPDATE:
             graph.outputs[param.gradient_port] = update
-        elif len(param.shape) > 1 and not clipping and not gradients[param].invariant:
+        elif len(param.shape) > 1 and not clipping and job.ranks == 1 and not gradients[param].invariant:
             early[Role(param.owner, Section.BACKWARD)] += graph.nodes[start:]
             del graph.nodes[start:]
     _insert_after_roles(graph, early)

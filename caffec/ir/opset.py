@@ -268,6 +268,31 @@ class AvePoolGrad(Pool):
     """(dy)."""
 
 
+# Ops between ranks, on vectors. Every rank starts the same buckets in the same order.
+
+
+@dataclass(frozen=True)
+class StartSum(Op):
+    """(x): begins to sum x over all ranks. Only the AwaitSum of the same bucket may read the result."""
+
+    bucket: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(shapes) == len(shapes[0]) == 1, shapes)
+        return shapes
+
+
+@dataclass(frozen=True)
+class AwaitSum(Op):
+    """(pending, x): the finished sum, in the memory of `pending`. It reads x so that x lives until it is sent."""
+
+    bucket: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(shapes) == 2 and shapes[0] == shapes[1], shapes)
+        return [shapes[0]]
+
+
 # Composite ops. An engine without a kernel for one gets its decomposition into the ops above.
 
 

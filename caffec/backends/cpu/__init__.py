@@ -8,9 +8,10 @@ from caffec.compiler.options import Options
 
 
 def _kernels(options: Options) -> KernelTable:
+    from caffec.backends.cpu.exchange import mpi
     from caffec.backends.cpu.reference import reference
 
-    engines = [reference]
+    engines = [reference, mpi]
     if options.optimize:
         from caffec.backends.cpu.native import engine_for, host_target
 

@@ -6,8 +6,9 @@ import platform
 import time
 from collections.abc import Callable, Sequence
 
-from caffec.backends.base import Device, Executable, Locator, Memory
+from caffec.backends.base import Device, Executable, Locator, Memory, Peers
 from caffec.backends.cpu.cores import usable_cores
+from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import HostMemory
 from caffec.backends.cpu.native import host_target, native
 from caffec.backends.cpu.native.launch import Binder, Launch
@@ -35,6 +36,9 @@ class CpuDevice(Device):
     def load(self, graph: Graph, locate: Locator) -> Executable:
         return _CpuExecutable(graph, locate, self)
 
+    def connect(self, peers: Peers) -> None:
+        self.courier = Courier(peers)
+
     def describe(self) -> dict[str, str]:
         return {
             "Name": f"{platform.machine()} CPU",
@@ -56,6 +60,8 @@ class _CpuExecutable(Executable):
         for node in self._nodes:
             if node.engine == native.name:
                 self._launches[node] = native.kernels.get(node.op.name).bind(node, self._binder)
+            elif node.engine == mpi.name:
+                self._python_steps[node] = mpi.kernels.get(node.op.name).bind(node, locate, device.courier)
             else:
                 self._python_steps[node] = python_step(node, locate)
         self._steps = self._steps_of(self._nodes)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.gpu import Gpu
 from caffec.backends.cuda.source import Launch
 from caffec.backends.cuda.tensor import Tensor
@@ -18,6 +19,7 @@ Step = Launch | Callable[[], None]
 class Context:
     gpu: Gpu
     options: Options
+    exchange: Exchange | None = None
 
     @property
     def tf32(self) -> bool:

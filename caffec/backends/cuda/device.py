@@ -1,14 +1,17 @@
 """A GPU as a device: its memory, and programs that run as CUDA graphs."""
 
+import dataclasses
+import functools
 import itertools
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from caffec.backends.base import Device, Executable, Locator, Memory
+from caffec.backends.base import Device, Executable, Locator, Memory, Peers
 from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.gpu import Gpu, open_gpu
+from caffec.backends.cuda.kernels.engines import nccl
 from caffec.backends.cuda.source import Launch
 from caffec.backends.cuda.staging import Staging
 from caffec.backends.cuda.tensor import Tensor
@@ -70,6 +73,10 @@ class CudaDevice(Device):
         with self.gpu:
             self._staging.stage(arrays)
 
+    def connect(self, peers: Peers) -> None:
+        with self.gpu:
+            self._context = dataclasses.replace(self._context, exchange=Exchange(self.gpu, peers))
+
     def describe(self) -> dict[str, str]:
         properties = self.gpu.properties | {"name": self.gpu.name}
         return {"Device id": str(self.gpu.number)} | {label: str(properties[key]) for label, key in _QUERY.items()}
@@ -113,7 +120,8 @@ class _CudaExecutable(Executable):
     """The first run launches its steps one by one, and every later run launches one graph.
 
     That way the libraries have done their lazy setting up before the capture, and a shape that comes only
-    once costs no graph.
+    once costs no graph. NCCL's steps stay between graphs: all ranks would have to capture them in the same run,
+    which ranks with inputs of different shapes do not.
     """
 
     def __init__(self, gpu: Gpu, steps: dict[Node, list[Step]], memories: set[Memory]) -> None:
@@ -122,17 +130,14 @@ class _CudaExecutable(Executable):
         # The steps hold only addresses.
         self._memories = memories
         self._has_run = False
-        self._graph: Any = None
+        self._replays: list[Step] = []
 
     def run(self) -> None:
         with self._gpu:
-            if self._graph is None and self._has_run and self._steps:
-                self._graph = self._gpu.capture(self._enqueue_all)
-            if self._graph is None:
-                self._enqueue_all()
-                self._has_run = True
-            else:
-                self._graph.launch(self._gpu.stream)
+            if self._has_run and not self._replays:
+                self._replays = list(self._capture())
+            self._enqueue(self._replays or itertools.chain(*self._steps.values()))
+            self._has_run = True
 
     def run_timed(self) -> dict[Node, float]:
         gpu = self._gpu
@@ -145,8 +150,14 @@ class _CudaExecutable(Executable):
             spans = zip(self._steps, itertools.pairwise(events), strict=True)
             return {node: gpu.seconds_between(start, end) for node, (start, end) in spans}
 
-    def _enqueue_all(self) -> None:
-        self._enqueue(itertools.chain(*self._steps.values()))
+    def _capture(self) -> Iterator[Step]:
+        for exchanges, nodes in itertools.groupby(self._steps, key=lambda node: node.engine == nccl.name):
+            steps = [step for node in nodes for step in self._steps[node]]
+            if exchanges:
+                yield from steps
+            else:
+                graph = self._gpu.capture(functools.partial(self._enqueue, steps))
+                yield functools.partial(graph.launch, self._gpu.stream)
 
     def _enqueue(self, steps: Iterable[Step]) -> None:
         for step in steps:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import importlib
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from caffec.backends.cuda.cache import cached
@@ -33,6 +34,14 @@ def _cuda() -> Any:
         notes = [] if error.name == "cupy" else [str(error.__cause__ or error).strip()]
         raise Diagnostic("no-cupy", message, notes=notes, help=INSTALL_ADVICE) from error
     return cupy.cuda
+
+
+def import_nccl() -> Any:
+    """Importing CuPy does not load it."""
+    nccl = importlib.import_module("cupy.cuda.nccl")
+    if not nccl.available:
+        raise Diagnostic("no-nccl", "training on several GPUs needs NCCL, which cannot be loaded", help=INSTALL_ADVICE)
+    return nccl
 
 
 def gpu_count() -> int:
@@ -65,7 +74,7 @@ def _shared_gpu(number: int) -> Gpu:
 
 
 class Gpu:
-    """Use it inside `with gpu.current():`. Work goes to `stream` unless another is named."""
+    """Use it inside `with gpu:`. Work goes to `stream` unless another is named."""
 
     def __init__(self, number: int) -> None:
         self.number = number
@@ -74,25 +83,30 @@ class Gpu:
         self._lock = threading.RLock()
         self._functions: dict[str, Any] = {}
         self._scratch: list[Any] = []
-        with self.current():
+        with self:
             self.properties: dict[str, Any] = self._runtime.getDeviceProperties(number)
             self.stream = self._cuda.Stream(non_blocking=True)
             self.upload_stream = self._cuda.Stream(non_blocking=True)
         self.name: str = self.properties["name"].decode()
         self.architecture = f"sm_{self.properties['major']}{self.properties['minor']}"
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        """Keeps other threads off the stream, where a capture would swallow their work."""
-        with self._lock:
-            try:
-                self._runtime.setDevice(self.number)
-                yield
-            except (self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError) as error:
-                if error.status == _OUT_OF_MEMORY:
-                    message = f"GPU {self.number} is out of memory"
-                    raise Diagnostic("out-of-gpu-memory", message, help=MEMORY_ADVICE) from error
-                raise Diagnostic("gpu-failed", f"GPU {self.number} failed: {error}") from error
+    def __enter__(self) -> None:
+        """Makes it the current GPU, and keeps other threads off its stream, where a capture would take their work."""
+        try:
+            self._runtime.setDevice(self.number)
+        except self._runtime.CUDARuntimeError as error:
+            raise self._failure(error) from error
+        self._lock.acquire()
+
+    def __exit__(self, kind: object, error: Any, traceback: object) -> None:
+        self._lock.release()
+        if error and isinstance(error, self._runtime.CUDARuntimeError | self._cuda.driver.CUDADriverError):
+            raise self._failure(error) from error
+
+    def _failure(self, error: Any) -> Diagnostic:
+        if error.status == _OUT_OF_MEMORY:
+            return Diagnostic("out-of-gpu-memory", f"GPU {self.number} is out of memory", help=MEMORY_ADVICE)
+        return Diagnostic("gpu-failed", f"GPU {self.number} failed: {error}", help="check its state with nvidia-smi")
 
     # Memory. A buffer has an address, `ptr`, and is freed with its last reference.
 
@@ -133,6 +147,10 @@ class Gpu:
         self.stream.synchronize()
 
     # Events, kernels and graphs.
+
+    def urgent_stream(self) -> Any:
+        """Its kernels go before those of `stream` that have not begun."""
+        return self._cuda.Stream(non_blocking=True, priority=-1)
 
     def event(self, timed: bool = False) -> Any:
         return self._cuda.Event(disable_timing=not timed)

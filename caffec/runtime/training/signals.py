@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
+from caffec.runtime.ranks.group import Group
+
 
 @dataclass
 class Requests:
@@ -14,6 +16,10 @@ class Requests:
     snapshot: bool = False
     # The stop came from SIGTERM, which saves whatever `snapshot_after_train` says.
     terminated: bool = False
+
+    def pooled(self, group: Group) -> "Requests":
+        """What any rank has been asked so far. Unlike `self`, no signal can change it, so all ranks act alike."""
+        return Requests(*group.any([self.stop, self.snapshot, self.terminated]))
 
 
 @contextlib.contextmanager

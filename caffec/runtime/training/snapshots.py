@@ -41,8 +41,8 @@ def history_slots(settings: Settings, net: Net) -> list[tuple[Param, int]]:
     return [(param, slot) for slot in range(settings.solver_type.slots) for param in net.info.params]
 
 
-def write_snapshot(settings: Settings, net: Net, iteration: int, extra: dict[str, Any]) -> str:
-    """Gives the path of the state. The model comes first, so a state that exists can always be resumed."""
+def finite_history(settings: Settings, net: Net, iteration: int) -> list[Array]:
+    """The history to save, or an error if it or the weights are spoilt."""
     used = net.weights.of_kind(Kind.HISTORY)
     history, spoilt = [], spoilt_layer(net)
     for param, slot in history_slots(settings, net):
@@ -53,7 +53,12 @@ def write_snapshot(settings: Settings, net: Net, iteration: int, extra: dict[str
     if spoilt:
         message = f"has weights that are not finite at iteration {iteration}, so no snapshot was written"
         raise spoilt.problem("non-finite-weights", message, help="resume from an earlier one with a lower base_lr")
+    return history
 
+
+def write_snapshot(settings: Settings, net: Net, iteration: int, extra: dict[str, Any]) -> str:
+    """Gives the path of the state. The model comes first, so a state that exists can always be resumed."""
+    history = finite_history(settings, net, iteration)
     extra = extra | {"weights": _checksum(net)}
     hdf5 = proto.enum_name(settings.message, "snapshot_format") == "HDF5"
     kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")

@@ -1,4 +1,4 @@
-"""The two engines, and which of them a layer gets."""
+"""The engines, and which of them a layer gets."""
 
 from caffec import proto
 from caffec.compiler.kernels import Engine, KernelTable, Needs
@@ -8,6 +8,7 @@ from caffec.ir.net import Layer
 
 cudnn = Engine("cudnn")
 caffe = Engine("caffe")
+nccl = Engine("nccl")
 
 
 def choose_engine(layer: Layer) -> str:
@@ -24,7 +25,7 @@ def choose_engine(layer: Layer) -> str:
     return caffe.name if asked == "CAFFE" or dilated else cudnn.name
 
 
-TABLE = KernelTable([cudnn, caffe], choose_engine, (caffe.name,))
+TABLE = KernelTable([cudnn, caffe, nccl], choose_engine, (caffe.name, nccl.name))
 
 
 def _packed(value: Value) -> Need:

@@ -1,0 +1,1 @@
+"""The processes of a data-parallel run: starting them, sharing out a machine, talking, and ending together."""
