@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 from importlib import metadata
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from caffec.diagnostics import Diagnostic, Span, quoted, suggest
 
@@ -60,3 +60,7 @@ class Registry(Generic[T]):
     def __iter__(self) -> Iterator[str]:
         load_plugins()
         return iter(sorted(self._entries))
+
+
+# `caffec.layers` fills it. It lives here because the parser, too, asks whether a type is known.
+layer_types: Registry[Any] = Registry("layer type")

@@ -7,6 +7,7 @@ import pytest
 
 
 def pytest_addoption(parser):
+    parser.addoption("--full-corpus", action="store_true", help="run every corpus net at its declared size")
     parser.addoption("--random-nets", type=int, default=12, help="how many nets the differential test draws")
 
 
@@ -26,3 +27,13 @@ def real_caffe():
 def corpus():
     """A folder of published nets and weights, listed in its MANIFEST.tsv."""
     return _folder_from("CAFFEC_TEST_CORPUS", "the corpus of published models")
+
+
+@pytest.fixture(scope="session")
+def cv2():
+    """OpenCV 4. Version 5 reads no Caffe files."""
+    advice = "needs OpenCV 4: pip install 'opencv-python-headless<5'"
+    module = pytest.importorskip("cv2", reason=advice)
+    if not hasattr(module.dnn, "readNetFromCaffe"):
+        pytest.skip(advice)
+    return module

@@ -5,6 +5,7 @@ from typing import Any
 
 from caffec.diagnostics import Diagnostic, Span, quoted, suggest
 from caffec.proto import Message, file_descriptor
+from caffec.registry import layer_types
 
 _FILE_KINDS = {"NetParameter": "net", "SolverParameter": "solver"}
 _OLD_LAYER_FIELDS = {
@@ -25,7 +26,8 @@ def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings:
         message = f"this file describes a {other}, but a {wanted} is needed here"
         return Diagnostic(f"{other}-as-{wanted}", message, span, help=f"give the {wanted}'s prototxt instead")
     help = (
-        _right_place(name, enclosing)
+        _unknown_layer_type(enclosing)
+        or _right_place(name, enclosing)
         or _respelling(name, list(descriptor.fields_by_name))
         or _other_owner(name)
         or "remove it; if it comes from a fork of Caffe, a plugin can declare it with caffec.proto.extend"
@@ -41,6 +43,15 @@ def _other_file_kind(descriptor: Any, names: list[str]) -> str | None:
         for type_name, kind in _FILE_KINDS.items():
             if known(file_descriptor().message_types_by_name[type_name]) > known(descriptor):
                 return kind
+    return None
+
+
+def _unknown_layer_type(enclosing: Sequence[Message]) -> str | None:
+    for block in enclosing:
+        if block.DESCRIPTOR.name == "LayerParameter" and block.type and block.type not in layer_types:
+            return (
+                f"caffec has no layer type {quoted(block.type)}; if it comes from a fork of Caffe, a plugin can add it"
+            )
     return None
 
 
@@ -76,11 +87,7 @@ def _respelling(name: str, known: list[str]) -> str | None:
 
 def _other_owner(name: str) -> str | None:
     layer = file_descriptor().message_types_by_name["LayerParameter"]
-    blocks = [
-        field.name
-        for field in layer.fields
-        if field.message_type and name in field.message_type.fields_by_name
-    ]
+    blocks = [field.name for field in layer.fields if field.message_type and name in field.message_type.fields_by_name]
     if not blocks:
         return None
     return "it is a field of " + " and ".join(blocks[:_MOST_BLOCKS_NAMED])

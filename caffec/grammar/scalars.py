@@ -77,6 +77,8 @@ def _integer(literal: str, allowed: range) -> int:
         help = "write digits alone, with no leading zero"
         if (real := _real_number(literal)) is not None and real.is_integer() and int(real) in allowed:
             help = f"write {int(real)}"
+        elif literal.isidentifier():
+            help = "write a number; if this file is a template, fill it in first"
         raise BadValue("wrong-type", f"takes an integer, not {_shown(literal)}", help)
     if number not in allowed:
         help = f"use a value from {allowed[0]} to {allowed[-1]}"

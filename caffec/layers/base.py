@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from caffec import registry
 from caffec.ir.graph import Value
 from caffec.layers.host import HostLayer
 from caffec.registry import Registry
@@ -47,7 +48,7 @@ class LayerType:
     host: type[HostLayer] | None = None
 
 
-layer_types: Registry[LayerType] = Registry("layer type")
+layer_types: Registry[LayerType] = registry.layer_types
 
 F = TypeVar("F", bound=Callable[..., Expansion])
 H = TypeVar("H", bound=type[HostLayer])

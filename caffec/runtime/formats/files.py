@@ -48,6 +48,13 @@ def reading_message(path: FilePath, kind: str) -> Iterator[memoryview]:
     """Yield the file's bytes, and explain a failure to decode them. `kind` is "weights" or such."""
     with _reading(path):
         data = np.fromfile(path, np.uint8).data
+    with decoding_message(data, path, kind):
+        yield data
+
+
+@contextlib.contextmanager
+def decoding_message(data: memoryview, path: FilePath, kind: str) -> Iterator[None]:
+    """Explain a failure to decode the bytes of the file named."""
     label = f"the {kind} file {quoted(os.fspath(path))}"
     head = bytes(data[:_HEAD_SIZE])
     if not head:
@@ -55,7 +62,7 @@ def reading_message(path: FilePath, kind: str) -> Iterator[memoryview]:
     if not any(head):
         raise Diagnostic("zero-filled-file", f"{label} is filled with zeros", help=_FETCH_AGAIN)
     try:
-        yield data
+        yield
     except wire.Malformed as error:
         raise _explain(label, head, error) from None
 

@@ -67,6 +67,12 @@ def read_weights(path: FilePath) -> list[StoredLayer]:
         return _decode_net(data, path)
 
 
+def decode_weights(data: memoryview, name: str) -> list[StoredLayer]:
+    """Every layer in the bytes of a protobuf caffemodel."""
+    with files.decoding_message(data, name, "weights"):
+        return _decode_net(data, name)
+
+
 def read_net_message(path: FilePath) -> Message:
     """The whole NetParameter of a protobuf caffemodel. Unlike `read_weights`, it can fail on forks."""
     from google.protobuf.message import DecodeError

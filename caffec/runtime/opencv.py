@@ -1,0 +1,146 @@
+"""A Caffe net as OpenCV sees it, for `caffec.dnn`: its layers, their names and weights, and the shapes of outputs."""
+
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.compiler import upgrade_edit
+from caffec.compiler.filter_layers import filter_layers
+from caffec.compiler.upgrade import upgrade_net
+from caffec.diagnostics import Diagnostic, quoted
+from caffec.grammar import Document
+from caffec.ir.net import TEST, NetState
+from caffec.ir.types import Array, Shape, shape_text
+from caffec.proto import Message, new
+from caffec.runtime.formats.weights import StoredLayer
+from caffec.runtime.net import Net
+
+STATE = NetState(TEST)
+
+# Joins a blob's name to the number of a later value of it.
+_VERSION = " #version "
+_CONVOLUTIONS = ("Convolution", "ConvolutionDepthwise")
+_OPTIONAL_BIAS = (*_CONVOLUTIONS, "DepthwiseConvolution", "Deconvolution", "InnerProduct", "Scale")
+
+
+def single_assignment(document: Document) -> Document:
+    """The net with a new name for each top that overwrites another, since OpenCV can give any layer's output."""
+    document = upgrade_edit.copy(document)
+    net = document.message
+    if not net.input_shape and not net.input_dim:
+        for _ in net.input:
+            net.input_shape.add()
+    document = upgrade_net(document)
+    writes: Counter[str] = Counter()
+
+    def latest(name: str) -> str:
+        return f"{name}{_VERSION}{writes[name]}" if writes[name] > 1 else name
+
+    for layer in filter_layers(document, STATE).layers:
+        layer.message.bottom[:] = map(latest, layer.bottoms)
+        writes.update(layer.tops)
+        layer.message.top[:] = map(latest, layer.tops)
+    return document
+
+
+@dataclass(eq=False)
+class Layer:
+    """What `getLayer` gives. Scripts use `name`, `type` and `blobs`."""
+
+    name: str
+    message: Message = field(repr=False)
+    # Its place among the net's layers, not counting the Split layers that the compiler adds.
+    position: int
+    arrays: list[Array] = field(default_factory=list, repr=False)
+    edited: bool = False
+
+    def __post_init__(self) -> None:
+        self.type = "Convolution" if self.message.type in _CONVOLUTIONS else str(self.message.type)
+        self.bottoms: list[str] = list(self.message.bottom)
+        self.tops: list[str] = list(self.message.top)
+        self.written_name: str = self.message.name
+        self.written_tops = [top.partition(_VERSION)[0] for top in self.tops]
+
+    @property
+    def blobs(self) -> Sequence[Array]:
+        """Copies, as in OpenCV: assign to change them."""
+        arrays = [np.array(array, np.float32) for array in self.arrays]
+        if self.type == "InnerProduct" and arrays:
+            param = self.message.inner_product_param
+            matrix = (-1, param.num_output) if param.transpose else (param.num_output, -1)
+            return (arrays[0].reshape(matrix), *(bias.reshape(1, -1) for bias in arrays[1:]))
+        return tuple(map(as_matrix, arrays))
+
+    @blobs.setter
+    def blobs(self, arrays: Iterable[ArrayLike]) -> None:
+        self.arrays, self.edited = [np.array(array, np.float32) for array in arrays], True
+
+    def outputNameToIndex(self, outputName: str) -> int:
+        return self.written_tops.index(outputName) if outputName in self.written_tops else -1
+
+    def index_in(self, net: Net) -> int:
+        layers = net.graph.layers
+        return layers.index(layers[0].peers[self.position])
+
+    def load_into(self, net: Net) -> None:
+        index = self.index_in(net)
+        layer, uses, arrays = net.graph.layers[index], net.info.uses[index], self.arrays
+        if self.message.type in _OPTIONAL_BIAS and (len(arrays), len(uses)) == (1, 2):
+            # OpenCV goes by the blobs that there are, whatever `bias_term` says.
+            arrays = [*arrays, np.zeros(uses[1].shape)]
+        if len(arrays) != len(uses) and (arrays or any(use.owned for use in uses)):
+            message = f"needs {len(uses)} blobs of weights, but has {len(arrays)}"
+            advice = f"give the caffemodel that belongs to this net, or assign to getLayer({quoted(self.name)}).blobs"
+            raise layer.problem("weights-mismatch", message, help=advice)
+        for position, (use, array) in enumerate(zip(uses, arrays, strict=False)):
+            if _squeezed(array.shape) != _squeezed(use.shape):
+                message = f"needs blob {position} of shape {shape_text(use.shape)}, not {shape_text(array.shape)}"
+                raise layer.problem("weights-mismatch", message, help="check the shape of the input")
+            net.weights.assign(use.param, array)
+        self.edited = False
+
+
+def _squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def list_layers(document: Document, stored: Sequence[StoredLayer]) -> tuple[dict[str, bool], list[Layer]]:
+    """The blobs that can be set, each with whether it must be; and the layers by id. Layer 0 stands for the inputs."""
+    weights: dict[str, deque[list[Array]]] = defaultdict(deque)
+    for each in stored:
+        if each.blobs:
+            weights[each.name].append([blob.array for blob in each.blobs if blob])
+    inputs: dict[str, bool] = {}
+    layers, last_input = [], 0
+    names: Counter[str] = Counter()
+    for position, layer in enumerate(filter_layers(document, STATE).layers):
+        if not layer.bottoms and layer.type != "Parameter":
+            inputs.update(dict.fromkeys(layer.tops, layer.type == "Input"))
+            last_input = position
+            continue
+        name = f"{layer.name}_{names[layer.name]}" if names[layer.name] else layer.name
+        names[layer.name] += 1
+        if layer.type == "Convolution" and layer.tops and _VERSION not in layer.tops[0]:
+            name = layer.tops[0]
+        # An activation often has the name of the layer before it, which has then taken the weights.
+        layers.append(Layer(name, layer.message, position, (weights[layer.name] or deque([[]])).popleft()))
+    if not layers and not inputs:
+        raise Diagnostic("empty-net", "the net has no layers", document.origin.span, help="is this the right file?")
+    entrance = new("LayerParameter", name="_input", top=inputs)
+    return inputs, [Layer("_input", entrance, last_input), *layers]
+
+
+def as_matrix(array: Array) -> Array:
+    """OpenCV 4 has no arrays of fewer than two axes."""
+    return array.reshape(-1, 1) if array.ndim < 2 else array
+
+
+def pad_detections(found: Array, layer: Layer, blobs: Mapping[str, Array]) -> Array:
+    """OpenCV gives `keep_top_k` rows for each image, with zeros after the detections, which it sorts by score."""
+    rows = found[0, 0][found[0, 0, :, 1] >= 0]
+    rows = rows[np.lexsort((-rows[:, 2], rows[:, 0]))]
+    count = max(len(blobs[layer.bottoms[0]]) * layer.message.detection_output_param.keep_top_k, len(rows), 1)
+    return np.pad(rows, [(0, count - len(rows)), (0, 0)])[None, None]

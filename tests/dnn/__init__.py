@@ -1,0 +1,1 @@
+"""`caffec.dnn` and the fork layers, against OpenCV 4."""
