@@ -10,6 +10,7 @@ import threading
 import numpy as np
 import pytest
 
+import caffec
 from caffec.backends import backends
 from caffec.backends.cuda import cache, gpu
 from caffec.backends.cuda.libraries import loader
@@ -77,6 +78,14 @@ def test_compiling_needs_no_cupy(tmp_path):
     assert "engine=cudnn" in done.stdout and "engine=caffe" in done.stdout, done.stderr
 
 
+def test_load_runs_on_the_gpu(host_gpu, tmp_path):
+    path = tmp_path / "net.prototxt"
+    path.write_text(convolution_text().replace('type: "xavier"', "value: 0.5"))
+    model = caffec.load(path, backend="cuda")
+    assert "cudnn algorithm 0" in work_of(lambda: model.run(FEED))
+    assert model.run({"x": np.ones((3, 4, 5, 7))})["y"].tolist() == np.full((3, 4, 3, 5), 18).tolist()
+
+
 def errors_against_float64(**options):
     text = convolution_text((8, 64, 6, 6)) + WITH_PRODUCT
     feed = {"x": normal(8, 64, 6, 6)}
@@ -138,7 +147,7 @@ def test_threads_share_a_gpu(any_gpu):
 def test_a_failed_capture_leaves_the_stream_usable(host_gpu):
     net = make_net(convolution_text())
     device = net.device.gpu
-    with pytest.raises(Diagnostic, match="GPU 0 failed"), device.current():
+    with pytest.raises(Diagnostic, match="GPU 0 failed"), device:
         device.capture(device.stream.synchronize)
     assert np.isfinite(net.forward(FEED).blobs["y"]).all()
 

@@ -38,6 +38,11 @@ LENET = [
 ]
 
 
+def final_weights(prefix):
+    layers = read_weights(f"{prefix}_iter_{ITERATIONS}.caffemodel")
+    return {f"{each.name}/{n}": blob.array for each in layers for n, blob in enumerate(each.blobs)}
+
+
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("lenet")
@@ -68,8 +73,7 @@ def train(folder, tmp_path, monkeypatch):
             base_lr: 0.01 lr_policy: "poly" power: 1 momentum: 0.9 max_iter: {ITERATIONS} snapshot: 4 {settings}
         """)
         assert main(["train", "--solver", str(solver), *flags]) == 0
-        layers = read_weights(tmp_path / f"{name}_iter_{ITERATIONS}.caffemodel")
-        return {f"{each.name}/{n}": blob.array for each in layers for n, blob in enumerate(each.blobs)}
+        return final_weights(tmp_path / name)
 
     return run
 
@@ -99,3 +103,12 @@ def test_a_resumed_run_repeats_bit_for_bit(any_gpu, train, tmp_path):
     resumed = train("resumed", *flags, "--snapshot", str(tmp_path / "whole_iter_4.solverstate"))
     for name, array in whole.items():
         np.testing.assert_array_equal(resumed[name], array)
+
+
+def test_a_compiled_plan_trains(any_gpu, train, folder, tmp_path):
+    expected = train("cpu", "-O0")
+    solver, plan = tmp_path / "plan.prototxt", str(tmp_path / "net.plan")
+    solver.write_text((tmp_path / "cpu.prototxt").read_text().replace(f"{tmp_path}/cpu", f"{tmp_path}/plan"))
+    assert main(["compile", str(folder / "net.prototxt"), "--backend", "cuda", "-o", plan]) == 0
+    assert main(["run", plan, "train", "--solver", str(solver)]) == 0
+    assert_close(final_weights(tmp_path / "plan"), expected, "after training")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from caffec.backends.cuda.libraries.loader import Library
+from caffec.backends.cuda.libraries.loader import Library, Prototypes
 from caffec.backends.cuda.tensor import Tensor
 
 CUBLAS_STATUS_ALLOC_FAILED = 3
@@ -27,7 +27,7 @@ _MATRICES = [*_MATRIX, c_longlong]
 # The handle, two transpositions, three sizes and alpha.
 _PRODUCT = [c_void_p, c_int, c_int, c_int, c_int, c_int, c_void_p]
 
-_PROTOTYPES = {
+_PROTOTYPES: Prototypes = {
     "cublasCreate_v2": [c_void_p],
     "cublasSetStream_v2": [c_void_p, c_void_p],
     "cublasSetWorkspace_v2": [c_void_p, c_void_p, c_size_t],

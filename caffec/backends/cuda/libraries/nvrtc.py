@@ -3,7 +3,7 @@
 import ctypes
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
-from caffec.backends.cuda.libraries.loader import Library
+from caffec.backends.cuda.libraries.loader import Library, Prototypes
 from caffec.diagnostics import Diagnostic, InternalError
 
 NVRTC_ERROR_INVALID_OPTION = 5
@@ -12,7 +12,7 @@ NVRTC_ERROR_COMPILATION = 6
 # A formula may be computed in two kernels whose results are then compared, so it must round alike in both.
 FLAGS = ("--fmad=false",)
 
-_PROTOTYPES = {
+_PROTOTYPES: Prototypes = {
     "nvrtcVersion": [c_void_p, c_void_p],
     "nvrtcCreateProgram": [c_void_p, c_char_p, c_char_p, c_int, c_void_p, c_void_p],
     "nvrtcDestroyProgram": [c_void_p],
