@@ -95,7 +95,9 @@ def test_layer_matches_opencv(name, cv2):
     for dnn in (caffec.dnn, cv2.dnn):
         net = dnn.readNetFromCaffe(np.frombuffer(text.encode(), np.uint8))
         net.getLayer("y").blobs = weights
-        for index, bottom in enumerate(bottoms):
+        # OpenCV's Axpy scales its third bottom. SENet's scales the second, as the corpus's upscaler confirms.
+        swapped = kind == "Axpy" and dnn is cv2.dnn
+        for index, bottom in enumerate([bottoms[0], *bottoms[:0:-1]] if swapped else bottoms):
             # Without this wrapper, OpenCV takes the last of three axes for an image's channels.
             net.setInput(cv2.Mat(bottom, wrap_channels=False), f"x{index}")
         results.append({"y": net.forward()})

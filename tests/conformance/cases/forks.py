@@ -187,6 +187,13 @@ DETECTION_OUTPUT = [
         offset=0.2,
         boxes=(BOXES + 0.1).clip(0, 1),
     ),
+    detection_case(
+        "corners_move_by_their_size",
+        "code_type: CORNER_SIZE variance_encoded_in_target: true nms_param { top_k: 1 }",
+        [(1, 1), (2, 2)],
+        offset=0.25,
+        boxes=BOXES + np.tile(BOXES[:, 2:] - BOXES[:, :2], 2) / 4,
+    ),
     detection_case("finds_nothing", "confidence_threshold: 0.95", [], images=2),
     Rejects("wrong_class_count", "detection_output_param { num_classes: 2 }", detector_bottoms(), "shape-mismatch"),
     Rejects("no_classes", "", detector_bottoms(), "missing-field"),
