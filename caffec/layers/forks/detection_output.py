@@ -123,7 +123,9 @@ class DetectionOutput(HostLayer):
     def _detect(self, image: int, offsets: Array, scores: Array, priors: Array) -> Array:
         param = self.settings
         labels, places = _candidates(scores, param)
-        boxes = _decode(offsets[places, 0 if param.share_location else labels], *priors[:, places], param)
+        boxes = _decode(
+            offsets[places, 0 if param.share_location else labels], priors[0, places], priors[1, places], param
+        )
         confidences = scores[places, labels]
         kept = _suppress(boxes, confidences, labels, param)
         return np.column_stack([np.full(len(kept), image), labels[kept], confidences[kept], boxes[kept]])

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from caffec import proto
 from caffec.ir import ops
-from caffec.ir.graph import Value
+from caffec.ir.graph import Operand, Value
 from caffec.ir.types import shape_text
 from caffec.layers.base import Expansion, layer
 from caffec.layers.forks.range_maxima import RangeMaxima, Ranges
@@ -140,7 +140,8 @@ def smooth_l1_loss(site: LayerSite, *bottoms: Value) -> Expansion:
     """A third bottom weighs the differences, and a fourth their losses."""
     _require_positive(site, "smooth_l1_loss_param", "sigma")
     require_one_shape(site, bottoms)
-    inside, outside = (*bottoms[2:], 1.0, 1.0)[:2]
+    weights: list[Operand] = [*bottoms[2:], 1.0, 1.0]
+    inside, outside = weights[:2]
     sharpness = site.message.smooth_l1_loss_param.sigma**2
     items = max(bottoms[0].shape[site.axis(0, bottoms[0], "bottom")], 1)
     error = (bottoms[0] - bottoms[1]) * inside
