@@ -38,9 +38,8 @@ class Net:
 
     def __init__(self, network_file: FilePath, *arguments: Any, **keywords: Any) -> None:
         if arguments and isinstance(arguments[0], str | os.PathLike):
-            self._open(network_file, *arguments[1:], weights=arguments[0], **keywords)
-        else:
-            self._open(network_file, *arguments, **keywords)
+            keywords["weights"], arguments = arguments[0], arguments[1:]
+        self._open(network_file, *arguments, **keywords)
 
     def _open(
         self,

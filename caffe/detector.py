@@ -45,7 +45,9 @@ class Detector(ImageModel):
             for window in windows:
                 found.append({"window": window, "filename": filename})
                 crops.append(self.crop(image, window))
-        scores = self._score(crops) if crops else []
+        if not crops:
+            return []
+        scores = self._score(crops)
         return [{**each, "prediction": score} for each, score in zip(found, scores, strict=True)]
 
     def detect_selective_search(self, image_fnames: Iterable[FilePath]) -> list[dict[str, Any]]:

@@ -74,7 +74,7 @@ class Blobs(dict[str, NetBlob]):
     def _forward_use(self, layers: range) -> ForwardUse:
         fed: dict[str, None] = {}
         made: set[str] = set()
-        computed = {}
+        computed: dict[Slot, str] = {}
         for layer in (self._info.net.layers[index] for index in layers):
             fed.update((name, None) for name in layer.bottoms if name not in made)
             fed.update((name, None) for name in layer.tops if name in self.kept and not layer.bottoms)

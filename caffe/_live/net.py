@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,6 @@ from caffe._live.variables import LiveWeights
 from caffe._live.views import Clock, Interest
 from caffec.backends import backends
 from caffec.compiler.options import Options
-from caffec.compiler.pipeline import Compiler
 from caffec.compiler.unit import Mode, Unit
 from caffec.ir.graph import RANDOM_KEY, Kind, Port
 from caffec.ir.types import Array
@@ -63,9 +62,9 @@ class LiveNet(Net):
         self._moves_seen = LiveWeights.moves
 
     @property
-    def is_one_unit(self) -> bool:  # type: ignore[override]
+    def is_one_unit(self) -> bool:
         """A solver fuses forward and backward only if this holds, so it does not while a script is in between."""
-        if self.forward_callbacks or self.backward_callbacks or not Net.is_one_unit.func(self):
+        if self.forward_callbacks or self.backward_callbacks or not super().is_one_unit:
             return False
         return not self._watched_diffs(self.all_layers) and not self._seeds(self.all_layers)
 
@@ -96,7 +95,7 @@ class LiveNet(Net):
             if index not in self.hosts.layers:
                 layer.engine = table.choose_engine(layer)
         self.weights.move_to(self.device, options)
-        self.options, self.compiler = options, Compiler(self.info, table, options, self.compiler.solver)
+        self.options, self.compiler = options, replace(self.compiler, table=table, options=options)
         for cached in ("executor", "_stage"):
             self.__dict__.pop(cached, None)
 

@@ -6,18 +6,15 @@ from caffec.runtime.variables import Variable
 
 
 class Twin:
-    """Keeps an array of a Python layer and a variable of the net equal."""
+    """Fills an array of a Python layer from a variable of the net, and carries later edits back."""
 
     def __init__(self, array: Array, variable: Variable) -> None:
         self._array = array
         self._variable = variable
-        self.refresh()
+        self._seen = variable.read().reshape(array.shape).copy()
+        array[...] = self._seen
 
     def notice_edits(self) -> None:
         if not same_bits(self._array, self._seen):
             self._variable.write(self._array.reshape(self._variable.shape))
             self._seen = self._array.copy()
-
-    def refresh(self) -> None:
-        self._seen: Array = self._variable.read().reshape(self._array.shape).copy()
-        self._array[...] = self._seen
