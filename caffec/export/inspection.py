@@ -14,7 +14,7 @@ from caffec.compiler.expansion import expand_layer
 from caffec.compiler.filter_layers import filter_layers
 from caffec.compiler.insert_splits import insert_splits
 from caffec.compiler.options import Options
-from caffec.compiler.params import ParamTable, ParamUse
+from caffec.compiler.params import Param, ParamTable, ParamUse
 from caffec.compiler.select_engines import select_engines
 from caffec.compiler.simplify import remove_dead_nodes
 from caffec.compiler.upgrade import upgrade_net
@@ -167,7 +167,7 @@ def _expand(facts: LayerFacts, bottoms: Sequence[Shape], params: ParamTable, fir
 
 def _match_weights(result: Inspection, files: Sequence[WeightsFile]) -> None:
     named: set[Layer] = set()
-    filled = set()
+    filled: set[Param] = set()
     for file in files:
         stored: dict[str, deque[StoredLayer]] = defaultdict(deque)
         for each in file.layers:

@@ -38,7 +38,8 @@ def plot_runs(runs: Sequence[Run], format: str) -> bytes:
 
 def _fill(panel: Any, runs: Sequence[Run], is_loss: bool) -> None:
     shown = sorted({series for run in runs for series in run.curves if series.is_loss == is_loss}, key=_test_first)
-    lines, labels, values = [], [], []
+    lines, labels = [], []
+    values: list[float] = []
     for number, run in enumerate(runs):
         for place, series in enumerate(shown):
             if series not in run.curves:

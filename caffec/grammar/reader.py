@@ -29,10 +29,10 @@ class _Reader:
         for name, value in fields:
             try:
                 self._read_field(message, name, value, origin, fields)
-            except Diagnostic as problem:
+            except Diagnostic as error:
                 if self.skipped is None:
                     raise
-                self.skipped.append(problem)
+                self.skipped.append(error)
         self.enclosing.pop()
         if not message.IsInitialized():
             missing = " and ".join(message.FindInitializationErrors())

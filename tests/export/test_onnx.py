@@ -50,7 +50,8 @@ def test_a_classifier_has_only_the_usual_ops():
         layer("prob", "Softmax", "fc"),
     )
     assert checked_ops(net) == (
-        "Conv Relu Add MaxPool LRN BatchNormalization PRelu ConvTranspose Sigmoid GlobalAveragePool Flatten Gemm Softmax"
+        "Conv Relu Add MaxPool LRN BatchNormalization PRelu "
+        "ConvTranspose Sigmoid GlobalAveragePool Flatten Gemm Softmax"
     )
 
 
@@ -159,4 +160,5 @@ def test_every_trained_model_of_the_corpus(corpus):
         net = Net(document, NetState(), Options(), shapes=shapes)
         load_weights(net, corpus / row["weights"])
         exported = export_onnx(net)
-        print(row["file"], exported.fixed_because, check_export(net, exported))
+        assert not exported.fixed_because, row["file"]
+        assert check_export(net, exported) <= 1e-3, row["file"]

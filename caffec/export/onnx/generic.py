@@ -19,8 +19,8 @@ _LOWEST = int(np.iinfo(np.int64).min)
 @rule(opset.Reshape)
 def reshape(op: opset.Reshape, step: Step) -> list[Tensor]:
     x, before, after = step.whole(), step.operands[0].shape, step.shape
-    if x.op in _GLOBAL_POOLS and x.attributes["axes"] == (2, 3) and len(before) == 2 and after == (*before, 1, 1):
-        return [node(_GLOBAL_POOLS[x.op], *x.inputs)]
+    if x.op == "Flatten" and x.inputs[0].op in _GLOBAL_POOLS.values() and after == (*before, 1, 1):
+        return [x.inputs[0]]
     if len(after) == 2 and before[:1] == after[:1]:
         return [node("Flatten", x, axis=1)]
     if sum(isinstance(size, Linear) for size in after) == 1:
@@ -82,7 +82,7 @@ def _evaluate(formula: Formula, step: Step) -> list[Operand]:
     def apply(name: str, args: list[Tensor]) -> Tensor:
         x = step.operands[0]
         if len(args) == 2 and args[0] is x.tensor and x.stored == shape:
-            if name == "div" and (mean := _mean(*args)):
+            if name == "div" and (mean := _mean(args[0], args[1], len(shape))):
                 return mean
             channels = shape[1] if len(shape) > 1 else None
             if isinstance(channels, int) and (folded := fold_into(args[0], name, args[1], len(shape), channels)):
@@ -93,11 +93,17 @@ def _evaluate(formula: Formula, step: Step) -> list[Operand]:
     return [Operand(result, shape, stored) for result in results]
 
 
-def _mean(total: Tensor, count: Tensor) -> Tensor | None:
+def _reduced(kind: str, x: Tensor, axes: tuple[int, ...], result_rank: int) -> Tensor:
+    if axes == (2, 3) and result_rank == 2:
+        return node("Flatten", node(_GLOBAL_POOLS[kind], x), axis=1)
+    return node(kind, x, axes=axes, keepdims=0)
+
+
+def _mean(total: Tensor, count: Tensor, rank: int) -> Tensor | None:
     if total.op != "ReduceSum" or total.terms is None or count.scalar != total.terms:
         return None
     axes = tuple(np.asarray(total.inputs[1].array).tolist())
-    return node("ReduceMean", total.inputs[0], axes=axes, keepdims=0)
+    return _reduced("ReduceMean", total.inputs[0], axes, rank)
 
 
 @rule(opset.Map)
@@ -109,7 +115,7 @@ def map_(op: opset.Map, step: Step) -> list[Operand]:
 def reduce(op: opset.Reduce, step: Step) -> list[Tensor]:
     terms = [result.whole(step.batch) for result in _evaluate(op.formula, step)]
     if op.fold == "max":
-        return [node("ReduceMax", x, axes=op.axes, keepdims=0) for x in terms]
+        return [_reduced("ReduceMax", x, op.axes, len(step.shape)) for x in terms]
     totals = [node("ReduceSum", x, integers(op.axes), keepdims=0) for x in terms]
     sizes = [step.operands[0].shape[axis] for axis in op.axes]
     if all(isinstance(size, int) for size in sizes):

@@ -29,7 +29,7 @@ def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Bat
         if values in known:
             return known[values]
         sources = [table.get(value) for table, value in zip(ports, values, strict=True)]
-        if len(set(sources)) == 1 and sources[0] in given:
+        if len(set(sources)) == 1 and sources[0] and sources[0] in given:
             return given[sources[0]]
         arrays = [each.constants[port] for each, port in zip(graphs, sources, strict=True) if port in each.constants]
         if len(arrays) < len(graphs):
@@ -57,8 +57,8 @@ def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Bat
 
 def label(result: Tensor, layer: Layer | None) -> None:
     """Name after the layer whatever has no name yet."""
-    pending = [result] if layer else []
-    while pending and layer:
+    pending = [result]
+    while layer and pending:
         tensor = pending.pop()
         if not tensor.label:
             tensor.label = layer.name or layer.type
