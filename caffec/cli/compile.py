@@ -1,12 +1,12 @@
 """`caffec compile`."""
 
 import argparse
-import os
 from collections.abc import Callable
 from pathlib import Path
 
 from caffec.cli import flags
 from caffec.cli.actions import Argument, Flag, action
+from caffec.cli.outputs import refuse_to_overwrite
 from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.log import logger
@@ -50,9 +50,7 @@ def compile_plan(args: argparse.Namespace) -> None:
             "unknown-pass", f"unknown pass {quoted(args.dump_ir)}", notes=notes, help=suggest(args.dump_ir, known)
         )
     target = args.output or f"{Path(args.source).stem}.plan"
-    for source in filter(None, (args.source, args.solver, *flags.names(args.weights))):
-        if os.path.exists(source) and os.path.exists(target) and os.path.samefile(source, target):
-            raise Diagnostic("usage", f"the plan would overwrite {quoted(source)}", help="name another file with -o")
+    refuse_to_overwrite([target], [args.source, args.solver, *flags.names(args.weights)])
 
     def dump(name: str, text: Callable[[], str]) -> None:
         if args.dump_ir == _ALL:
