@@ -35,5 +35,5 @@ def get_pydot_graph(
     """Only this needs the package pydot."""
     import pydot
 
-    (graph,) = pydot.graph_from_dot_data(drawing.dot_source(caffe_net, rankdir, phase)) or ()
-    return graph
+    graphs: Any = pydot.graph_from_dot_data(drawing.dot_source(caffe_net, rankdir, phase))
+    return graphs[0]
