@@ -53,11 +53,12 @@ def test_case_through_onnx(entry):
     except Diagnostic as refusal:
         assert refusal.code == "not-exportable" and any(words in refusal.message for words in EXEMPT), refusal
         return
+    assert export.batch.inputs or entry.module != "recurrent", export.fixed_because
     model, axis = export.model(), export.batch
     onnx.checker.check_model(model, full_check=True)
     session = Session(model)
     declared = declared_inputs(runner.net)
-    batch = declared[axis.inputs[0]][axis.axis] if axis.inputs else 0
+    batch = axis.size_in(declared)
     # What a data layer gives is an input of the export.
     runner.forward(trial)
     inputs = {name: runner.net.last_batch[name] for name in declared}

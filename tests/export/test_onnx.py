@@ -114,7 +114,7 @@ def test_detection_output(settings):
         shape=(2, 3, 4, 4),
     )
     assert "NonMaxSuppression" in checked_ops(net)
-    assert export_onnx(net).batch.inputs == ("data",)
+    assert export_onnx(net).batch.inputs == {"data": 0}
 
 
 def test_a_mismatch_leaves_the_old_file(monkeypatch, capsys):

@@ -49,19 +49,22 @@ def fixed(sizes: Sequence[Size]) -> Shape:
 
 @dataclass(frozen=True)
 class BatchAxis:
-    """Which axis of which inputs is free, and the sizes to try it at. With no `inputs`, none is."""
+    """The free axis of each input that has one, and the sizes to try it at."""
 
-    inputs: tuple[str, ...] = ()
-    axis: int = 0
+    inputs: Mapping[str, int] = dataclasses.field(default_factory=dict)
     probes: tuple[int, ...] = (1,)
     # The net may need its batch to be a multiple of this.
     step: int = 1
 
     def shapes(self, declared: Mapping[str, Shape], batch: int) -> dict[str, Shape]:
-        resized = {
-            name: (*declared[name][: self.axis], batch, *declared[name][self.axis + 1 :]) for name in self.inputs
+        free = self.inputs.items()
+        return {
+            **declared,
+            **{name: (*declared[name][:axis], batch, *declared[name][axis + 1 :]) for name, axis in free},
         }
-        return {**declared, **resized}
+
+    def size_in(self, shapes: Mapping[str, Shape]) -> int:
+        return next((shapes[name][axis] for name, axis in self.inputs.items()), 0)
 
     def merge(self, samples: Sequence[Any]) -> Any:
         """One number, tuple or record for those seen at each probe, with a `Linear` wherever they differ."""
@@ -97,15 +100,19 @@ def candidate_axes(declared: Mapping[str, Shape]) -> Iterator[BatchAxis]:
     if not shaped:
         return
     leader, leading = next(iter(shaped.items()))
-    choices = [(tuple(name for name, shape in shaped.items() if shape[0] == leading[0]), 0), ((leader,), 0)]
-    sequences = tuple(name for name, shape in shaped.items() if len(shape) > 1 and shape[:2] == leading[:2])
-    if any(len(shaped[name]) == 2 for name in sequences[1:]):
-        choices.append((sequences, 1))
-    for names, axis in dict.fromkeys(choices):
+    together = {name: 0 for name, shape in shaped.items() if shape[0] == leading[0]}
+    choices = [together, {leader: 0}] if len(together) > 1 else [together]
+    # A recurrent layer has `cont` of shape (time, batch), and may have a static input and an initial state.
+    if len(leading) > 1 and leading[:2] in list(shaped.values())[1:]:
+        static = {name: 0 for name, shape in shaped.items() if shape[0] == leading[1]}
+        timed = {name: 1 for name, shape in shaped.items() if shape[:2] in (leading[:2], (1, leading[1]))}
+        choices.append(static | timed)
+    for inputs in choices:
         # A batch that happens to equal another size can change the graph, hence the second try.
-        yield BatchAxis(names, axis, (7, 11, 13))
-        yield BatchAxis(names, axis, (17, 19, 23))
-        yield BatchAxis(names, axis, tuple(leading[axis] * factor for factor in (2, 3, 5)), leading[axis])
+        yield BatchAxis(inputs, (7, 11, 13))
+        yield BatchAxis(inputs, (17, 19, 23))
+        size = BatchAxis(inputs).size_in(declared)
+        yield BatchAxis(inputs, (2 * size, 3 * size, 5 * size), size)
 
 
 class Batch:
@@ -115,7 +122,8 @@ class Batch:
         self.axis = axis
         self._size = integers(1)
         if axis.inputs:
-            self._size = node("Gather", node("Shape", inputs[axis.inputs[0]]), integers(axis.axis))
+            name, position = next(iter(axis.inputs.items()))
+            self._size = node("Gather", node("Shape", inputs[name]), integers(position))
 
     def sizes(self, sizes: Sequence[Size]) -> Tensor:
         if all(isinstance(size, int) for size in sizes):

@@ -51,7 +51,7 @@ def check_export(net: Net, export: Export) -> float:
     strays = stray_share(net)
 
     declared, axis, errors = declared_inputs(net), export.batch, []
-    first = declared[axis.inputs[0]][axis.axis] if axis.inputs else 0
+    first = axis.size_in(declared)
     for size in (first, first + axis.step) if axis.inputs else (first,):
         feed = sample_inputs(axis.shapes(declared, size))
         results = session.run(zero_states(export, size) | feed)
