@@ -137,7 +137,7 @@ class Net:
         return sum(layer.type == layerType for layer in self._layers)
 
     def getUnconnectedOutLayers(self) -> Array:
-        read = {name for layer in self._layers for name in layer.bottoms}
+        read = {name for layer in self._layers if layer.tops for name in layer.bottoms}
         ends = [number for number, layer in enumerate(self._layers) if layer.tops and read.isdisjoint(layer.tops)]
         return np.array([number for number in ends if number], np.int32)
 

@@ -102,6 +102,19 @@ def test_weights_assigned_after_reading(files, cv2):
     assert_same(*(script(dnn.readNetFromCaffe(*map(str, files))) for dnn in (caffec.dnn, cv2.dnn)))
 
 
+def test_half_precision_weights(files, cv2):
+    halves = files[1].with_name("halves.caffemodel")
+    cv2.dnn.shrinkCaffeModel(str(files[1]), str(halves))
+    assert halves.stat().st_size < files[1].stat().st_size
+    assert_same(*(fed(dnn.readNetFromCaffe(str(files[0]), str(halves))).forward() for dnn in (caffec.dnn, cv2.dnn)))
+
+
+def test_silenced_layer_is_the_output(files):
+    files[0].write_text(NET + 'layer { name: "end" type: "Silence" bottom: "prob" }')
+    net = fed(caffec.dnn.readNetFromCaffe(*files))
+    assert net.getUnconnectedOutLayersNames() == ("row", "prob") and net.forward().shape == (2, 5)
+
+
 def test_weights_assigned_after_a_pass_count(files):
     net = fed(caffec.dnn.readNetFromCaffe(*files))
     before = net.forward("fc")

@@ -21,6 +21,9 @@ _LEGACY_AXES = (1, 2, 3, 4)
 _DATA, _DIFF, _SHAPE, _DOUBLE_DATA, _DOUBLE_DIFF = 5, 6, 7, 8, 9
 _DIM = 1
 _DTYPES: dict[int, np.dtype[Any]] = {_DATA: np.dtype("<f4"), _DOUBLE_DATA: np.dtype("<f8")}
+# NVCaffe stores plain bytes and their type. OpenCV's half-precision face detector is such a file.
+_RAW_TYPE, _RAW_DATA = 10, 12
+_RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
 _MOST_AXES = 32
 _MOST_ELEMENTS = 2**40
 
@@ -65,6 +68,7 @@ def decode_blob(message: memoryview, where: str = "") -> StoredBlob:
     legacy_sizes: dict[int, int] = {}
     dims: list[int] = []
     pieces: dict[int, list[Array]] = {_DATA: [], _DOUBLE_DATA: []}
+    raw_type, raw = 0, None
     for field in wire.fields(message):
         if field.number in _LEGACY_AXES and field.kind == wire.VARINT:
             legacy_sizes[field.number] = field.integer
@@ -72,10 +76,14 @@ def decode_blob(message: memoryview, where: str = "") -> StoredBlob:
             dims += _decode_dims(field.data)
         elif field.number in pieces and field.kind != wire.VARINT:
             pieces[field.number].append(_decode_values(field, _DTYPES[field.number]))
+        elif field.number == _RAW_TYPE and field.kind == wire.VARINT:
+            raw_type = field.integer
+        elif field.number == _RAW_DATA and field.kind == wire.LENGTH:
+            raw = field
     shape = tuple(legacy_sizes.get(axis, 0) for axis in _LEGACY_AXES) if legacy_sizes else tuple(dims)
     if len(shape) > _MOST_AXES or math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
         raise wire.Malformed(f"has a blob of impossible shape{where}")
-    found = pieces[_DOUBLE_DATA] or pieces[_DATA] or [np.empty(0, np.float32)]
+    found = pieces[_DOUBLE_DATA] or pieces[_DATA] or [_decode_raw(raw, raw_type)]
     values = found[0] if len(found) == 1 else np.concatenate(found)
     if values.size != math.prod(shape):
         raise wire.Malformed(
@@ -94,6 +102,15 @@ def _decode_dims(shape: memoryview) -> list[int]:
             size, position = wire.read_varint(field.data, position)
             dims.append(size)
     return dims
+
+
+def _decode_raw(field: wire.WireField | None, kind: int) -> Array:
+    if field is None:
+        return np.empty(0, np.float32)
+    if kind not in _RAW_DTYPES:
+        raise wire.Malformed("has a blob whose values are not floats")
+    values = _decode_values(field, np.dtype(_RAW_DTYPES[kind]))
+    return values.astype(np.promote_types(values.dtype, np.float32), copy=False)
 
 
 def _decode_values(field: wire.WireField, dtype: np.dtype[Any]) -> Array:
