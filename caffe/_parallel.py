@@ -3,6 +3,7 @@
 from typing import NoReturn
 
 from caffec.diagnostics import Diagnostic
+from caffec.runtime.ranks.group import current_group
 
 
 class _Ranks:
@@ -15,7 +16,7 @@ def has_nccl() -> bool:
 
 
 def solver_count() -> int:
-    return _Ranks.count
+    return max(_Ranks.count, current_group().size)
 
 
 def set_solver_count(count: int) -> None:
@@ -23,7 +24,7 @@ def set_solver_count(count: int) -> None:
 
 
 def solver_rank() -> int:
-    return _Ranks.rank
+    return _Ranks.rank or current_group().rank
 
 
 def set_solver_rank(rank: int) -> None:

@@ -52,9 +52,19 @@ class Group:
         os._exit(1)
 
 
+_current = Group()
+
+
+def current_group() -> Group:
+    """The group that this process trains in, for Python layers that deal out their own data."""
+    return _current
+
+
 @contextlib.contextmanager
 def taking_part(group: Group) -> Iterator[None]:
     """Only rank 0 logs. An exception is reported as usual, and then ends all ranks as this process exits."""
+    global _current
+    _current = group
     if group.size == 1:
         yield
         return

@@ -56,9 +56,8 @@ def finite_history(settings: Settings, net: Net, iteration: int) -> list[Array]:
     return history
 
 
-def write_snapshot(settings: Settings, net: Net, iteration: int, extra: dict[str, Any]) -> str:
+def write_snapshot(settings: Settings, net: Net, iteration: int, history: list[Array], extra: dict[str, Any]) -> str:
     """Gives the path of the state. The model comes first, so a state that exists can always be resumed."""
-    history = finite_history(settings, net, iteration)
     extra = extra | {"weights": _checksum(net)}
     hdf5 = proto.enum_name(settings.message, "snapshot_format") == "HDF5"
     kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")

@@ -66,7 +66,9 @@ class Solver:
         make = functools.partial(net_type, options=options, shapes=shapes)
         chosen = settings.train_net
         logger.info("Creating training net %s %s", "specified in" if _is_inline(chosen) else "from", chosen.source)
-        self.net = make(chosen.document, chosen.state, solver=self.message, seed=seed, rank=group.rank, ranks=group.size)
+        self.net = make(
+            chosen.document, chosen.state, solver=self.message, seed=seed, rank=group.rank, ranks=group.size
+        )
         log_setup(self.net)
         self.test_nets: list[Net] = []
         for number, chosen in enumerate(settings.test_nets if group.leads else ()):
@@ -170,8 +172,7 @@ class Solver:
 
     def snapshot(self) -> str:
         """Gives the path of the solver state, on rank 0."""
-        if not self.group.leads:
-            snapshots.finite_history(self.settings, self.net, self.iter)
+        history = snapshots.finite_history(self.settings, self.net, self.iter)
         followers = replicas.capture_followers(self.group, self.net)
         if not self.group.leads:
             return ""
@@ -181,7 +182,7 @@ class Solver:
             "nets": [progress.capture(net) for net in (self.net, *self.test_nets)],
             "followers": followers,
         }
-        return snapshots.write_snapshot(self.settings, self.net, self.iter, extra)
+        return snapshots.write_snapshot(self.settings, self.net, self.iter, history, extra)
 
     def restore(self, path: FilePath) -> None:
         state = SolverSnapshot(0, "", 0, [])
