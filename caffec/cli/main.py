@@ -63,9 +63,7 @@ def _exit_status(program: str, command: str | None, argv: Sequence[str] | None) 
         problem = Diagnostic("system", f"{subject}{error.strerror or error}")
     except MemoryError as error:
         notes = [str(error)] if str(error) else []
-        problem = Diagnostic(
-            "out-of-memory", "out of memory", notes=notes, help="use a smaller batch or input"
-        )
+        problem = Diagnostic("out-of-memory", "out of memory", notes=notes, help="use a smaller batch or input")
     print(problem.render(), file=sys.stderr)
     return 1
 
