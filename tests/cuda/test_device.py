@@ -11,8 +11,8 @@ import numpy as np
 import pytest
 
 import caffec
-from caffec.backends import backends
-from caffec.backends.cuda import cache, gpu
+from caffec.backends import backends, cache
+from caffec.backends.cuda import gpu
 from caffec.backends.cuda.libraries import loader
 from caffec.cli.main import main
 from caffec.compiler.options import Options

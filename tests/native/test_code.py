@@ -7,8 +7,9 @@ import sys
 import numpy as np
 import pytest
 
+from caffec.backends import cache
 from caffec.backends.cpu.native import scheduler
-from caffec.backends.cpu.native.codegen import code_cache, jit
+from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.target import INSTRUCTION_SETS
 from caffec.compiler.unit import Mode
 from tests.native.nets import FILLERS, convolution, make_net, results
@@ -119,12 +120,12 @@ def assert_runs(*processes):
 @pytest.mark.skipif(sys.platform != "linux", reason="finds the cache through XDG_CACHE_HOME")
 def test_cache_survives_concurrent_writers_and_damage(tmp_path):
     assert_runs(*[start(tmp_path) for _ in range(3)])
-    entries = {path: path.read_bytes() for path in (tmp_path / "caffec/cpu").iterdir()}
+    entries = {path: path.read_bytes() for path in (tmp_path / "caffec").iterdir()}
     assert entries
     for index, (path, data) in enumerate(entries.items()):
         path.write_bytes(data[:100] if index % 2 else data[:200] + bytes(64) + data[264:])
     assert_runs(start(tmp_path))
-    assert {path: path.read_bytes() for path in (tmp_path / "caffec/cpu").iterdir()} == entries
+    assert {path: path.read_bytes() for path in (tmp_path / "caffec").iterdir()} == entries
 
 
 def test_cache_may_be_unwritable(tmp_path):
@@ -134,8 +135,9 @@ def test_cache_may_be_unwritable(tmp_path):
 
 
 def test_an_entry_under_another_name_is_not_used(tmp_path, monkeypatch):
-    monkeypatch.setattr(code_cache, "folder", lambda: tmp_path)
-    code_cache.write("a", b"code")
-    assert code_cache.read("a") == b"code"
-    (tmp_path / "a").rename(tmp_path / "b")
-    assert code_cache.read("b") is None
+    monkeypatch.setattr(cache, "folder", lambda: tmp_path)
+    cache.cached("a", lambda: b"first")
+    (first,) = tmp_path.iterdir()
+    cache.cached("b", lambda: b"second")
+    first.replace(*(set(tmp_path.iterdir()) - {first}))
+    assert cache.cached("b", lambda: b"made again") == b"made again"

@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from caffec.backends.cuda.cache import cached
+from caffec.backends.cache import cached
 from caffec.backends.cuda.libraries.cublas import WORKSPACE_BYTES, Cublas
 from caffec.backends.cuda.libraries.cudnn import Cudnn
 from caffec.backends.cuda.libraries.loader import INSTALL_ADVICE, MEMORY_ADVICE

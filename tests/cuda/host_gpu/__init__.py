@@ -11,7 +11,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from caffec.backends.cuda import cache, gpu
+from caffec.backends import cache
+from caffec.backends.cuda import gpu
 from caffec.backends.cuda.libraries import loader
 from tests.cuda.host_gpu import fake_cupy
 from tests.cuda.host_gpu.fake_cublas import FakeCublas

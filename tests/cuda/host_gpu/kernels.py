@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from caffec.backends.cuda.cache import cached
+from caffec.backends.cache import cached
 from tests.cuda.host_gpu.machine import Work
 
 _HERE = Path(__file__).parent

@@ -88,9 +88,9 @@ def _axis(op: Depthwise, axis: int, input_size: int, strides: tuple[int, int], b
     reaches = (remainder == 0) & (inputs >= 0) & (inputs < input_size)
     first_tap = reaches.argmax(1)
     first_input = np.take_along_axis(inputs, first_tap[:, None], 1).clip(0, input_size)
-    tables = (binder.table(each) for each in (first_input * strides[0], first_tap * strides[1], reaches.sum(1)))
+    starts, taps, counts = map(binder.table, (first_input * strides[0], first_tap * strides[1], reaches.sum(1)))
     input_step, tap_step = _steps(op, axis)
-    return _Axis(op.size[axis], *tables, input_step * strides[0], tap_step * strides[1])
+    return _Axis(op.size[axis], starts, taps, counts, input_step * strides[0], tap_step * strides[1])
 
 
 def _needs(node: Node) -> Needs:

@@ -7,7 +7,7 @@ and one row of its table of tasks. Tasks may run in any order on any thread, and
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -96,7 +96,8 @@ class Words:
 
     def record(self, record_type: type[R]) -> R:
         """A NamedTuple of words."""
-        return record_type(*self.take(len(record_type.__annotations__)))
+        make: Any = record_type
+        return cast(R, make._make(self.take(len(make._fields))))
 
 
 def kernel_inputs(k: Emitter) -> tuple[Words, Words, Val]:

@@ -4,7 +4,7 @@ Each thread takes tasks from its own share of a launch and then from the others'
 are already running. So a thread that is late, or never comes, holds nobody up.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -52,7 +52,7 @@ def lead(k: Emitter) -> None:
     _work(k, job, k.integer(0), give_way)
     _store(k, mailbox, _JOB, 0)
     # The job's memory must outlive every worker that has seen it.
-    _wait(k, lambda: _load(k, mailbox, _HELPERS).equals(0), give_way)
+    _wait(k, mailbox + 8 * _HELPERS, 0, give_way)
 
 
 def serve(k: Emitter) -> None:
@@ -80,7 +80,7 @@ def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
             step = Words(k, job.steps + index * (8 * len(Step._fields))).record(Step)
             done = job.counters + index * (job.threads + 1) * LINE_BYTES
             _run_tasks(k, job, step, done, thread, scratch)
-            _wait(k, lambda done=done, step=step: _load(k, done, 0).equals(step.task_count), give_way)
+            _wait(k, done, step.task_count, give_way)
 
 
 def _run_tasks(k: Emitter, job: Job, step: Step, done: Val, thread: Val, scratch: Val) -> None:
@@ -90,7 +90,7 @@ def _run_tasks(k: Emitter, job: Job, step: Step, done: Val, thread: Val, scratch
         owner = (thread + turn) % job.threads
         first, stop = ((step.task_count * each + job.threads - 1) // job.threads for each in (owner, owner + 1))
         taken = done + (owner + 1) * LINE_BYTES
-        for _ in k.repeat(lambda first=first, stop=stop, taken=taken: first + _load(k, taken, 0) < stop):
+        for _ in k.repeat(lambda: first + _load(k, taken, 0) < stop):  # noqa: B023 (it is called at once)
             task = first + _add(k, taken, 0, 1)
             with k.when(task < stop):
                 k.call(step.function, step.arguments, step.tasks + task * step.task_bytes, scratch)
@@ -99,9 +99,9 @@ def _run_tasks(k: Emitter, job: Job, step: Step, done: Val, thread: Val, scratch
         _add(k, done, 0, finished.value)
 
 
-def _wait(k: Emitter, ready: Callable[..., Val], give_way: Val) -> None:
+def _wait(k: Emitter, counter: Val, value: Index, give_way: Val) -> None:
     polls = k.variable(0)
-    for _ in k.repeat(lambda: ready() ^ 1):
+    for _ in k.repeat(lambda: _load(k, counter, 0).differs(value)):
         _relax(k, polls.value, give_way)
         polls.value += 1
 

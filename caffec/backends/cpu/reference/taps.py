@@ -25,7 +25,7 @@ class Taps:
 
     def cropped(self, padded: Array) -> Array:
         inside = [slice(before, before + size) for (before, _), size in zip(self.widths, self.size, strict=True)]
-        return padded[last_axes(inside)]
+        return np.asarray(padded[last_axes(inside)])
 
     def views(self, padded: Array) -> Iterator[tuple[Shape, Array]]:
         """In row order, each tap and what it sees at every position."""

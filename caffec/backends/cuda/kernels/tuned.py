@@ -4,7 +4,7 @@ import functools
 import json
 from collections.abc import Iterator
 
-from caffec.backends.cuda.cache import cached
+from caffec.backends.cache import cached
 from caffec.backends.cuda.context import Context, Step
 from caffec.backends.cuda.gpu import Gpu
 from caffec.backends.cuda.kernels.engines import all_packed, caffe, cudnn

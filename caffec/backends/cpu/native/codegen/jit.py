@@ -11,7 +11,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from caffec.backends.cpu.native.codegen import code_cache
+from caffec.backends.cache import cached
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.target import Target, host_target
 from caffec.version import VERSION
@@ -73,10 +73,7 @@ def optimised_module(code: Code) -> Any:
 
 def _load(code: Code) -> int:
     symbol = code.symbol
-    machine_code = code_cache.read(symbol)
-    if machine_code is None:
-        machine_code = compile_object(code)
-        code_cache.write(symbol, machine_code)
+    machine_code = cached(symbol, lambda: compile_object(code))
     engine = _engine()
     engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
     engine.finalize_object()
