@@ -8,6 +8,7 @@ import pytest
 import caffec
 from caffec.compiler.options import Options
 from caffec.compiler.unit import Mode
+from caffec.grammar import to_text
 from caffec.ir.net import NetState
 from caffec.runtime.loading import save_weights
 from caffec.runtime.net import Net
@@ -28,6 +29,8 @@ REFUSED = {
     "chuckcho__video-caffe/c3d_ucf101_deploy.prototxt": ("unknown-field", 'no layer type "NdConvolution"'),
     "junhyukoh__caffe-lstm/deep_lstm_short.prototxt": ("unknown-field", 'no layer type "Lstm"'),
 }
+# OpenCV reads these, but has neither FaceBoxes' priors nor Caffe's order of an LSTM's weights.
+NOT_FOR_OPENCV = ("sfzhang15__FaceBoxes/deploy.prototxt", "LisaAnne__lisa-caffe-public/deploy_lstm.prototxt")
 # Past either of these, a net is only compiled, unless the run is a full one.
 MOST_PRODUCTS, MOST_WEIGHTS = 5e9, 3e7
 NOISE = np.random.default_rng(0).normal(size=10007).astype(np.float32)
@@ -78,6 +81,18 @@ def make_up_numbers(net):
     return feed | {name: np.float32([[0, 20, 30, 190, 140]]) for name in feed if name == "rois"}
 
 
+def as_opencv_can_run(path):
+    """OpenCV ignores LRN's k, and fails if the last input is one that no layer reads."""
+    net = read_net(path).message
+    read = {name for layer in net.layer for name in layer.bottom}
+    for layer in net.layer:
+        if layer.type == "LRN":
+            layer.lrn_param.ClearField("k")
+        if layer.type == "Input" and layer.top[-1] not in read:
+            del layer.top[-1], layer.input_param.shape[-1]
+    return to_text(net)
+
+
 def test_enough_nets_run_and_all_that_caffe_or_opencv_takes(corpus):
     nets = rows(is_deploy_net)
     assert len([row for row in nets if row["file"] not in REFUSED]) >= 75
@@ -99,12 +114,12 @@ def test_net_runs(row, corpus, full):
         assert array.shape == ((1, 1, array.shape[2], 7) if name in detections else net.info.blob_shapes[name])
 
 
-# OpenCV reads FaceBoxes but gives it SSD's priors, and so stops at its DetectionOutput.
-@for_each_row(lambda row: is_deploy_net(row) and row["opencv_4"] == "ok" and "FaceBoxes" not in row["file"])
+@for_each_row(lambda row: is_deploy_net(row) and row["opencv_4"] == "ok" and row["file"] not in NOT_FOR_OPENCV)
 def test_net_with_made_up_weights_matches_opencv(row, corpus, full, cv2, tmp_path):
     if not full:
         pytest.skip("give --full-corpus")
-    path, weights = corpus / row["file"], tmp_path / "made_up.caffemodel"
+    path, weights = tmp_path / "net.prototxt", tmp_path / "made_up.caffemodel"
+    path.write_text(as_opencv_can_run(corpus / row["file"]))
     net = with_batch_of_1(path, open_net(path))
     feed = make_up_numbers(net)
     save_weights(net, weights)

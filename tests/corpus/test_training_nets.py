@@ -97,10 +97,14 @@ def take_a_step(settings):
                 if field.name.endswith("data_param") and hasattr(block, "batch_size"):
                     block.batch_size = 2
     solver = Solver(settings, Options(), seed=1)
-    last = [param for param in solver.net.info.params if param.lr_mult and len(param.shape) > 1][-1]
-    before = solver.net.weights.data(last).read().copy()
+
+    def last_weights_and_bias():
+        learned = [param for param in solver.net.info.params if param.lr_mult]
+        return np.concatenate([solver.net.weights.data(param).read().ravel() for param in learned[-2:]])
+
+    before = last_weights_and_bias()
     solver.step()
-    after = solver.net.weights.data(last).read()
+    after = last_weights_and_bias()
     assert solver.iter == 1 and 0 < solver.smoothed_loss < np.inf
     assert np.isfinite(after).all() and (after != before).any()
     for net in (solver.net, *solver.test_nets):
