@@ -112,9 +112,13 @@ def warn(diagnostic: Diagnostic) -> None:
     logger.warning("%s", diagnostic.render("warning"), stacklevel=2)
 
 
+def printable(text: str) -> str:
+    """With control characters escaped, so that a user's name stays on its line and means nothing to a terminal."""
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
 def quoted(text: str) -> str:
-    """A user's name in double quotes, with control characters escaped so that it stays on its line."""
-    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text) + '"'
+    return f'"{printable(text)}"'
 
 
 def suggest(name: str, known: Iterable[str]) -> str | None:

@@ -2,12 +2,17 @@
 
 import argparse
 import dataclasses
+import functools
 
 from caffec.cli.actions import Flag
 from caffec.compiler.options import Options
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, quoted, warn
 
 _EFFECTS = ("stop", "snapshot", "none")
+_CAFFES_FLAGS = {
+    *("gpu", "solver", "model", "phase", "level", "stage", "snapshot", "weights", "iterations"),
+    *("sigint_effect", "sighup_effect"),
+}
 
 
 def count(word: str) -> int:
@@ -40,6 +45,16 @@ SIGNALS = (
     Flag("sigint_effect", "stop", "what Ctrl-C does to training", choices=_EFFECTS),
     Flag("sighup_effect", "snapshot", "what a hang-up does to training", choices=_EFFECTS),
 )
+
+
+def with_caffes_others(*own: Flag) -> tuple[Flag, ...]:
+    """Caffe is one program, so each of its commands accepts the flags of the others, and scripts rely on that."""
+    others = sorted(_CAFFES_FLAGS - {flag.name for flag in own})
+    return (*own, *(Flag(name, None, argparse.SUPPRESS, type=functools.partial(_ignore, name)) for name in others))
+
+
+def _ignore(name: str, word: str) -> None:
+    warn(Diagnostic("ignored-flag", f"this command ignores --{name}, as it does in Caffe"))
 
 
 def gpu_ids(word: str) -> list[int]:

@@ -39,7 +39,7 @@ def chosen_phase(args: argparse.Namespace, plan: Plan, preferred: str) -> str:
     return phase_name(args.phase) if args.phase else plan.phase_or_only(preferred)
 
 
-@action("test", "score a trained net on its test data", *_COMMON)
+@action("test", "score a trained net on its test data", *flags.with_caffes_others(*_COMMON))
 def score_model(args: argparse.Namespace) -> None:
     score_plan(args, _draft(args, "TEST"))
 
@@ -59,7 +59,11 @@ def score_plan(args: argparse.Namespace, plan: Plan) -> None:
         score(net, args.iterations or ITERATIONS)
 
 
-@action("time", "time a net's forward and backward passes, layer by layer", *_COMMON, flags.KERNELS)
+@action(
+    "time",
+    "time a net's forward and backward passes, layer by layer",
+    *flags.with_caffes_others(*_COMMON, flags.KERNELS),
+)
 def time_model(args: argparse.Namespace) -> None:
     time_plan(args, _draft(args, "TRAIN"))
 
@@ -89,7 +93,7 @@ def time_plan(args: argparse.Namespace, plan: Plan) -> None:
         print(kernel_table(timings))
 
 
-@action("device_query", "describe the GPUs named, or else the CPU", flags.GPU)
+@action("device_query", "describe the GPUs named, or else the CPU", *flags.with_caffes_others(flags.GPU))
 def device_query(args: argparse.Namespace) -> None:
     from caffec.backends import backends
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from caffec.cli import flags, measure, train
 from caffec.cli.actions import Argument, Flag, action
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, printable, quoted
 from caffec.log import logger
 
 if TYPE_CHECKING:
@@ -70,7 +70,7 @@ def _forward(args: argparse.Namespace, plan: Plan) -> None:
         logger.info("Wrote %s to %s", ", ".join(outputs), args.output)
         return
     for name, array in outputs.items():
-        print(f"{name} {array.shape} =\n{array}")
+        print(f"{printable(name)} {array.shape} =\n{array}")
 
 
 def _read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array]:

@@ -25,13 +25,15 @@ if TYPE_CHECKING:
 @action(
     "train",
     "train or fine-tune a net",
-    Flag("solver", None, "the solver prototxt", required=True),
-    flags.WEIGHTS,
-    flags.SNAPSHOT,
-    Flag("iterations", None, "stop and snapshot at this iteration, not at max_iter", type=flags.count),
-    *flags.STATE,
-    *flags.RUNNING,
-    *flags.SIGNALS,
+    *flags.with_caffes_others(
+        Flag("solver", None, "the solver prototxt", required=True),
+        flags.WEIGHTS,
+        flags.SNAPSHOT,
+        Flag("iterations", None, "stop and snapshot at this iteration, not at max_iter", type=flags.count),
+        *flags.STATE,
+        *flags.RUNNING,
+        *flags.SIGNALS,
+    ),
 )
 def train(args: argparse.Namespace) -> None:
     _on_every_rank(args, _train_solver)

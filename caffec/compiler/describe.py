@@ -13,6 +13,9 @@ from caffec.ir.types import Shape
 from caffec.layers import layer_types
 from caffec.proto import Message
 
+# Of the forward pass, before any optimisation.
+MAX_OPS = 500_000
+
 # Given a host layer's index and its bottoms' shapes: the shapes of its tops, and of its params.
 HostProbe = Callable[[int, Sequence[Shape]], tuple[Sequence[Shape], Sequence[Shape]]]
 
@@ -34,11 +37,14 @@ class NetInfo:
 
 
 def describe(net: LayerGraph, dtype: str, probe: HostProbe) -> NetInfo:
-    info, table = NetInfo(net), ParamTable()
+    info, table, ops = NetInfo(net), ParamTable(), 0
     for index, layer in enumerate(net.layers):
         bottoms = tuple(info.blob_shapes[name] for name in layer.bottoms)
         info.uses.append([])
-        tops = _visit(info, table, index, bottoms, Graph(dtype), probe)
+        scratch = Graph(dtype)
+        tops = _visit(info, table, index, bottoms, scratch, probe)
+        ops += len(scratch.nodes)
+        layer.check_limit(ops, MAX_OPS, "brings the net to {} ops")
         for shape in tops:
             layer.check_size(shape)
         if len(layer.message.param) > len(info.uses[index]):

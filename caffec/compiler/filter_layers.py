@@ -5,6 +5,10 @@ from caffec.grammar import Document
 from caffec.ir.net import Layer, LayerGraph, NetState
 from caffec.proto import Message
 
+MAX_LAYERS = 50_000
+# A layer's bottoms, and its tops.
+MAX_ENDS = 10_000
+
 
 def filter_layers(document: Document, state: NetState) -> LayerGraph:
     net = document.message
@@ -12,6 +16,9 @@ def filter_layers(document: Document, state: NetState) -> LayerGraph:
     for index, message in enumerate(net.layer):
         phase = proto.enum_name(message, "phase") if message.HasField("phase") else state.phase
         layer = Layer.of(message, document.origin.at("layer", index), phase)
+        layer.check_limit(index + 1, MAX_LAYERS, "is layer number {}")
+        layer.check_limit(len(layer.bottoms), MAX_ENDS, "has {} bottoms")
+        layer.check_limit(len(layer.tops), MAX_ENDS, "has {} tops")
         (graph.layers if _admitted(layer, state) else graph.excluded).append(layer)
     peers = tuple(graph.layers)
     for layer in peers:

@@ -15,7 +15,7 @@ def find_aliases(net: LayerGraph) -> None:
     for index, layer in enumerate(net.layers):
         if layer_types.get(layer.type).shares_storage(len(layer.bottoms), len(layer.tops)):
             names = sharing.setdefault(layer.bottoms[0], [layer.bottoms[0]])
-            names += [top for top in layer.tops if top not in names]
+            names += [top for top in layer.tops if sharing.get(top) is not names and top != names[0]]
             sharing.update(dict.fromkeys(layer.tops, names))
             continue
         for top in layer.in_place_tops:

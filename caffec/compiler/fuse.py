@@ -20,11 +20,12 @@ def fuse(graph: Graph, job: Job) -> None:
     def place_views(values: list[Value]) -> None:
         # Loops have moved, so each view goes right before its first reader.
         for value in values:
-            view = value.producer
-            if view and isinstance(view.op, View) and view not in placed_views:
-                place_views(view.inputs)
-                placed_views.add(view)
-                graph.nodes.append(view)
+            chain, view = [], value.producer
+            while view and isinstance(view.op, View) and view not in placed_views:
+                chain.append(view)
+                view = view.inputs[0].producer
+            placed_views.update(chain)
+            graph.nodes += reversed(chain)
 
     for group in grouping.groups():
         if not isinstance(group.roots[0].op, View):

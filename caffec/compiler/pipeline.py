@@ -11,6 +11,7 @@ from caffec.compiler.filter_layers import filter_layers
 from caffec.compiler.find_aliases import find_aliases
 from caffec.compiler.fold import fold
 from caffec.compiler.fuse import fuse
+from caffec.compiler.garbage import collection_paused
 from caffec.compiler.hoist import hoist
 from caffec.compiler.insert_splits import insert_splits
 from caffec.compiler.kernels import KernelTable
@@ -52,6 +53,7 @@ def ignore_passes(name: str, text: Callable[[], str]) -> None:
     pass
 
 
+@collection_paused()
 def build_layers(
     document: Document, state: NetState, table: KernelTable, observe: Observer = ignore_passes
 ) -> LayerGraph:
@@ -78,6 +80,7 @@ class Compiler:
     solver: Message | None = None
     ranks: int = 1
 
+    @collection_paused()
     def compile(self, unit: Unit, observe: Observer = ignore_passes) -> Program:
         program = Program(Graph(self.options.dtype), Graph(self.options.dtype))
         job = Job(self.info, unit, self.table, self.options, self.solver, program, self.ranks)

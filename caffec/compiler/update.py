@@ -8,7 +8,7 @@ from caffec.compiler.params import Param
 from caffec.compiler.passes import graph_pass
 from caffec.compiler.unit import Job, Mode
 from caffec.ir import ops
-from caffec.ir.graph import ITERATION, LOSS, RATE, Graph, Node, Port, Role, Section, Value
+from caffec.ir.graph import GRADIENT_NORM, ITERATION, LOSS, RATE, Graph, Node, Port, Role, Section, Value
 from caffec.proto import Message
 from caffec.solvers import UpdateSite, solver_types
 
@@ -25,6 +25,7 @@ def add_update(graph: Graph, job: Job) -> None:
     clipping = solver.clip_gradients >= 0 and bool(gradients)
     if clipping:
         norm = ops.sqrt(ops.add_all(ops.sum(gradient * gradient) for gradient in gradients.values()))
+        graph.outputs[GRADIENT_NORM] = norm
         factor = ops.where(norm > solver.clip_gradients, solver.clip_gradients / norm, 1)
         gradients = {param: gradient * factor for param, gradient in gradients.items()}
 

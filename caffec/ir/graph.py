@@ -20,7 +20,6 @@ from caffec.ir.net import Layer
 from caffec.ir.opset import Broadcast, Map, Op
 from caffec.ir.types import Array, Shape
 
-
 if TYPE_CHECKING:
     import typing_extensions
 
@@ -63,6 +62,8 @@ class Port(NamedTuple):
 
 
 LOSS, RATE, ITERATION, RANDOM_KEY = (Port(Kind.CONTROL, name) for name in ("loss", "rate", "iteration", "key"))
+# Before clipping. Only an update that clips gives it.
+GRADIENT_NORM = Port(Kind.CONTROL, "gradient norm")
 
 
 class Section(StrEnum):

@@ -14,6 +14,8 @@ TRAIN, TEST = "TRAIN", "TEST"
 # Caffe's limits too. Kernels rely on the first to index with 32 bits.
 MAX_ELEMENTS = 2**31 - 1
 MAX_AXES = 32
+# Tables of positions are made while compiling, and held as floats, which count exactly this far.
+MAX_TABLE = 2**24
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,15 @@ class Layer:
         if len(shape) > MAX_AXES or math.prod(max(size, 1) for size in shape) > MAX_ELEMENTS:
             limits = f"a blob has at most {MAX_AXES} axes and {MAX_ELEMENTS} elements"
             raise self.problem("blob-too-large", f"needs a blob of shape {shape_text(shape)}", help=limits)
+
+    def check_limit(self, amount: int, limit: int, what: str, *path: str | int, help: str | None = None) -> None:
+        """`what` has a `{}` for the amount, as in "has {} steps"."""
+        if amount > limit:
+            message = f"{what.format(f'{amount:,}')}, over the limit of {limit:,}"
+            raise self.problem("over-limit", message, *path, help=help)
+
+    def check_table(self, entries: int) -> None:
+        self.check_limit(entries, MAX_TABLE, "needs a table of {} positions", help="use a smaller input")
 
 
 @dataclass(eq=False)

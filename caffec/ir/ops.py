@@ -3,8 +3,10 @@
 Axes count from 0. Nothing broadcasts by itself except a scalar: say where an operand lies with `broadcast`.
 """
 
-import builtins
+import itertools
 from collections.abc import Iterable, Sequence
+
+import numpy as np
 
 from caffec.ir import opset
 from caffec.ir.formula import IDENTITY
@@ -136,7 +138,9 @@ def full_like(x: Value, number: float, shape: Shape | None = None) -> Value:
 
 def iota_like(x: Value, axis: int) -> Value:
     """Each position's index along `axis`."""
-    return broadcast(x.graph.constant(range(x.shape[axis])), x.shape, [axis])
+    if layer := x.graph.role.layer:
+        layer.check_table(x.shape[axis])
+    return broadcast(x.graph.constant(np.arange(x.shape[axis])), x.shape, [axis])
 
 
 def reshape(x: Value, shape: Sequence[int]) -> Value:
@@ -152,7 +156,8 @@ def narrow(x: Value, axis: int, start: int, size: int, step: int = 1) -> Value:
 
 
 def split(x: Value, axis: int, sizes: Sequence[int]) -> list[Value]:
-    return [narrow(x, axis, builtins.sum(sizes[:index]), size) for index, size in enumerate(sizes)]
+    starts = itertools.accumulate(sizes, initial=0)
+    return [narrow(x, axis, start, size) for start, size in zip(starts, sizes, strict=False)]
 
 
 def concat(values: Sequence[Value], axis: int) -> Value:

@@ -41,6 +41,11 @@ class HostLayer(ABC):
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
         """The tops, of any shapes. The caller may keep them, and writes to neither them nor the bottoms."""
 
+    @classmethod
+    def batches_ahead(cls, layer: Layer) -> int:
+        """How many batches a data source keeps ready, besides the one in use."""
+        return 0
+
     def upcoming(self) -> list[Array] | None:
         """The very tops that the next `forward` will give, or [] if not ready yet. None if it never reads ahead."""
         return None

@@ -9,8 +9,11 @@ from caffec.ir.graph import Value
 from caffec.ir.types import Shape
 from caffec.ir.window import Window
 from caffec.layers.base import Expansion, layer
-from caffec.layers.shape_checks import require_images
+from caffec.layers.shape_checks import check_window, require_images
 from caffec.layers.site import LayerSite
+
+# A sum across channels is unrolled.
+MAX_LOCAL_SIZE = 1023
 
 
 @dataclass(frozen=True)
@@ -87,11 +90,13 @@ def lrn(site: LayerSite, x: Value) -> Expansion:
     size, alpha, beta = int(param.local_size), float(param.alpha), float(param.beta)
     if size % 2 == 0:
         raise site.error("bad-window", f"has local_size {size}, which must be odd", "lrn_param", "local_size")
+    site.layer.check_limit(size, MAX_LOCAL_SIZE, "has local_size {}", "lrn_param", "local_size")
     if proto.enum_name(param, "norm_region") == "ACROSS_CHANNELS":
         settings = (size, alpha, beta, param.k)
         return Expansion(ops.emit(opset.LRN(*settings), x), lambda dy: ops.emit(opset.LRNGrad(*settings), x, dy))
 
     window, plane = Window((size, size), (1, 1), (size // 2, size // 2), (1, 1)), x.shape[2:]
+    check_window(site, x, window, "lrn_param")
     # Within a channel Caffe adds 1, whatever k is.
     scale = 1 + alpha * ops.ave_pool(x * x, window, plane)
     gain = ops.power(scale, -beta)

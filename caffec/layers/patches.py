@@ -14,8 +14,9 @@ from caffec.layers.shape_checks import require_output
 from caffec.layers.site import LayerSite
 
 
-def window_places(window: Window, size: Shape, positions: Shape) -> Array:
+def window_places(site: LayerSite, window: Window, size: Shape, positions: Shape) -> Array:
     """For each tap and each position, both in row order, the pixel's place in the flat image; -1 in the padding."""
+    site.layer.check_table(max(math.prod(window.kernel) * math.prod(positions), math.prod(size)))
     taps = np.indices(window.kernel).reshape(len(size), math.prod(window.kernel), 1)
     starts = np.indices(positions).reshape(len(size), 1, math.prod(positions))
     places = np.zeros((taps.shape[1], starts.shape[2]), np.int64)
@@ -51,6 +52,6 @@ def im2col(site: LayerSite, x: Value) -> Expansion:
     top_shape = (*x.shape[:axis], channels * math.prod(window.kernel), *positions)
     site.layer.check_size(top_shape)
     images = ops.reshape(x, (math.prod(x.shape[:axis]), channels, *size))
-    patches = Patches(site, images, window_places(window, size, positions))
+    patches = Patches(site, images, window_places(site, window, size, positions))
     columns = ops.reshape(patches.read(patches.places), top_shape)
     return Expansion(columns, lambda dy: ops.reshape(patches.read_grad(patches.places, dy), x.shape))

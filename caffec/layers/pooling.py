@@ -156,6 +156,7 @@ def _pool_globally(site: LayerSite, x: Value, method: str) -> _Pooled:
     area = math.prod(plane)
     if method == "AVE":
         return _Pooled(ops.reshape(ops.sum(x, [2, 3]) / area, top_shape), lambda dy: spread(dy / area))
+    site.layer.check_table(area)
     maxima = ops.max(x, [2, 3])
     pixels = ops.broadcast(site.constant(np.arange(area).reshape(plane)), x.shape, [2, 3])
     candidates = ops.equal(x, spread(maxima)) + ops.not_equal(x, x)
@@ -172,7 +173,7 @@ def _sample(site: LayerSite, x: Value, window: Window, size: Shape) -> _Pooled:
     planes, taps, positions = math.prod(x.shape[:2]), math.prod(window.kernel), math.prod(size)
     site.layer.check_size((planes, taps, positions))
     # Ties in `top_k` go to the last tap, so reversing them makes an all-zero window choose its first pixel.
-    patches = Patches(site, x, window_places(window, x.shape[2:], size)[::-1])
+    patches = Patches(site, x, window_places(site, window, x.shape[2:], size)[::-1])
     # A race: of values divided by exponential draws, each is the largest in proportion to its size.
     speeds = patches.read(patches.places) / -ops.log(site.uniform(patches.places.shape))
     speeds = ops.where(patches.places >= 0, speeds, -math.inf)

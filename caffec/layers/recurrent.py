@@ -15,6 +15,7 @@ from caffec.layers.base import Expansion, layer
 from caffec.layers.site import LayerSite
 
 _BLOCK = "recurrent_param"
+MAX_STEPS = 4096
 
 
 def _per_row(column: Value, like: Value) -> Value:
@@ -164,6 +165,8 @@ class _Recurrence:
         if x.rank < 2 or x.shape[0] == 0:
             message = f"needs an input of shape (steps, streams, ...) with a step or more, not {shape_text(x.shape)}"
             raise site.error("shape-mismatch", message, "bottom", 0)
+        advice = "feed a long sequence in pieces: the state carries over from one pass to the next"
+        site.layer.check_limit(x.shape[0], MAX_STEPS, "would be unrolled for {} steps", "bottom", help=advice)
         _require_shape(site, 1, bottoms[1], x.shape[:2], "sequence indicators")
         if inputs == 3:
             _require_shape(site, 2, bottoms[2], (x.shape[1], *bottoms[2].shape[1:]), "a static input")

@@ -7,6 +7,8 @@ from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
 from caffec.layers.site import LayerSite
 
+MAX_WINDOW_SETTING = 2**16 - 1
+
 
 def require_one_shape(site: LayerSite, bottoms: Sequence[Value], help: str | None = None) -> None:
     for index, x in enumerate(bottoms):
@@ -22,6 +24,16 @@ def require_output(site: LayerSite, x: Value, window: Window, top_size: Shape, b
             f"and pad {shape_text(window.pad)}"
         )
         raise site.error("empty-output", message, block, help="use a larger input or a smaller kernel")
+    check_window(site, x, window, block)
+
+
+def check_window(site: LayerSite, x: Value, window: Window, block: str) -> None:
+    """An engine may pad the images, so a window costs memory even where its output is small."""
+    for name, sizes in vars(window).items():
+        site.layer.check_limit(max(sizes, default=0), MAX_WINDOW_SETTING, f"has a {name} of {{}}", block)
+    leading = x.rank - len(window.kernel)
+    axes = zip(x.shape[leading:], window.pad, window.extent, strict=True)
+    site.layer.check_size((*x.shape[:leading], *(max(size + 2 * pad, extent) for size, pad, extent in axes)))
 
 
 def require_images(site: LayerSite, x: Value) -> None:

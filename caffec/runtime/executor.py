@@ -9,10 +9,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.backends import Device, Executable, Memory
+from caffec.compiler.garbage import collection_paused
 from caffec.compiler.pipeline import Compiler
 from caffec.compiler.unit import Program, Unit
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
 from caffec.ir.types import Array, Shape
+from caffec.runtime.footprint import check_memory
 from caffec.runtime.variables import Variable
 
 _PROGRAMS_KEPT = 32
@@ -84,6 +86,10 @@ class Executor:
             meanwhile()
         return self._outputs(entry)
 
+    def bind(self, unit: Unit) -> None:
+        """Do ahead of time what the unit's first run would begin with."""
+        self._bind_entry(self._entry(unit))
+
     def unbind(self) -> None:
         """Bind each program afresh when it next runs, because a variable or the arena has been replaced."""
         for entry in self._entries.values():
@@ -97,8 +103,10 @@ class Executor:
         self._entries.move_to_end(unit)
         return self._entries[unit]
 
+    @collection_paused()
     def _bind_entry(self, entry: _Entry) -> _Bound:
         program = entry.program
+        check_memory(self.compiler, program)
         size = max(program.graph.arena_size, program.prepare.arena_size)
         if size > self._arena.size:
             self.unbind()

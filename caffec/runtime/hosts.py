@@ -9,12 +9,14 @@ from caffec.ir.types import Array, Shape
 from caffec.layers import HostContext, HostLayer, layer_types
 from caffec.layers.data import Input
 from caffec.runtime.data import sources
+from caffec.runtime.data.dummy_data import DummyData
 
 
 class Hosts:
     def __init__(self, net: LayerGraph, context: Callable[[int], HostContext], shapes: Mapping[str, Shape]) -> None:
         """`shapes` overrides what the layers without bottoms declare."""
-        self.layers = {index: _make(layer, context(index)) for index, layer in enumerate(net.layers) if _is_host(layer)}
+        hosted = [(index, layer) for index, layer in enumerate(net.layers) if _is_host(layer)]
+        self.layers = {index: _make(layer, context(index), shapes) for index, layer in hosted}
         self._shapes = shapes
         self._unopened: set[int] = set()
 
@@ -23,7 +25,7 @@ class Hosts:
         host = self.layers[index]
         layer = host.layer
         given = [] if layer.bottoms else [self._shapes.get(name) for name in layer.tops]
-        if layer.type in sources and given and given[0] is not None:
+        if layer.type in sources and given and given[0] is not None and not isinstance(host, DummyData):
             # With its shape given, a data set need not be on the machine that compiles. Labels follow the batch.
             self._unopened.add(index)
             tops = [given[0][:1]] * len(layer.tops)
@@ -46,7 +48,7 @@ class Hosts:
         for index, host in self.layers.items():
             if host.layer.type in sources and host.layer.type != "MemoryData":
                 host.close()
-                self.layers[index] = _make(host.layer, context(index))
+                self.layers[index] = _make(host.layer, context(index), self._shapes)
                 self._unopened.add(index)
 
     def forward(self, index: int, blobs: dict[str, Array]) -> list[Array]:
@@ -95,5 +97,8 @@ def _is_host(layer: Layer) -> bool:
     return layer_types.get(layer.type).expand is None
 
 
-def _make(layer: Layer, context: HostContext) -> HostLayer:
-    return (layer_types.get(layer.type).host or sources.get(layer.type, layer.span("type")))(layer, context)
+def _make(layer: Layer, context: HostContext, shapes: Mapping[str, Shape]) -> HostLayer:
+    host = (layer_types.get(layer.type).host or sources.get(layer.type, layer.span("type")))(layer, context)
+    if isinstance(host, DummyData):
+        host.given = shapes
+    return host

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from caffec.compiler.describe import NetInfo
 from caffec.compiler.params import Param, ParamUse
-from caffec.diagnostics import Diagnostic, quoted, suggest, warn
+from caffec.diagnostics import Diagnostic, printable, quoted, suggest, warn
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, shape_text
 from caffec.log import logger
@@ -55,7 +55,7 @@ def check_weights(info: NetInfo, files: Sequence[WeightsFile], complete: bool = 
         arrays.update(found)
         for stored in file.layers:
             if stored.name not in names:
-                logger.info("Ignoring source layer %s", stored.name)
+                logger.info("Ignoring source layer %s", printable(stored.name))
     unfilled = list(dict.fromkeys(param.owner for param in info.params if param not in arrays))
     if files and unfilled:
         problem = _unfilled(unfilled, files)

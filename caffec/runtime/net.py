@@ -16,13 +16,14 @@ from caffec.compiler.pipeline import Compiler, Observer, build_layers, ignore_pa
 from caffec.compiler.unit import Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.grammar import Document
-from caffec.ir.graph import ITERATION, LOSS, RANDOM_KEY, RATE, Kind, Port
+from caffec.ir.graph import GRADIENT_NORM, ITERATION, LOSS, RANDOM_KEY, RATE, Kind, Port
 from caffec.ir.net import NetState
 from caffec.ir.types import Array, Shape
 from caffec.layers import HostContext
 from caffec.proto import Message
 from caffec.runtime import segments
 from caffec.runtime.executor import Executor
+from caffec.runtime.footprint import check_memory
 from caffec.runtime.hosts import Hosts
 from caffec.runtime.segments import Segment
 from caffec.runtime.weights import Weights, check_fillers
@@ -62,6 +63,8 @@ class Net:
         self.passes = 0
         # What the layers without bottoms last gave, or were fed. Feeding it again repeats a pass.
         self.last_batch: dict[str, Array] = {}
+        # The L2 norm of all gradients at the last update, if the solver clips them.
+        self.gradient_norm = 0.0
         table = backends.get(options.backend).kernels(options)
         self.graph = build_layers(document, state, table, observe_passes)
         self.all_layers = range(len(self.graph.layers))
@@ -69,6 +72,7 @@ class Net:
         self.info = describe(self.graph, options.dtype, self.hosts.probe)
         check_fillers(self.info)
         self.compiler = Compiler(self.info, table, options, solver, ranks)
+        self._check_memory = functools.cache(functools.partial(check_memory, self.compiler))
         self._cut = functools.lru_cache(256)(functools.partial(segments.cut, self.graph, self.hosts.layers))
         # What recorded forward passes have left for backward ones.
         self._tape: dict[Port, Array] = {}
@@ -81,6 +85,7 @@ class Net:
 
     @functools.cached_property
     def weights(self) -> Weights:
+        self._check_memory()
         weights = self._new_weights()
         for index, host in self.hosts.layers.items():
             for use, array in zip(self.info.uses[index], host.params, strict=True):
@@ -177,7 +182,10 @@ class Net:
         self, unit: Unit, inputs: Mapping[Port, ArrayLike], meanwhile: Callable[[], None] | None = None
     ) -> dict[Port, Array]:
         """Every unit runs through here, for a subclass to see."""
-        return self.executor.run(unit, inputs, meanwhile)
+        outputs = self.executor.run(unit, inputs, meanwhile)
+        if GRADIENT_NORM in outputs:
+            self.gradient_norm = float(outputs.pop(GRADIENT_NORM))
+        return outputs
 
     def _host_context(self, index: int) -> HostContext:
         identity = f"{self.seed}/{self.graph.state.phase}/{index}"
@@ -191,6 +199,7 @@ class Net:
         observe: Collection[str] | None,
         controls: dict[Port, ArrayLike],
     ) -> Result:
+        self._check_memory()
         observed = tuple(self.graph.outputs if observe is None else observe)
         blobs, loss = self._arrays(feed), 0.0
         controls[RANDOM_KEY] = ((self.seed + self.rank) % 2**32, self.passes % 2**32)

@@ -74,7 +74,7 @@ class Plan:
     @property
     def input_shapes(self) -> dict[str, Shape]:
         """The shapes that hold when data layers read their data sets, which have shapes of their own."""
-        inputs = {top for layer in self.net.message.layer if layer.type == "Input" for top in layer.top}
+        inputs = {top for layer in self.net.message.layer if layer.type in ("Input", "DummyData") for top in layer.top}
         return {name: shape for name, shape in self.shapes.items() if name in inputs}
 
     def save(self, path: FilePath) -> None:

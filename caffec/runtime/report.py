@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from caffec.diagnostics import printable
 from caffec.ir.net import LayerGraph
 from caffec.ir.types import Array
 from caffec.log import logger
@@ -32,7 +33,7 @@ def log_setup(net: Net) -> None:
     for layer, needed in reversed(list(zip(net.graph.layers, net.info.backward.layers, strict=True))):
         lines.append(f"{layer.name} {'needs' if needed else 'does not need'} backward computation.")
     lines += [f"This network produces output {name}" for name in net.graph.outputs]
-    logger.info("%s\nNetwork initialization done.", "\n".join(lines))
+    logger.info("%s\nNetwork initialization done.", "\n".join(map(printable, lines)))
 
 
 def output_lines(net: LayerGraph, blobs: Mapping[str, Array], weighted: bool = True) -> Iterator[str]:
@@ -41,7 +42,7 @@ def output_lines(net: LayerGraph, blobs: Mapping[str, Array], weighted: bool = T
     for name in net.outputs:
         weight = weights[name] if weighted else 0
         for value in blobs[name].reshape(-1).tolist():
-            yield f"{name} = {value:g}" + (f" (* {weight:g} = {weight * value:g} loss)" if weight else "")
+            yield f"{printable(name)} = {value:g}" + (f" (* {weight:g} = {weight * value:g} loss)" if weight else "")
 
 
 def log_outputs(title: str, net: LayerGraph, blobs: Mapping[str, Array]) -> None:

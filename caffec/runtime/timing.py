@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caffec.diagnostics import quoted
+from caffec.diagnostics import printable
 from caffec.ir import cost
 from caffec.ir.graph import Node, Role, Section
 from caffec.ir.types import shape_text
@@ -47,7 +47,8 @@ def time_net(net: Net, iterations: int, feed: Feed | None = None) -> dict[Node, 
     logger.info("Average time per layer: ")
     for layer in net.graph.layers:
         for section in (Section.FORWARD, Section.BACKWARD):
-            logger.info("%10s\t%s: %g ms.", layer.name, section, by_role[Role(layer, section)] * milliseconds)
+            seconds = by_role[Role(layer, section)]
+            logger.info("%10s\t%s: %g ms.", printable(layer.name), section, seconds * milliseconds)
     for section in (Section.FORWARD, Section.BACKWARD):
         seconds = sum(each for role, each in by_role.items() if role.section is section)
         logger.info("Average %s pass: %g ms.", section.title(), seconds * milliseconds)
@@ -71,7 +72,7 @@ def kernel_table(timings: dict[Node, float]) -> str:
     total = sum(timings.values())
     rows = [("layer", "pass", "op", "engine", "result", "ms", "%", "GFLOP/s", "MB", "GB/s")]
     for node, seconds in timings.items():
-        layer = quoted(node.role.layer.name)[1:-1] if node.role.layer else "-"
+        layer = printable(node.role.layer.name) if node.role.layer else "-"
         names = (layer, node.role.section, node.op.name, node.engine, shape_text(node.outputs[0].shape))
         rows.append((*names, *_figures(seconds, total, cost.flops(node), cost.bytes_moved(node))))
     work = (sum(map(count, timings)) for count in (cost.flops, cost.bytes_moved))

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, printable, quoted
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
 from caffec.log import logger
@@ -26,8 +26,9 @@ def _forward_by_layer(net: Net, feed: Feed, record: bool) -> Iterator[tuple[int,
         yield index, Result(blobs, result.loss)
 
 
-def _mean_size(array: Array) -> float:
-    return float(np.abs(array).mean()) if array.size else 0.0
+def _log_size(direction: str, layer: Layer, what: str, array: Array) -> None:
+    size = float(np.abs(array).mean()) if array.size else 0.0
+    logger.info("    [%s] Layer %s, %s: %g", direction, printable(layer.name), printable(what), size)
 
 
 def traced_forward(
@@ -39,12 +40,11 @@ def traced_forward(
     for index, result in _forward_by_layer(net, feed or {}, record):
         layer, blobs, loss = net.graph.layers[index], result.blobs, loss + result.loss
         for top in layer.tops:
-            logger.info("    [Forward] Layer %s, top blob %s data: %g", layer.name, top, _mean_size(blobs[top]))
+            _log_size("Forward", layer, f"top blob {top} data", blobs[top])
         specs = layer.message.param
         for position, use in enumerate(net.info.uses[index]):
             name = (specs[position].name if position < len(specs) else "") or position
-            size = _mean_size(net.weights.data(use.param).read())
-            logger.info("    [Forward] Layer %s, param blob %s data: %g", layer.name, name, size)
+            _log_size("Forward", layer, f"param blob {name} data", net.weights.data(use.param).read())
     return Result({name: blobs[name] for name in (net.graph.outputs if observe is None else observe)}, loss)
 
 
@@ -60,12 +60,10 @@ def traced_gradients(net: Net, feed: Feed | None = None, observe: Collection[str
         wanted = [name for name, wants in zip(layer.bottoms, net.info.backward.bottoms[index], strict=True) if wants]
         diffs.update(net.backward(seeds, range(index, index + 1), wanted))
         for name in wanted:
-            size = _mean_size(diffs.get(name, np.zeros(1)))
-            logger.info("    [Backward] Layer %s, bottom blob %s diff: %g", layer.name, name, size)
+            _log_size("Backward", layer, f"bottom blob {name} diff", diffs.get(name, np.zeros(1)))
         for position, use in enumerate(net.info.uses[index]):
             if use.param.lr_mult:
-                size = _mean_size(net.weights.gradient(use.param).read())
-                logger.info("    [Backward] Layer %s, param blob %d diff: %g", layer.name, position, size)
+                _log_size("Backward", layer, f"param blob {position} diff", net.weights.gradient(use.param).read())
     both = [
         [variable(param).read() for param in net.info.params] for variable in (net.weights.data, net.weights.gradient)
     ]

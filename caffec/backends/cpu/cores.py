@@ -1,7 +1,8 @@
-"""How many cores this process may use."""
+"""How many cores, and how much memory, this process may use."""
 
 import math
 import os
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -12,20 +13,37 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
 
 
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's memory in bytes, cut down to the limit of any control group, and to that of `ulimit -v`."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
+    for folder, unified in _control_groups(root, "memory"):
+        word = _text(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
+        if word.isdigit():
+            limits.append(int(word))
+    return min(limit for limit in limits if limit != resource.RLIM_INFINITY)
+
+
 def _quotas(root: Path) -> Iterator[float]:
+    for folder, unified in _control_groups(root, "cpu"):
+        if unified:
+            limit = _text(folder / "cpu.max").split()
+        else:
+            limit = [_text(folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
+        if len(limit) == 2 and all(word.isdigit() for word in limit):
+            yield int(limit[0]) / int(limit[1])
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[tuple[Path, bool]]:
+    """The folders of the process's groups and of their parents, and whether each is of version 2."""
     mount = root / "sys/fs/cgroup"
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
         for folder in [group, *group.parents]:
             if not controllers:
-                limit = _text(mount / folder / "cpu.max").split()
-            elif "cpu" in controllers.split(","):
-                limit = [_text(mount / "cpu" / folder / f"cpu.cfs_{name}_us").strip() for name in ("quota", "period")]
-            else:
-                continue
-            if len(limit) == 2 and all(word.isdigit() for word in limit):
-                yield int(limit[0]) / int(limit[1])
+                yield mount / folder, True
+            elif controller in controllers.split(","):
+                yield mount / controller / folder, False
 
 
 def _text(path: Path) -> str:

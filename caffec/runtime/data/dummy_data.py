@@ -1,6 +1,6 @@
 """DummyData: tops drawn by fillers."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -20,10 +20,12 @@ class DummyData(HostLayer):
     """A batch is a function of the seed, the rank and the number of batches before it."""
 
     _batches = 0
+    # By top, the shapes that replace the declared ones.
+    given: Mapping[str, Shape] = {}
 
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
         param = self.layer.message.dummy_data_param
-        self.shapes = self._read_shapes()
+        self.shapes = self._with_given(self._read_shapes())
         default = [proto.new("FillerParameter")] * len(self.shapes)
         self.fillers = self._per_top("data_filler") if param.data_filler else default
         for index, (filler, shape) in enumerate(zip(self.fillers, self.shapes, strict=True)):
@@ -42,6 +44,13 @@ class DummyData(HostLayer):
 
     def seek(self, position: dict[str, Any]) -> None:
         self._batches = saved_count(self.layer, position, "batches")
+
+    def _with_given(self, declared: list[Shape]) -> list[Shape]:
+        """Tops that shared the first one's batch size, such as labels, follow it."""
+        tops = self.layer.tops
+        old, new = declared[0][:1], self.given.get(tops[0], declared[0])[:1]
+        following = [new + shape[1:] if shape[:1] == old else shape for shape in declared]
+        return [self.given.get(top, shape) for top, shape in zip(tops, following, strict=True)]
 
     def _read_shapes(self) -> list[Shape]:
         param = self.layer.message.dummy_data_param

@@ -65,7 +65,11 @@ class RecordStream(HostLayer):
         # How many records all ranks together take in one forward.
         self.step = self.batch_size * self._ranks
         self._consumed = 0
-        self._prefetcher = Prefetcher(getattr(self.param, "prefetch", _DEFAULT_PREFETCH), type(self))
+        self._prefetcher = Prefetcher(self.batches_ahead(layer), type(self))
+
+    @classmethod
+    def batches_ahead(cls, layer: Layer) -> int:
+        return getattr(getattr(layer.message, cls.block), "prefetch", _DEFAULT_PREFETCH)
 
     @abstractmethod
     def open(self) -> list[Shape]:

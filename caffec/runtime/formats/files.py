@@ -74,9 +74,7 @@ def _explain(label: str, head: bytes, error: wire.Malformed) -> Diagnostic:
             return Diagnostic(code, f"{label} is {what}", help=help)
     # A short piece of a real file can be all letters: it starts with the net's name.
     if b":" in head and all(byte >= 0x20 or byte in b"\t\r\n" for byte in head):
-        return Diagnostic(
-            "text-file", f"{label} is text, not binary", help="was a prototxt given in its place?"
-        )
+        return Diagnostic("text-file", f"{label} is text, not binary", help="was a prototxt given in its place?")
     if isinstance(error, wire.Truncated):
         return Diagnostic("truncated-file", f"{label} is truncated or damaged: it {error}", help=_FETCH_AGAIN)
     return Diagnostic("damaged-file", f"{label} {error}", help=f"if it is the right file, {_FETCH_AGAIN}")
@@ -88,6 +86,7 @@ def reading_hdf5(path: FilePath, kind: str) -> Iterator[Any]:
 
     try:
         with h5py.File(path, "r", locking=False) as file:
+            _refuse_outside_data(file, path, kind)
             yield file
     except Diagnostic:
         raise
@@ -98,6 +97,21 @@ def reading_hdf5(path: FilePath, kind: str) -> Iterator[Any]:
             notes=[str(error)],
             help=_FETCH_AGAIN,
         ) from None
+
+
+def _refuse_outside_data(file: Any, path: FilePath, kind: str) -> None:
+    """HDF5 can point into any file of this machine, whose bytes would then pass for weights."""
+    import h5py
+
+    links: list[tuple[bytes, int]] = []
+    file.id.links.visit(lambda name, link: links.append((name, link.type)), info=True)
+    for name, link_type in links:
+        node = file[name] if link_type == h5py.h5l.TYPE_HARD else None
+        stored_outside = isinstance(node, h5py.Dataset) and (node.external or node.is_virtual)
+        if stored_outside or link_type == h5py.h5l.TYPE_EXTERNAL:
+            entry = quoted(name.decode(errors="replace"))
+            message = f"the HDF5 {kind} file {quoted(os.fspath(path))} takes {entry} from another file"
+            raise Diagnostic("external-data", message, help="save it with all its data inside")
 
 
 def write_message(path: FilePath, chunks: wire.Chunks) -> None:

@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 
 from caffec.compiler.options import Options
-from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.diagnostics import Diagnostic, printable, quoted, warn
 from caffec.ir.graph import Kind
 from caffec.ir.types import Shape
 from caffec.log import logger
@@ -100,7 +100,7 @@ class Solver:
         saves = message.snapshot_after_train or until is not None
         if saves and self.group.leads:
             self._check_destination()
-        logger.info("Solving %s", self.net.graph.name)
+        logger.info("Solving %s", printable(self.net.graph.name))
         logger.info("Learning Rate Policy: %s", message.lr_policy)
         start = self.iter
         self.step(last - self.iter)
@@ -315,6 +315,10 @@ class Solver:
             logger.info("MultiStep Status: Iteration %d, step = %d", self.iter, settings.rate_steps(self.iter))
         if self._is_due(self.message.display):
             logger.info("Iteration %d, lr = %g", self.iter, settings.rate(self.iter))
+        norm, most = self.net.gradient_norm, self.message.clip_gradients
+        if norm > most >= 0:
+            line = "Gradient clipping: scaling down gradients (L2 norm %g > %g) by scale factor %g"
+            logger.info(line, norm, most, most / norm)
         self.iter += 1
 
 

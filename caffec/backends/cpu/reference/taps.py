@@ -1,5 +1,6 @@
 """A sliding window as one strided view of the padded image for each tap of the kernel."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -15,7 +16,9 @@ def last_axes(indices: Iterable[int | slice]) -> Any:
 
 class Taps:
     def __init__(self, window: Window, size: Shape, positions: Shape) -> None:
-        self.window = window
+        # A step past the whole image sees nothing however long it is, and would only cost padding.
+        steps = (min(s, max(n + 2 * p, 1)) for s, n, p in zip(window.stride, size, window.pad, strict=True))
+        self.window = window = dataclasses.replace(window, stride=tuple(steps))
         self.size = size
         self.positions = positions
         self.widths = window.padding(size, positions)
