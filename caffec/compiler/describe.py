@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from caffec.compiler.backward_needs import BackwardNeeds, find_backward_needs
 from caffec.compiler.expansion import expand_layer
 from caffec.compiler.params import Param, ParamTable, ParamUse
+from caffec.garbage import collection_paused
 from caffec.ir.graph import Graph, Port
 from caffec.ir.net import LayerGraph
 from caffec.ir.types import Shape
@@ -36,6 +37,7 @@ class NetInfo:
         return find_backward_needs(self.net, [any(use.param.lr_mult for use in uses) for uses in self.uses])
 
 
+@collection_paused()
 def describe(net: LayerGraph, dtype: str, probe: HostProbe) -> NetInfo:
     info, table, ops = NetInfo(net), ParamTable(), 0
     for index, layer in enumerate(net.layers):

@@ -11,7 +11,6 @@ from caffec.compiler.filter_layers import filter_layers
 from caffec.compiler.find_aliases import find_aliases
 from caffec.compiler.fold import fold
 from caffec.compiler.fuse import fuse
-from caffec.compiler.garbage import collection_paused
 from caffec.compiler.hoist import hoist
 from caffec.compiler.insert_splits import insert_splits
 from caffec.compiler.kernels import KernelTable
@@ -24,6 +23,7 @@ from caffec.compiler.simplify import simplify
 from caffec.compiler.unit import Job, Program, Unit
 from caffec.compiler.update import add_update
 from caffec.compiler.upgrade import upgrade_net
+from caffec.garbage import collection_paused
 from caffec.grammar import Document
 from caffec.ir.graph import Graph
 from caffec.ir.net import LayerGraph, NetState

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from caffec.diagnostics import Diagnostic, Origin, Source, Span, quoted, suggest
+from caffec.garbage import collection_paused
 from caffec.proto import Message, new
 
 MAX_CHARACTERS = 16 * 2**20
@@ -38,6 +39,7 @@ def parse_file(path: str | os.PathLike[str], type_name: str, skipped: list[Diagn
     return parse_text(text, type_name, os.fspath(path), skipped)
 
 
+@collection_paused()
 def parse_text(text: str, type_name: str, name: str = "<text>", skipped: list[Diagnostic] | None = None) -> Document:
     # Importing lark takes longer than parsing most files, and running a plan may never need it.
     from caffec.grammar.reader import read_into
@@ -58,9 +60,7 @@ def unreadable_file(path: str | os.PathLike[str], error: Exception, span: Span |
     """The diagnostic for a file that could not be opened or read."""
     shown = quoted(os.fspath(path))
     if not isinstance(error, FileNotFoundError):
-        return Diagnostic(
-            "unreadable-file", f"cannot read {shown}: {getattr(error, 'strerror', error)}", span
-        )
+        return Diagnostic("unreadable-file", f"cannot read {shown}: {getattr(error, 'strerror', error)}", span)
     file = Path(path)
     help = suggest(file.name, (neighbour.name for neighbour in file.parent.glob("*")))
     if help is None and not file.is_absolute():

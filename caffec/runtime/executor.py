@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.backends import Device, Executable, Memory
-from caffec.compiler.garbage import collection_paused
 from caffec.compiler.pipeline import Compiler
 from caffec.compiler.unit import Program, Unit
+from caffec.garbage import collection_paused
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
 from caffec.ir.types import Array, Shape
 from caffec.runtime.footprint import check_memory

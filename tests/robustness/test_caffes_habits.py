@@ -58,9 +58,8 @@ def test_a_given_shape_replaces_that_of_dummy_data(capsys):
 @pytest.mark.parametrize(("flag", "kept"), [("", True), ("-level 0", False)])
 def test_the_solvers_level_holds_unless_the_flag_is_given(flag, kept, small_data, capsys):
     net = LINEAR + layer("extra", "TanH", "fit", fields="include { min_level: 2 }")
-    assert (
-        caffec(f"train -O0 -solver {write_solver(f'{FIXED} max_iter: 1 train_state {{ level: 2 }}', net)} {flag}") == 0
-    )
+    write_solver(f"{FIXED} max_iter: 1 train_state {{ level: 2 }}", net)
+    assert caffec(f"train -O0 -solver solver.prototxt {flag}") == 0
     assert ("Creating Layer extra" in capsys.readouterr().err) == kept
 
 

@@ -72,8 +72,8 @@ def little_memory(monkeypatch):
         (layer("big", "DummyData", fields="dummy_data_param { shape { dim: 2000000000 } }"), "data batches 7.5 GiB"),
         (IMAGE + layer("big", "Tile", "x", fields="tile_param { tiles: 1000000 }"), "blobs 2.9 GiB"),
         (
-            samples.data("TEST", 1).replace('name: "data"', 'name: "big"').replace("LMDB", "LMDB prefetch: 99999"),
-            "data",
+            layer("big", "Data", fields='data_param { source: "db" batch_size: 1 prefetch: 99999 }'),
+            "data batches 13.7 MiB",
         ),
     ],
     ids=["weights", "batch", "blobs", "prefetch"],
