@@ -55,9 +55,7 @@ class _Reader:
 
     def _check_single(self, name: Token, value: Value | Values, earlier: list[Origin]) -> None:
         if isinstance(value, Values):
-            raise self._problem(
-                "wrong-type", name, "takes one value, not a list", value, "remove the brackets"
-            )
+            raise self._problem("wrong-type", name, "takes one value, not a list", value, "remove the brackets")
         if earlier:
             raise Diagnostic(
                 "repeated-field",

@@ -54,9 +54,7 @@ def describe(texts: Iterable[str]) -> Any:
     return file
 
 
-def _declare(
-    text: str, file: Any, messages: dict[str, Any], fields: dict[tuple[str, str], re.Match[str]]
-) -> None:
+def _declare(text: str, file: Any, messages: dict[str, Any], fields: dict[tuple[str, str], re.Match[str]]) -> None:
     message = None
     for indented in textwrap.dedent(text).splitlines():
         line = indented.partition("#")[0].strip()

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers
 from caffec.backends.cpu.cores import usable_cores
 from caffec.backends.cpu.exchange import Courier, mpi
-from caffec.backends.cpu.memory import HostMemory
+from caffec.backends.cpu.memory import Slabs
 from caffec.backends.cpu.native import host_target, native
 from caffec.backends.cpu.native.launch import Binder, Launch
 from caffec.backends.cpu.native.threads import Batch, Scratch
@@ -28,10 +28,11 @@ class CpuDevice(Device):
         if not 1 <= self.threads <= _MOST_THREADS:
             raise Diagnostic("bad-threads", f"cannot run on {self.threads} threads", help=f"use 1 to {_MOST_THREADS}")
         self.target = host_target(options.instruction_set)
-        self.scratch = Scratch(self.threads)
+        self._slabs = Slabs()
+        self.scratch = Scratch(self.threads, self._slabs.allocate)
 
     def allocate(self, size: int) -> Memory:
-        return HostMemory(size)
+        return self._slabs.allocate(size)
 
     def load(self, graph: Graph, locate: Locator) -> Executable:
         return _CpuExecutable(graph, locate, self)

@@ -11,9 +11,39 @@ from caffec.ir.graph import Value
 from caffec.ir.types import Array, Shape
 
 
+_HUGE_PAGE = 2 << 20
+_SLAB = 32 << 20
+
+
+class Slabs:
+    """Cuts a device's buffers from large blocks, which NumPy asks the kernel to back with huge pages.
+
+    Weights are streamed once for each run, so with small pages every 4 KiB of them costs a walk of the page tables.
+    """
+
+    def __init__(self) -> None:
+        self._rest: Array = np.zeros(0, np.uint8)
+
+    def allocate(self, size: int) -> "HostMemory":
+        needed = size + ALIGNMENT
+        if needed > _SLAB // 4:
+            return HostMemory(size, _on_huge_pages(needed))
+        if needed > len(self._rest):
+            self._rest = _on_huge_pages(_SLAB)
+        block, self._rest = self._rest[:needed], self._rest[needed:]
+        return HostMemory(size, block)
+
+
+def _on_huge_pages(size: int) -> Array:
+    block = np.zeros(size + _HUGE_PAGE, np.uint8)
+    return block[-block.ctypes.data % _HUGE_PAGE :]
+
+
 class HostMemory(Memory):
-    def __init__(self, size: int) -> None:
-        block = np.zeros(size + ALIGNMENT, np.uint8)
+    def __init__(self, size: int, block: Array | None = None) -> None:
+        """`block` is zeros, with room for alignment."""
+        if block is None:
+            block = np.zeros(size + ALIGNMENT, np.uint8)
         start = -block.ctypes.data % ALIGNMENT
         self.size = size
         self.bytes = block[start : start + size]

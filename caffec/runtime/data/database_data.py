@@ -26,9 +26,7 @@ class DatabaseData(RecordStream):
         first = next(iter(self._reader))
         [datum] = parse_datums([first], self.param.source)
         if not datum.encoded and self._color is not Color.AS_STORED:
-            warn_ignored(
-                self.layer, BLOCK, ["force_color", "force_gray"], "it applies to encoded records only"
-            )
+            warn_ignored(self.layer, BLOCK, ["force_color", "force_gray"], "it applies to encoded records only")
         name = record_name(first[0], self.param.source)
         return [self._transform.output_shape(datum_array(datum, name, self._color).shape, name), ()]
 

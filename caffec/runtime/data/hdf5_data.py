@@ -27,9 +27,7 @@ class _Table:
         try:
             self.file = h5py.File(path, "r", **_CHUNK_CACHE)
         except OSError as error:
-            raise self._problem(
-                f"cannot be read: {os.strerror(error.errno) if error.errno else error}"
-            ) from None
+            raise self._problem(f"cannot be read: {os.strerror(error.errno) if error.errno else error}") from None
         self._datasets = [self.file.get(name) for name in names]
         for name, dataset in zip(names, self._datasets, strict=True):
             if not isinstance(dataset, h5py.Dataset):
@@ -66,9 +64,7 @@ class HDF5Data(RecordStream):
     def open(self) -> list[Shape]:
         if self.layer.message.HasField("transform_param"):
             text = "cannot have a transform_param, because HDF5Data does not transform"
-            raise self.layer.problem(
-                "unused-transform", text, "transform_param", help="use a Scale or Power layer"
-            )
+            raise self.layer.problem("unused-transform", text, "transform_param", help="use a Scale or Power layer")
         lines = [line.strip() for line in read_list(self.param.source, "list of HDF5 files").text.split("\n")]
         # Caffe splits at every space; a line that names a file as it stands is left whole.
         self._paths = [path for line in lines for path in ([line] if os.path.isfile(line) else line.split())]
@@ -93,9 +89,7 @@ class HDF5Data(RecordStream):
         counts = []
         for index, path in enumerate(self._paths):
             table = self._open_file(index)
-            for name, shape, first in zip(
-                self.layer.message.top, table.row_shapes, self._shapes, strict=True
-            ):
+            for name, shape, first in zip(self.layer.message.top, table.row_shapes, self._shapes, strict=True):
                 if shape != first:
                     raise Diagnostic(
                         "mixed-sizes",

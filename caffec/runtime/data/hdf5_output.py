@@ -39,9 +39,7 @@ class HDF5Output(HostLayer):
     def _check_rows(self, bottoms: Sequence[Shape]) -> None:
         if len({_stored_shape(shape)[0] for shape in bottoms}) > 1:
             shapes = " and ".join(map(shape_text, bottoms))
-            raise self.layer.problem(
-                "shape-mismatch", f"needs bottoms with equal numbers of rows, not {shapes}"
-            )
+            raise self.layer.problem("shape-mismatch", f"needs bottoms with equal numbers of rows, not {shapes}")
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
         import h5py

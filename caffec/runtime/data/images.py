@@ -101,9 +101,7 @@ def encode_image(pixels: Array, extension: str) -> bytes:
 
     kind = Image.registered_extensions().get("." + extension.lower())
     if kind not in _FORMATS or kind not in Image.SAVE:
-        raise Diagnostic(
-            "unknown-encoding", f"cannot encode images as {quoted(extension)}", help="use png or jpg"
-        )
+        raise Diagnostic("unknown-encoding", f"cannot encode images as {quoted(extension)}", help="use png or jpg")
     file = io.BytesIO()
     image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels[..., ::-1])
     # OpenCV's defaults.

@@ -39,9 +39,7 @@ class MemoryData(HostLayer):
         if data.dtype.kind not in "biuf" or labels.dtype.kind not in "biuf":
             raise self.layer.problem("bad-arrays", "needs arrays of numbers")
         if data.shape[1:] != self._shape:
-            text = (
-                f"needs data with rows of {shape_text(self._shape)}, not an array of {shape_text(data.shape)}"
-            )
+            text = f"needs data with rows of {shape_text(self._shape)}, not an array of {shape_text(data.shape)}"
             raise self.layer.problem("bad-arrays", text, _BLOCK)
         if labels.shape[:1] != data.shape[:1] or labels.size != len(data):
             text = f"needs one label for each of {len(data)} rows, not an array of {shape_text(labels.shape)}"

@@ -79,6 +79,4 @@ def _pause_around_forks(owner: type) -> None:
     hook takes a lock that our thread needs in order to finish.
     """
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=_pause_all, after_in_parent=_starting.release, after_in_child=_starting.release
-        )
+        os.register_at_fork(before=_pause_all, after_in_parent=_starting.release, after_in_child=_starting.release)

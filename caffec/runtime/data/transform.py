@@ -55,9 +55,7 @@ class Transform:
         channels, height, width = shape
         self.check_mean_values(channels)
         if self.mean_image is not None and self.mean_image.shape != shape:
-            text = (
-                f"has a mean of shape {shape_text(self.mean_image.shape)}, but {name} is {shape_text(shape)}"
-            )
+            text = f"has a mean of shape {shape_text(self.mean_image.shape)}, but {name} is {shape_text(shape)}"
             help = "the mean file must have the size of the images before cropping"
             raise self._layer.problem("mean-shape", text, BLOCK, "mean_file", help=help)
         if self.crop_size > min(height, width):
@@ -96,8 +94,7 @@ class Transform:
                 same_channels = shape[0] == common[0]
                 raise Diagnostic(
                     "mixed-sizes",
-                    f"{name(index)} is {shape_text(shape)}, "
-                    f"but {name(0)} in the same batch is {shape_text(shapes[0])}",
+                    f"{name(index)} is {shape_text(shape)}, but {name(0)} in the same batch is {shape_text(shapes[0])}",
                     help="resize the images, set crop_size, or use batch_size 1"
                     if same_channels
                     else "for encoded records, set force_color or force_gray",

@@ -57,9 +57,7 @@ class WindowData(RecordStream):
             text = f"needs a crop_size in {BLOCK} of more than twice its context_pad"
             raise self.layer.problem("bad-crop", text, BLOCK, "crop_size")
         if not 0 <= self.param.fg_fraction <= 1:
-            raise self.layer.problem(
-                "bad-fraction", "needs an fg_fraction from 0 to 1", self.block, "fg_fraction"
-            )
+            raise self.layer.problem("bad-fraction", "needs an fg_fraction from 0 to 1", self.block, "fg_fraction")
         if self.param.crop_mode not in ("warp", "square"):
             text = f'takes the crop_mode {quoted(self.param.crop_mode)} as "warp"; the other mode is "square"'
             warn(self.layer.problem("ignored-field", text, self.block, "crop_mode"))
@@ -84,9 +82,7 @@ class WindowData(RecordStream):
         is_object = overlaps >= self.param.fg_threshold
         self._objects = np.flatnonzero(is_object)
         self._backgrounds = np.flatnonzero(~is_object & (overlaps < self.param.bg_threshold))
-        self._backgrounds_per_step = self.step - int(
-            np.float32(self.step) * np.float32(self.param.fg_fraction)
-        )
+        self._backgrounds_per_step = self.step - int(np.float32(self.step) * np.float32(self.param.fg_fraction))
         if self._backgrounds_per_step < self.step and not len(self._objects):
             raise Diagnostic("no-windows", f"no window in {source} has an overlap of fg_threshold or more")
         if self._backgrounds_per_step and not len(self._backgrounds):
@@ -94,9 +90,7 @@ class WindowData(RecordStream):
         unlabelled = self._file.images[is_object & (self._file.labels <= 0)]
         if len(unlabelled):
             image = quoted(self._file.paths[unlabelled[0]])
-            raise Diagnostic(
-                "bad-window-file", f"in {source}, a foreground window of {image} has a class below 1"
-            )
+            raise Diagnostic("bad-window-file", f"in {source}, a foreground window of {image} has a class below 1")
 
     def load(self, numbers: Array) -> Batch:
         is_object = numbers % self.step >= self._backgrounds_per_step
@@ -132,14 +126,10 @@ class WindowData(RecordStream):
             x, y = _Stretch(x1, x2, 0, self._size), _Stretch(y1, y2, 0, self._size)
         inside = 0 <= x.first <= x.last < width and 0 <= y.first <= y.last < height
         if not inside or min(x.length, y.length) <= 0:
-            message = (
-                f"the window {x1} {y1} {x2} {y2} lies outside {quoted(path)}, {width} wide and {height} high"
-            )
+            message = f"the window {x1} {y1} {x2} {y2} lies outside {quoted(path)}, {width} wide and {height} high"
             raise Diagnostic("bad-window-file", message)
 
-        patch = resize(pixels[y.first : y.last + 1, x.first : x.last + 1], y.length, x.length).transpose(
-            2, 0, 1
-        )
+        patch = resize(pixels[y.first : y.last + 1, x.first : x.last + 1], y.length, x.length).transpose(2, 0, 1)
         area = np.s_[:, y.offset : y.offset + y.length, x.offset : x.offset + x.length]
         target[area] = ((patch[..., ::-1] if flip else patch) - self._mean[area]) * self.param.scale
 

@@ -11,9 +11,7 @@ from caffec.runtime.data.lists import path_prefix, read_list
 
 # The image's number and path; its channels, height and width; the number of windows.
 _HEADER = re.compile(r"#\s*\d+\s+(?P<path>\S.*?)(?:\s+\d+){3}\s+(?P<count>\d+)(?=\s*?$|\s)", re.ASCII)
-_FORM = (
-    "each image has `# number`, path, channels, height, width, count, then `class overlap x1 y1 x2 y2` lines"
-)
+_FORM = "each image has `# number`, path, channels, height, width, count, then `class overlap x1 y1 x2 y2` lines"
 
 
 @dataclass(frozen=True)

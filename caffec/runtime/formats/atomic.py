@@ -36,9 +36,7 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
         reason = os.strerror(error.errno) if error.errno else error
         no_folder = not os.path.isdir(Path(path).parent)
         help = "create its folder first" if no_folder else None
-        raise Diagnostic(
-            "cannot-write", f"cannot write {quoted(os.fspath(path))}: {reason}", help=help
-        ) from error
+        raise Diagnostic("cannot-write", f"cannot write {quoted(os.fspath(path))}: {reason}", help=help) from error
     # Not every file system can sync a folder, and the file is already whole.
     with contextlib.suppress(OSError):
         _sync(target.parent)

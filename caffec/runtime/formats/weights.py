@@ -152,9 +152,7 @@ def _read_hdf5(file: Any, path: FilePath) -> list[StoredLayer]:
     if not isinstance(file.get("data"), h5py.Group):
         if "history" in file:
             raise _not_weights(path)
-        raise Diagnostic(
-            "not-weights", f'the HDF5 file {quoted(os.fspath(path))} has no group "data" of layers'
-        )
+        raise Diagnostic("not-weights", f'the HDF5 file {quoted(os.fspath(path))} has no group "data" of layers')
     layers = []
 
     def visit(key: str, node: Any) -> None:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from caffec.backends.cpu.native import depthwise, direct, elementwise, packing, product, winograd
+from caffec.backends.cpu.native import depthwise, direct, elementwise, packing, product, winograd, winograd_gradient
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
 from caffec.backends.cpu.native.launch import Binder, Launch, round_up
@@ -19,7 +19,7 @@ from caffec.ir.window import Window
 # Rough costs, in cycles of one core.
 _PER_VECTOR_PRODUCT = 0.55
 _PER_TRANSFORMED_VECTOR = 3.5
-_PER_WEIGHT_BYTE_READ = 0.22
+_PER_WEIGHT_BYTE_READ = 0.24
 _PER_WEIGHT_BYTE_PACKED = 0.4
 
 
@@ -55,6 +55,9 @@ def lower_weight_grad(node: Node[ConvWeightGrad], target: Target) -> Sequence[Va
     op, (x, dy), shape = node.op, node.inputs, node.outputs[0].shape
     if _is_depthwise(shape, op.groups) and math.prod(op.window.kernel) <= depthwise.MOST_UNROLLED_TAPS:
         return [depthwise.weight_grad(op, x, dy)]
+    if tiles := winograd.tile_sizes(op.window, x.shape[1], dy.shape[1], op.groups):
+        # No weights are read or packed here, so the largest tile always pays.
+        return [winograd_gradient.weight_grad(op, x, dy, max(tiles), target)]
     return [direct.weight_grad(op, x, dy)]
 
 
@@ -74,7 +77,7 @@ def _best_tile(window: Window, groups: int, x: Value, w: Value, shape: Shape, ta
         transforms = places * points * (channels / lanes + vectors) * _PER_TRANSFORMED_VECTOR if tile else 0
         packing = 0 if w.invariant else weight_bytes * _PER_WEIGHT_BYTE_PACKED
         # Reading the weights overlaps with the products, though never fully.
-        return math.hypot(products, weight_bytes * _PER_WEIGHT_BYTE_READ) + transforms + packing
+        return (products**4 + (weight_bytes * _PER_WEIGHT_BYTE_READ) ** 4) ** 0.25 + transforms + packing
 
     return min((0, *tiles), key=cost)
 
@@ -86,8 +89,9 @@ def _with_rivals(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, 
         op = node.op
         elementwise.load_copies(binder)
         if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.shape[1], op.groups):
-            winograd.load_functions(binder, op.window.kernel[0], epilogue_code(node))
-            product.product_function(binder, True, epilogue_code(node))
+            width = node.inputs[1].shape[-1]
+            winograd.load_functions(binder, op.window.kernel[0], width, epilogue_code(node))
+            product.product_function(binder, True, width, epilogue_code(node))
             packing.pack_function(binder, contiguous=False)
         return bind(node, binder)
 

@@ -83,8 +83,13 @@ def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
     sums = min(_MOST_PARTIAL_SUMS, math.ceil(pixels / _LEAST_PIXELS_PER_SUM)) if is_small else 1
     padded = ops.pad(x, op.window.padding(x.shape[2:], dy.shape[2:]))
     partial = ops.emit(DirectWeightGrad(op.window, op.groups, (sums, depth, outputs)), padded, dy)
-    total = ops.reshape(ops.sum(partial, [0]) if is_small else partial, (*filter_shape, outputs))
-    return ops.transpose(total, (len(filter_shape), *range(len(filter_shape))))
+    return as_filters(partial, (outputs, *filter_shape), add_up=is_small)
+
+
+def as_filters(partial_sums: Value, shape: Shape, add_up: bool) -> Value:
+    """A DirectWeightGrad's result in the shape of the weights. Unless `add_up`, it has one sum at any image size."""
+    total = ops.reshape(ops.sum(partial_sums, [0]) if add_up else partial_sums, (*shape[1:], shape[0]))
+    return ops.transpose(total, (len(shape) - 1, *range(len(shape) - 1)))
 
 
 def _image_need(x: Value) -> Need:

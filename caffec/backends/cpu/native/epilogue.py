@@ -11,6 +11,7 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
 from caffec.backends.cpu.native.codegen.values import Val
 from caffec.backends.cpu.native.launch import Binder, Words, offsets
+from caffec.backends.cpu.native.target import LINE_BYTES
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.types import Array
@@ -81,11 +82,22 @@ class Epilogue:
 
         return store
 
-    def store_row(self, row: Val, first_column: Val, source: Val, columns: Val) -> None:
-        """Store `columns` results that lie at `source`."""
-        store = self.row(row, first_column)
-        for column, mask in self._k.vectors(columns):
-            store(column, self._k.load(source, column), mask)
+    def store_row(self, row: Val, first_column: Val, source: Val, columns: Val, usual: int) -> None:
+        """Store `columns` results that lie at `source`. For the `usual` number, the loop is unrolled."""
+        k, store = self._k, self.row(row, first_column)
+        with k.when(columns.equals(usual)):
+            for start in range(0, usual, k.lanes):
+                store(start, k.load(source, start), None)
+        with k.when(columns.differs(usual)):
+            for column, mask in k.vectors(columns):
+                store(column, k.load(source, column), mask)
+
+    def prefetch_row(self, row: Val, first_column: Val, columns: int) -> None:
+        """Start fetching what `store_row` will read and write, to overlap with computing the results."""
+        for address, operand in zip(self._addresses(row, first_column), self._operands, strict=True):
+            if operand.varies_by_row and operand.varies_by_column:
+                for offset in range(0, columns * self._k.itemsize, LINE_BYTES):
+                    self._k.prefetch(address + offset, level=2)
 
     def _addresses(self, row: Val, column: Index) -> list[Val]:
         k = self._k

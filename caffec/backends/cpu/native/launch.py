@@ -78,6 +78,10 @@ class Binder:
         self._kept.append(memory)
         return memory.address
 
+    def shared_zeros(self, elements: int) -> int:
+        """A buffer that nobody writes."""
+        return self.shared(("zeros", elements), lambda: self.zeros(elements))
+
     def launch(self, function: int, arguments: Sequence[int], tasks: Array, scratch_elements: int = 0) -> Launch:
         return Launch(function, np.array(arguments, np.int64), tasks, scratch_elements * self.itemsize)
 

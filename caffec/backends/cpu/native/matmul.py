@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.epilogue import epilogue_code
 from caffec.backends.cpu.native.launch import Binder, Launch
 from caffec.backends.cpu.native.packing import pack
-from caffec.backends.cpu.native.product import Left, Part, Right, launch_product
+from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, product_function
 from caffec.backends.cpu.native.target import Target
 from caffec.backends.cpu.native.tiles import bind_tiles
 from caffec.compiler.kernels import Needs
@@ -73,6 +74,7 @@ def bind_matmul(node: Node[Matmul], binder: Binder) -> list[Launch]:
     # The columns may be the batch, so the next batch size may want a tile of any width.
     for vectors in binder.target.tile_widths:
         bind_tiles(binder, vectors * binder.lanes)
+        product_function(binder, False, vectors * binder.lanes, epilogue_code(node))
     right = Right(b, binder.offset_table(b.shape[:1], b.layout.strides[:1]))
     return [launch_product(node, binder, _left(a, binder), right, [Part(0, a.shape[0], 0, a.shape[1])])]
 

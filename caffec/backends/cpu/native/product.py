@@ -17,7 +17,7 @@ from caffec.ir.graph import Node, Value
 from caffec.ir.types import Array
 
 # A block of a panel, and the rows that are multiplied by it, stay in the second-level cache.
-_PANEL_BLOCK_BYTES = 96 * 1024
+_PANEL_BLOCK_BYTES = 32 * 1024
 _ROW_BLOCK_BYTES = 256 * 1024
 _MOST_BLOCK_ROWS = 512
 _TASKS_PER_THREAD = 8
@@ -115,12 +115,12 @@ def launch_product(
     epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
     arguments = _Arguments(left.rows, left.steps, right.steps or 0, panel_size, block_rows, block_steps)
     scratch = (block_rows + (0 if is_packed else block_steps)) * width
-    function = product_function(binder, is_packed, epilogue)
-    return binder.launch(function, [*arguments, *tiles, *epilogue_words], np.vstack(tables), scratch)
+    function = product_function(binder, is_packed, width, epilogue)
+    return binder.launch(function, [*arguments, tiles.functions, *epilogue_words], np.vstack(tables), scratch)
 
 
-def product_function(binder: Binder, is_packed: bool, epilogue: EpilogueCode) -> int:
-    return binder.function(_product_kernel, is_packed, epilogue)
+def product_function(binder: Binder, is_packed: bool, width: int, epilogue: EpilogueCode) -> int:
+    return binder.function(_product_kernel, is_packed, width, epilogue)
 
 
 def _even_block(total: int, most: int, unit: int) -> int:
@@ -158,11 +158,11 @@ def _cut(
     return pieces(part.rows, row_cuts, tiles.most_rows), (first_column[:, None], count[:, None])
 
 
-def _product_kernel(k: Emitter, is_packed: bool, epilogue_code: EpilogueCode) -> None:
+def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: EpilogueCode) -> None:
     words, task_words, sums = kernel_inputs(k)
-    arguments, tiles, task = words.record(_Arguments), words.record(Tiles), task_words.record(_Task)
+    arguments, task = words.record(_Arguments), task_words.record(_Task)
+    tiles = Tiles.read(k, words, width)
     epilogue = Epilogue(k, epilogue_code, words)
-    width = tiles.width
     several_blocks = task.steps > arguments.block_steps
 
     def panel_block(column: Val, step: Val, count: Val) -> Val:
@@ -170,7 +170,7 @@ def _product_kernel(k: Emitter, is_packed: bool, epilogue_code: EpilogueCode) ->
             return k.advance(task.b, column // width * arguments.panel_size + step * width)
         panel = k.advance(sums, arguments.block_rows * width)
         columns = minimum(task.columns - column, width)
-        copy_panel(k, k.advance(task.b, column), arguments.b_steps + step * 4, count, None, columns, panel, width)
+        copy_panel(k, k.advance(task.b, column), arguments.b_steps + step * 4, count, None, columns, panel, tiles.width)
         return panel
 
     for block in k.range(0, task.rows, arguments.block_rows):
@@ -180,13 +180,18 @@ def _product_kernel(k: Emitter, is_packed: bool, epilogue_code: EpilogueCode) ->
             for done in k.range(0, maximum(task.steps, 1), arguments.block_steps):
                 step, count = task.first_step + done, minimum(task.steps - done, arguments.block_steps)
                 b = panel_block(column, step, count)
-                upcoming = Upcoming(k, b, count, width if is_packed else k.integer(0))
+                upcoming = Upcoming(k, tiles, b, count, rows if is_packed else None)
                 for row, height in tiles.cover(k, rows):
                     tile_sums = k.advance(sums, select(several_blocks, row * width, 0))
                     a_rows, a_steps = arguments.a_rows + (first_row + row) * 4, arguments.a_steps + step * 4
-                    tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, upcoming.next()))
+                    with k.when(done + count >= task.steps):
+                        for each in k.range(0, height):
+                            epilogue.prefetch_row(first_row + row + each, task.first_column + column, width)
+                    tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, *upcoming.next()))
                     with k.when(done + count >= task.steps):
                         columns = minimum(task.columns - column, width)
                         for each in k.range(0, height):
                             source = k.advance(tile_sums, each * width)
-                            epilogue.store_row(first_row + row + each, task.first_column + column, source, columns)
+                            epilogue.store_row(
+                                first_row + row + each, task.first_column + column, source, columns, width
+                            )

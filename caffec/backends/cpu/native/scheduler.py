@@ -13,9 +13,8 @@ from llvmlite import ir
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import I32, I64, Val, select
 from caffec.backends.cpu.native.launch import Word, Words
+from caffec.backends.cpu.native.target import LINE_BYTES
 
-# Counters that threads contend for lie a cache line apart.
-LINE_BYTES = 64
 _SPINS_BEFORE_YIELDING = 300
 # About a third of a millisecond: enough to bridge the Python between two training steps.
 _POLLS_BEFORE_SLEEPING = _SPINS_BEFORE_YIELDING + 700
@@ -38,7 +37,7 @@ class Job(NamedTuple):
     steps: Word
     step_count: Word
     threads: Word
-    # For each step, a line that counts finished tasks, then one for each thread that counts those taken.
+    # For each step, a cache line that counts finished tasks, then one for each thread that counts those taken.
     counters: Word
     scratch: Word
     scratch_bytes: Word

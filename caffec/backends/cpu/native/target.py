@@ -8,6 +8,7 @@ import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
 
+LINE_BYTES = 64
 # Row pointers of a register tile live in general registers, of which x86-64 has 16.
 _MOST_TILE_ROWS = 9
 

@@ -14,22 +14,23 @@ from caffec.backends.cpu.memory import HostMemory
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.launch import Launch, round_up
-from caffec.backends.cpu.native.target import host_target
+from caffec.backends.cpu.native.target import LINE_BYTES, host_target
 from caffec.compiler.memory import ALIGNMENT
 
 
 class Scratch:
     """Working memory for each thread of one device. Launches keep nothing in it between tasks."""
 
-    def __init__(self, threads: int) -> None:
+    def __init__(self, threads: int, allocate: Callable[[int], HostMemory]) -> None:
         self.threads = threads
+        self._allocate = allocate
         self.bytes_each = 0
         self.memory = HostMemory(0)
 
     def reserve(self, size: int) -> None:
         if size > self.bytes_each:
             self.bytes_each = round_up(size, ALIGNMENT)
-            self.memory = HostMemory(self.bytes_each * self.threads)
+            self.memory = self._allocate(self.bytes_each * self.threads)
 
 
 class Batch:
@@ -46,7 +47,7 @@ class Batch:
             for each in launches
         ]
         self._steps = np.array(steps, np.int64)
-        self._counters = HostMemory(len(steps) * (scratch.threads + 1) * scheduler.LINE_BYTES)
+        self._counters = HostMemory(len(steps) * (scratch.threads + 1) * LINE_BYTES)
         self._is_parallel = scratch.threads > 1 and any(len(launch.tasks) > 1 for launch in launches)
 
     def __call__(self) -> None:

@@ -10,11 +10,10 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val, select
-from caffec.backends.cpu.native.launch import Binder, Word
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.codegen.values import Val, minimum, select
+from caffec.backends.cpu.native.launch import Binder, Word, Words
+from caffec.backends.cpu.native.target import LINE_BYTES, Target
 
-_LINE_BYTES = 64
 _UNROLL = 4
 
 
@@ -27,8 +26,9 @@ class TileCall(NamedTuple):
     sums: Word
     # Nonzero to add to the sums that are there.
     accumulate: Word
-    # One line for each step is prefetched from here on: memory that later tiles will read.
+    # Memory that later tiles will read is prefetched from here on, `pace` bytes further at each step.
     upcoming: Word
+    pace: Word
 
 
 class Tiles(NamedTuple):
@@ -38,6 +38,11 @@ class Tiles(NamedTuple):
     functions: Word
     most_rows: Word
     width: Word
+
+    @classmethod
+    def read(cls, k: Emitter, words: Words, width: int) -> "Tiles":
+        """In a kernel that is compiled for one width, and is passed only `functions`."""
+        return cls(words.next(), k.integer(k.target.tile_rows(width // k.lanes)), k.integer(width))
 
     def cover(self, k: Emitter, rows: Val) -> Iterator[tuple[Val, Val]]:
         """The first row and the height of each tile. The last two share their rows, so that neither is thin."""
@@ -54,17 +59,24 @@ class Tiles(NamedTuple):
 
 
 class Upcoming:
-    """Shares out, among the tiles that use one block of a panel, the prefetching of the block that follows it."""
+    """Shares out, among the tiles that use one block of a panel, the prefetching of the block that follows it.
 
-    def __init__(self, k: Emitter, block: Val, count: Val, width: Val) -> None:
-        self._block, self._share = block, count * _LINE_BYTES
-        self._end = k.advance(block, 2 * count * width)
-        self._next = k.variable(k.advance(block, count * width))
+    It is spread evenly, since memory is slower than a tile's steps.
+    """
 
-    def next(self) -> Val:
+    def __init__(self, k: Emitter, tiles: Tiles, block: Val, count: Val, rows: Val | None) -> None:
+        """Without `rows` nothing follows the block."""
+        self._pace = k.integer(0)
+        if rows is not None:
+            tile_count = (rows + tiles.most_rows - 1) // tiles.most_rows
+            self._pace = minimum((tiles.width * k.itemsize + tile_count - 1) // tile_count, LINE_BYTES)
+        self._share = count * self._pace
+        self._next = k.variable(block if rows is None else k.advance(block, count * tiles.width))
+
+    def next(self) -> tuple[Val, Val]:
         start = self._next.value
         self._next.value = start + self._share
-        return select(start < self._end, start, self._block)
+        return start, self._pace
 
 
 def panel_width(columns: int, target: Target, dtype: str) -> int:
@@ -97,10 +109,13 @@ def _tile(k: Emitter, height: int, vectors: int) -> None:
         for index, total in enumerate(sums):
             total.value = k.load(call.sums, index * k.lanes)
 
+    upcoming = k.variable(call.upcoming)
+
     def multiply(step: Val) -> None:
         offset = k.offset(call.steps, step)
         right = [k.load(call.b, step * width + vector * k.lanes) for vector in range(vectors)]
-        k.prefetch(call.upcoming + step * _LINE_BYTES, level=2)
+        k.prefetch(upcoming.value, level=2)
+        upcoming.value += call.pace
         for row, address in enumerate(rows):
             left = k.splat(k.scalar(address, offset))
             for total, column in zip(sums[row * vectors :], right, strict=False):

@@ -19,6 +19,7 @@ from caffec.backends.cpu.native.winograd_tiles import (
     MOST_POINTS,
     Gather,
     Spread,
+    Tiling,
     gather_function,
     list_pixels,
     spread_function,
@@ -71,8 +72,8 @@ def needs(node: Node) -> Needs:
     return [CHANNELS_LAST, Need(row_major(5), dense=True)], CHANNELS_LAST
 
 
-def load_functions(binder: Binder, kernel: int, epilogue: EpilogueCode) -> None:
-    binder.function(_winograd_kernel, epilogue)
+def load_functions(binder: Binder, kernel: int, width: int, epilogue: EpilogueCode) -> None:
+    binder.function(_winograd_kernel, width, epilogue)
     for tile in TILES[kernel]:
         for function in (filter_function, spread_function, gather_function):
             function(binder, tile, kernel)
@@ -81,23 +82,20 @@ def load_functions(binder: Binder, kernel: int, epilogue: EpilogueCode) -> None:
 class _Arguments(NamedTuple):
     spread: Word
     gather: Word
-    tile: Word
     # The side of a tile of the input.
     size: Word
     pad_top: Word
     pad_left: Word
     height: Word
     width: Word
-    tiles_down: Word
-    tiles_across: Word
     channels: Word
     zeros: Word
-    # Offset tables of the transformed tiles and their channels.
+    # Offset tables of the tiles and the channels of one point of the transformed input.
     tile_rows: Word
     channel_steps: Word
-    # Where in scratch the products start, and how far apart their points lie.
-    products_start: Word
-    point_stride: Word
+    # In scratch, how far apart the points of the transformed input lie, and those of the products after it.
+    input_stride: Word
+    product_stride: Word
 
 
 class _Task(NamedTuple):
@@ -112,14 +110,12 @@ class _Task(NamedTuple):
 def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
     op, (x, filters), lanes = node.op, node.operands, binder.lanes
     groups, panels, points, channels, width = filters.shape
-    batch, outputs, *size = op.shape
-    kernel, columns = op.window.kernel[0], outputs // groups
-    down, across = (math.ceil(each / op.tile) for each in size)
+    kernel, columns, total = op.window.kernel[0], op.shape[1] // groups, Tiling.total(op.shape, op.tile)
     tiles = bind_tiles(binder, width)
-    # One vector more keeps tiles and points from falling in the same sets of the cache.
-    tile_stride = round_up(channels, lanes) * points + lanes
-    blocks, column_cuts = _cut(binder, batch * down * across, filters, tile_stride + points * width)
-    first_tile, tile_count = pieces(batch * down * across, blocks, tiles.most_rows if blocks > 8 else 1)
+    # An odd number of vectors keeps tiles and points from falling in the same sets of the cache.
+    tile_stride = round_up(channels, lanes) | lanes
+    blocks, column_cuts = _cut(binder, total, filters, points * (tile_stride + width))
+    first_tile, tile_count = pieces(total, blocks, tiles.most_rows if blocks > 8 else 1)
     first_column, column_count = pieces(columns, column_cuts, width)
     most_tiles = int(tile_count.max())
 
@@ -133,29 +129,25 @@ def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
         group * columns + first_column,
         column_count,
     )
-    channel = np.arange(channels)
     arguments = _Arguments(
         spread_function(binder, op.tile, kernel),
         gather_function(binder, op.tile, kernel),
-        op.tile,
         op.tile + kernel - 1,
         op.window.pad[0],
         op.window.pad[1],
-        size[0],
-        size[1],
-        down,
-        across,
+        op.shape[2],
+        op.shape[3],
         channels,
-        binder.shared(("zeros", channels), lambda: binder.zeros(channels)),
+        binder.shared_zeros(channels),
         binder.offset_table([most_tiles], [tile_stride]),
-        binder.table(channel // lanes * lanes * points + channel % lanes),
-        most_tiles * tile_stride,
-        most_tiles * width + lanes,
+        binder.offset_table([channels], [1]),
+        most_tiles * tile_stride | lanes,
+        most_tiles * width | lanes,
     )
     epilogue, epilogue_words = bind_epilogue(node, binder)
-    words = [*arguments, *Image.of(x, binder), *tiles, *epilogue_words]
-    scratch = arguments.products_start + points * arguments.point_stride
-    return [binder.launch(binder.function(_winograd_kernel, epilogue), words, task_table(task), scratch)]
+    words = [*arguments, *Tiling.of(op.shape, op.tile), *Image.of(x, binder), tiles.functions, *epilogue_words]
+    scratch = points * (arguments.input_stride + arguments.product_stride)
+    return [binder.launch(binder.function(_winograd_kernel, width, epilogue), words, task_table(task), scratch)]
 
 
 def _cut(binder: Binder, tiles: int, filters: Value, elements_per_tile: int) -> tuple[int, int]:
@@ -171,45 +163,45 @@ def _cut(binder: Binder, tiles: int, filters: Value, elements_per_tile: int) -> 
     return round_up(blocks, binder.threads // column_cuts), column_cuts
 
 
-def _winograd_kernel(k: Emitter, epilogue_code: EpilogueCode) -> None:
-    words, task_words, scratch = kernel_inputs(k)
-    arguments, x, tiles = words.record(_Arguments), words.record(Image), words.record(Tiles)
-    epilogue, task = Epilogue(k, epilogue_code, words), task_words.record(_Task)
+def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> None:
+    words, task_words, inputs = kernel_inputs(k)
+    arguments, tiling, x = words.record(_Arguments), words.record(Tiling), words.record(Image)
+    tiles, epilogue, task = Tiles.read(k, words, width), Epilogue(k, epilogue_code, words), task_words.record(_Task)
     x = x._replace(address=k.advance(x.address, task.first_channel))
-    points, width, products = arguments.size * arguments.size, tiles.width, k.advance(scratch, arguments.products_start)
+    channels, points = arguments.channels, arguments.size * arguments.size
+    products = k.advance(inputs, points * arguments.input_stride)
+    pixels, results = k.stack(8 * MOST_POINTS), k.stack(max(TILES[3]) ** 2 * width * k.itemsize)
 
-    def corner(tile: Val) -> tuple[Val, Val, Val]:
-        line, column = (
-            (task.first_tile + tile) // arguments.tiles_across,
-            (task.first_tile + tile) % arguments.tiles_across,
-        )
-        return line // arguments.tiles_down, line % arguments.tiles_down * arguments.tile, column * arguments.tile
+    def spread(tile: Val) -> None:
+        image, top, left = tiling.corner(task.first_tile + tile)
+        top, left = top - arguments.pad_top, left - arguments.pad_left
+        list_pixels(k, pixels, x, image, top, left, arguments.size, arguments.zeros)
+        destination = k.advance(inputs, k.offset(arguments.tile_rows, tile))
+        k.call(arguments.spread, *Spread(pixels, channels, destination, arguments.input_stride))
 
-    pixels = k.stack(8 * MOST_POINTS)
+    def multiply(column: Val, point: Val) -> None:
+        a = k.advance(inputs, point * arguments.input_stride)
+        b = k.advance(task.filters, (column * points + point * width) * channels)
+        upcoming = Upcoming(k, tiles, b, channels, task.tiles)
+        for row, height in tiles.cover(k, task.tiles):
+            rows = arguments.tile_rows + row * 4
+            sums = k.advance(products, point * arguments.product_stride + row * width)
+            tiles.run(k, height, TileCall(a, rows, arguments.channel_steps, channels, b, sums, 0, *upcoming.next()))
+
+    def gather(column: Val, tile: Val) -> None:
+        image, top, left = tiling.corner(task.first_tile + tile)
+        columns = minimum(task.columns - column, width)
+        k.call(arguments.gather, *Gather(k.advance(products, tile * width), arguments.product_stride, width, results))
+        for i in k.range(0, minimum(arguments.height - top, tiling.tile)):
+            first_pixel = (image * arguments.height + top + i) * arguments.width + left
+            for j in k.range(0, minimum(arguments.width - left, tiling.tile)):
+                source = k.advance(results, (i * tiling.tile + j) * width)
+                epilogue.store_row(first_pixel + j, task.first_column + column, source, columns, width)
+
     for tile in k.range(0, task.tiles):
-        image, top, left = corner(tile)
-        list_pixels(
-            k, pixels, x, image, top - arguments.pad_top, left - arguments.pad_left, arguments.size, arguments.zeros
-        )
-        destination = k.advance(scratch, k.offset(arguments.tile_rows, tile))
-        k.call(arguments.spread, *Spread(pixels, arguments.channels, destination))
-
-    results = k.stack(max(TILES[3]) ** 2 * k.target.tile_widths[-1] * k.target.vector_bytes)
+        spread(tile)
     for column in k.range(0, task.columns, width):
         for point in k.range(0, points):
-            a = k.advance(scratch, point * k.lanes)
-            b = k.advance(task.filters, (column * points + point * width) * arguments.channels)
-            upcoming = Upcoming(k, b, arguments.channels, width)
-            for row, height in tiles.cover(k, task.tiles):
-                sums = k.advance(products, point * arguments.point_stride + row * width)
-                rows, steps = arguments.tile_rows + row * 4, arguments.channel_steps
-                tiles.run(k, height, TileCall(a, rows, steps, arguments.channels, b, sums, 0, upcoming.next()))
-        columns = minimum(task.columns - column, width)
+            multiply(column, point)
         for tile in k.range(0, task.tiles):
-            image, top, left = corner(tile)
-            k.call(arguments.gather, *Gather(k.advance(products, tile * width), arguments.point_stride, width, results))
-            for i in k.range(0, minimum(arguments.height - top, arguments.tile)):
-                first_pixel = (image * arguments.height + top + i) * arguments.width + left
-                for j in k.range(0, minimum(arguments.width - left, arguments.tile)):
-                    source = k.advance(results, (i * arguments.tile + j) * width)
-                    epilogue.store_row(first_pixel + j, task.first_column + column, source, columns)
+            gather(column, tile)

@@ -1,23 +1,47 @@
 """Takes square tiles of a channels-last image to Winograd's domain, and back."""
 
+import math
 from typing import NamedTuple
 
 from caffec.backends.cpu.native import cook_toom
-from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.values import Val, select
 from caffec.backends.cpu.native.images import Image
 from caffec.backends.cpu.native.launch import Binder, Word
+from caffec.ir.types import Shape
 
 MOST_POINTS = 36
 
 
+class Tiling(NamedTuple):
+    """The tiles that cover a batch of images, numbered in row-major order."""
+
+    tile: Word
+    down: Word
+    across: Word
+
+    @classmethod
+    def of(cls, shape: Shape, tile: int) -> "Tiling":
+        return cls(tile, math.ceil(shape[2] / tile), math.ceil(shape[3] / tile))
+
+    @classmethod
+    def total(cls, shape: Shape, tile: int) -> int:
+        return shape[0] * int(math.prod(cls.of(shape, tile)[1:]))
+
+    def corner(self, number: Val) -> tuple[Val, Val, Val]:
+        """A tile's image, and its first row and column."""
+        line = number // self.across
+        return line // self.down, line % self.down * self.tile, number % self.across * self.tile
+
+
 class Spread(NamedTuple):
-    """A call that transforms one tile. Point p of the v-th vector of channels goes to vector v * points + p."""
+    """A call that transforms one tile. The channels of each point come out side by side."""
 
     # A table of the addresses of the tile's pixels.
     pixels: Word
     channels: Word
     destination: Word
+    point_stride: Word
 
 
 class Gather(NamedTuple):
@@ -37,7 +61,7 @@ def gather_function(binder: Binder, tile: int, kernel: int) -> int:
     return binder.function(_gather, tile, kernel, arity=len(Gather._fields))
 
 
-def list_pixels(k: Emitter, table: Val, x: Image, image: Val, top: Val, left: Val, size: Val, zeros: Val) -> None:
+def list_pixels(k: Emitter, table: Val, x: Image, image: Val, top: Val, left: Val, size: Index, zeros: Val) -> None:
     """Fill a table with the addresses of a square of pixels. Those outside the image are `zeros`."""
     for i in k.range(0, size):
         row = top + i
@@ -52,13 +76,13 @@ def _spread(k: Emitter, tile: int, kernel: int, matrix_name: str) -> None:
     points, size = matrix.shape
 
     def transform(channel: Val, mask: Mask) -> None:
-        destination = k.advance(call.destination, channel * points**2)
+        destination = k.advance(call.destination, channel)
         cook_toom.in_two_dimensions(
             k,
             cook_toom.to_points,
             matrix,
             lambda i, j: k.load(k.word(call.pixels, i * size + j), channel, mask),
-            lambda i, j, value: k.store(destination, (i * points + j) * k.lanes, value),
+            lambda i, j, value: k.store(destination, (i * points + j) * call.point_stride, value),
         )
 
     for channel, mask in k.vectors(call.channels):

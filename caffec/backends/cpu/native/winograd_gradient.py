@@ -1,0 +1,158 @@
+"""The weight gradient by Winograd's algorithm: the transpose of the forward one.
+
+A task owns a block of channels by a panel of outputs. It transforms their tiles a few at a time and sums the
+products in Winograd's domain, all within the second-level cache, and transforms the sums back once.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native import cook_toom
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.direct import DirectWeightGrad, as_filters
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
+from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.tiles import TileCall, Tiles, bind_tiles, panel_width
+from caffec.backends.cpu.native.winograd_tiles import MOST_POINTS, Spread, Tiling, list_pixels, spread_function
+from caffec.compiler.kernels import Needs
+from caffec.ir import ops
+from caffec.ir.graph import Node, Value
+from caffec.ir.layout import Need, row_major
+from caffec.ir.opset import ConvWeightGrad
+
+_BLOCK_CHANNELS = 64
+_BLOCK_TILES = 32
+# With fewer blocks of weights than this, their sums over tiles are cut as well.
+_ENOUGH_TASKS = 16
+
+
+@dataclass(frozen=True)
+class WinogradWeightGrad(DirectWeightGrad):
+    """(x, dy), with the result of its parent."""
+
+    tile: int
+
+
+def weight_grad(op: ConvWeightGrad, x: Value, dy: Value, tile: int, target: Target) -> Value:
+    (shape,) = op.infer([x.shape, dy.shape])
+    columns = shape[0] // op.groups
+    panels = math.ceil(columns / panel_width(columns, target, x.dtype))
+    wanted = math.ceil(_ENOUGH_TASKS / (op.groups * panels * math.ceil(shape[1] / _BLOCK_CHANNELS)))
+    sums = min(wanted, math.ceil(Tiling.total(dy.shape, tile) / (2 * _BLOCK_TILES)))
+    partial = WinogradWeightGrad(op.window, op.groups, (sums, math.prod(shape[1:]), shape[0]), tile)
+    return as_filters(ops.emit(partial, x, dy), shape, add_up=wanted > 1)
+
+
+class _Arguments(NamedTuple):
+    spread_x: Word
+    spread_dy: Word
+    pad_top: Word
+    pad_left: Word
+    zeros: Word
+    # Offset tables of the channels and the tiles of a transformed block of x.
+    channel_rows: Word
+    tile_steps: Word
+    outputs: Word
+
+
+class _Task(NamedTuple):
+    result: Word
+    first_tile: Word
+    tiles: Word
+    first_channel: Word
+    channels: Word
+    first_column: Word
+    columns: Word
+
+
+def _needs(node: Node) -> Needs:
+    return [CHANNELS_LAST, CHANNELS_LAST], Need(row_major(3), dense=True)
+
+
+def _point_strides(width: int, lanes: int) -> tuple[int, int, int]:
+    """In scratch, of x, of dy and of the sums. One vector more keeps points from sharing sets of the cache."""
+    return _BLOCK_TILES * _BLOCK_CHANNELS + lanes, _BLOCK_TILES * width + lanes, _BLOCK_CHANNELS * width + lanes
+
+
+@native.kernel(WinogradWeightGrad, needs=_needs)
+def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Launch]:
+    op, (x, dy) = node.op, node.operands
+    sums, depth, outputs = op.shape
+    kernel, channels, columns = op.window.kernel[0], x.shape[1] // op.groups, outputs // op.groups
+    width = panel_width(columns, binder.target, binder.dtype)
+    part, group = np.arange(sums)[:, None, None, None], np.arange(op.groups)[:, None, None]
+    first_tile, tiles = (each[part] for each in pieces(Tiling.total(dy.shape, op.tile), sums))
+    channel, count = (each[:, None] for each in pieces(channels, math.ceil(channels / _BLOCK_CHANNELS), binder.lanes))
+    column = np.arange(0, columns, width)
+    start = (part * depth + channel * kernel**2) * outputs + group * columns + column
+    task = _Task(
+        binder.address(node.outputs[0]) + start * binder.itemsize,
+        first_tile,
+        tiles,
+        group * channels + channel,
+        count,
+        group * columns + column,
+        np.minimum(columns - column, width),
+    )
+    arguments = _Arguments(
+        spread_function(binder, op.tile, kernel),
+        spread_function(binder, op.tile, kernel, "outputs"),
+        op.window.pad[0],
+        op.window.pad[1],
+        binder.shared_zeros(max(_BLOCK_CHANNELS, width)),
+        binder.offset_table([_BLOCK_CHANNELS], [1]),
+        binder.offset_table([_BLOCK_TILES], [_BLOCK_CHANNELS]),
+        outputs,
+    )
+    images = [*Image.of(x, binder), *Image.of(dy, binder)]
+    words = [*arguments, *Tiling.of(dy.shape, op.tile), *images, bind_tiles(binder, width).functions]
+    function = binder.function(_weight_grad_kernel, op.tile, kernel, width)
+    return [binder.launch(function, words, task_table(task), MOST_POINTS * sum(_point_strides(width, binder.lanes)))]
+
+
+def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
+    words, task_words, xs = kernel_inputs(k)
+    arguments, tiling, x, dy = words.record(_Arguments), words.record(Tiling), words.record(Image), words.record(Image)
+    tiles, task = Tiles.read(k, words, width), task_words.record(_Task)
+    x = x._replace(address=k.advance(x.address, task.first_channel))
+    dy = dy._replace(address=k.advance(dy.address, task.first_column))
+    size = tile + kernel - 1
+    x_stride, dy_stride, sum_stride = _point_strides(width, k.lanes)
+    dys, sums = k.advance(xs, size**2 * x_stride), k.advance(xs, size**2 * (x_stride + dy_stride))
+
+    pixels = k.stack(8 * MOST_POINTS)
+    for done in k.range(0, task.tiles, _BLOCK_TILES):
+        count = minimum(task.tiles - done, _BLOCK_TILES)
+        for index in k.range(0, count):
+            image, top, left = tiling.corner(task.first_tile + done + index)
+            list_pixels(k, pixels, x, image, top - arguments.pad_top, left - arguments.pad_left, size, arguments.zeros)
+            k.call(arguments.spread_x, *Spread(pixels, task.channels, k.advance(xs, index * _BLOCK_CHANNELS), x_stride))
+            list_pixels(k, pixels, dy, image, top, left, tile, arguments.zeros)
+            k.call(arguments.spread_dy, *Spread(pixels, task.columns, k.advance(dys, index * width), dy_stride))
+        for point in k.range(0, size**2):
+            a, b = k.advance(xs, point * x_stride), k.advance(dys, point * dy_stride)
+            for row, height in tiles.cover(k, task.channels):
+                rows, totals = arguments.channel_rows + row * 4, k.advance(sums, point * sum_stride + row * width)
+                tiles.run(k, height, TileCall(a, rows, arguments.tile_steps, count, b, totals, done, b, 0))
+
+    def transform_back(channel: Val, column: Val) -> None:
+        mask = k.first_lanes(minimum(task.columns - column, k.lanes))
+        source = k.advance(sums, channel * width + column)
+        result = k.advance(task.result, channel * kernel**2 * arguments.outputs + column)
+        cook_toom.in_two_dimensions(
+            k,
+            cook_toom.from_points,
+            cook_toom.transforms(tile, kernel).taps,
+            lambda i, j: k.load(source, (i * size + j) * sum_stride),
+            lambda i, j, value: k.store(result, (i * kernel + j) * arguments.outputs, value, mask),
+        )
+
+    for channel in k.range(0, task.channels):
+        for column in k.range(0, task.columns, k.lanes):
+            transform_back(channel, column)
