@@ -15,7 +15,7 @@ from caffec.garbage import collection_paused
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
 from caffec.ir.types import Array, Shape
 from caffec.runtime.footprint import check_memory
-from caffec.runtime.variables import Variable
+from caffec.runtime.variables import Clock, Variable
 
 _PROGRAMS_KEPT = 32
 
@@ -27,10 +27,23 @@ class _Bound:
     executable: Executable
     reads: list[Variable]
     writes: list[Variable]
+    # The inputs that each run is given.
+    fed: list[tuple[Port, Value]]
+    fresh_at: int = -1
 
     def note_writes(self) -> None:
         for variable in self.writes:
             variable.note_change()
+
+    def refresh(self) -> None:
+        """Run, unless what it writes is newer than all that it reads."""
+        now = Clock.latest
+        if self.fresh_at == now:
+            return
+        if min(each.changed_at for each in self.writes) <= max(each.changed_at for each in self.reads):
+            self.executable.run()
+            self.note_writes()
+        self.fresh_at = now
 
 
 @dataclass(eq=False)
@@ -66,14 +79,11 @@ class Executor:
         `meanwhile` is called once the device has its work, before the wait for the results.
         """
         entry = self._entry(unit)
-        graph = entry.program.graph
         main = entry.main or self._bind_entry(entry)
-        if entry.prepare and _is_stale(entry.prepare):
-            entry.prepare.executable.run()
-            entry.prepare.note_writes()
-        for port, value in graph.inputs.items():
-            if value.storage.variable is None:
-                self._arena.write(value.storage.offset, np.asarray(inputs[port], value.dtype).reshape(value.shape))
+        if entry.prepare:
+            entry.prepare.refresh()
+        for port, value in main.fed:
+            self._arena.write(value.storage.offset, np.asarray(inputs[port], value.dtype).reshape(value.shape))
         for variable in main.writes:
             variable.expect_change()
         if self.timings is None:
@@ -124,7 +134,8 @@ class Executor:
             return list(found.values())
 
         reads, writes = variables(graph.inputs), variables(graph.outputs)
-        return _Bound(self.device.load(graph, lambda storage: self._locate(entry, storage)), reads, writes)
+        fed = [(port, value) for port, value in graph.inputs.items() if not port.is_variable]
+        return _Bound(self.device.load(graph, lambda storage: self._locate(entry, storage)), reads, writes, fed)
 
     def _locate(self, entry: _Entry, storage: Storage) -> tuple[Memory, int]:
         return (entry.variables[storage.variable].memory, 0) if storage.variable else (self._arena, storage.offset)
@@ -158,8 +169,3 @@ class Executor:
             if port.kind is Kind.CHECK and array > -np.inf:
                 raise graph.checks[port](float(array))
         return outputs
-
-
-def _is_stale(prepare: _Bound) -> bool:
-    newest_source = max(variable.changed_at for variable in prepare.reads)
-    return min(variable.changed_at for variable in prepare.writes) <= newest_source

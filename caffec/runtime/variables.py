@@ -9,7 +9,18 @@ from numpy.typing import ArrayLike
 from caffec.backends import Device
 from caffec.ir.types import Array, Shape
 
-_clock = itertools.count(1)
+
+class Clock:
+    """Orders the changes to all variables."""
+
+    _ticks = itertools.count(1)
+    # The time of some recent change. While it stays the same, no variable has changed.
+    latest = 0
+
+    @classmethod
+    def tick(cls) -> int:
+        cls.latest = now = next(cls._ticks)
+        return now
 
 
 class Variable:
@@ -38,7 +49,7 @@ class Variable:
         """Make edits to the array that `read` gave count."""
         if self._mirrored:
             self.memory.write(0, self.read())
-        self.changed_at = next(_clock)
+        self.changed_at = Clock.tick()
 
     def write(self, numbers: ArrayLike) -> None:
         self.expect_change()
@@ -57,5 +68,5 @@ class Variable:
 
     def note_change(self) -> None:
         """The memory has been written on the device."""
-        self.changed_at = next(_clock)
+        self.changed_at = Clock.tick()
         self._mirror_is_stale = True

@@ -87,9 +87,7 @@ def write_hdf5(row_counts=(3, 4), **storage):
 
 
 def write_idx(path, array):
-    Path(path).write_bytes(
-        struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.tobytes()
-    )
+    Path(path).write_bytes(struct.pack(f">{array.ndim + 1}I", 0x800 + array.ndim, *array.shape) + array.tobytes())
 
 
 def folder_contents(path):

@@ -145,9 +145,7 @@ def test_convert_imageset_encodes_the_same_pixels(real_caffe, capsys):
         capsys,
         "convert_imageset -encode_type png -resize_height 9 -resize_width 8 ./ list.txt OUT",
     )
-    ours, theirs = (
-        decode_records(list(DatabaseReader(db)), db, Color.AS_STORED) for db in ("ours", "theirs")
-    )
+    ours, theirs = (decode_records(list(DatabaseReader(db)), db, Color.AS_STORED) for db in ("ours", "theirs"))
     np.testing.assert_equal(ours, theirs)
 
 

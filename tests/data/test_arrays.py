@@ -12,9 +12,7 @@ from tests.data import samples
 from tests.data.samples import labels, write_hdf5
 
 OUTPUT = 'type: "HDF5Output" bottom: "fc/é" bottom: "y" hdf5_output_param { file_name: "out.h5" }'
-MEMORY = (
-    f'type: "MemoryData" {samples.TOPS} memory_data_param {{ batch_size: 2 channels: 1 height: 1 width: 3 }}'
-)
+MEMORY = f'type: "MemoryData" {samples.TOPS} memory_data_param {{ batch_size: 2 channels: 1 height: 1 width: 3 }}'
 
 
 def hdf5_layer(fields="batch_size: 5", transform=""):

@@ -95,9 +95,7 @@ def test_leveldb_without_plyvel_names_the_extra(monkeypatch):
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_central_crop_mean_value_and_scale(dtype):
     write_arrays([RAMP])
-    data, label = data_layer("batch_size: 1", "crop_size: 2 mean_value: 1 scale: 0.5", dtype=dtype).forward(
-        []
-    )
+    data, label = data_layer("batch_size: 1", "crop_size: 2 mean_value: 1 scale: 0.5", dtype=dtype).forward([])
     assert data.tolist() == [[[[2.5, 3], [5, 5.5]]]]
     assert data.dtype == label.dtype == dtype
 
@@ -105,9 +103,7 @@ def test_central_crop_mean_value_and_scale(dtype):
 def test_the_mean_file_is_indexed_at_the_source_pixel_and_test_mirrors_too():
     write_arrays([3 * RAMP])
     write_mean(RAMP)
-    data, _ = data_layer("batch_size: 32", 'crop_size: 2 mirror: true mean_file: "mean.binaryproto"').forward(
-        []
-    )
+    data, _ = data_layer("batch_size: 32", 'crop_size: 2 mirror: true mean_file: "mean.binaryproto"').forward([])
     assert {tuple(image.ravel()) for image in data} == {(12, 14, 22, 24), (14, 12, 24, 22)}
 
 

@@ -110,9 +110,7 @@ def test_the_example_converts(capsys):
 
 @pytest.mark.parametrize("terminal", [False, True])
 def test_compute_image_mean(backend, terminal, capsys, monkeypatch):
-    samples.write_arrays(
-        np.array([[[[0, 10]], [[1, 1]]], [[[255, 20]], [[2, 2]]]], np.uint8), backend=backend
-    )
+    samples.write_arrays(np.array([[[[0, 10]], [[1, 1]]], [[[255, 20]], [[2, 2]]]], np.uint8), backend=backend)
     monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
     assert run("compute_image_mean db mean") == 0
     blob = message_class("BlobProto").FromString(Path("mean").read_bytes())

@@ -19,9 +19,7 @@ both_formats = pytest.mark.parametrize("hdf5", [False, True])
 
 
 def layer(name, *arrays, **options):
-    return LayerWeights(
-        new("LayerParameter", name=name), [np.array(each, "f4") for each in arrays], **options
-    )
+    return LayerWeights(new("LayerParameter", name=name), [np.array(each, "f4") for each in arrays], **options)
 
 
 def contents(path):
@@ -74,9 +72,7 @@ def test_odd_and_repeated_names_round_trip(tmp_path, hdf5):
 
 @both_formats
 def test_float64_is_kept(tmp_path, hdf5):
-    write_weights(
-        tmp_path / "w", "n", [LayerWeights(new("LayerParameter", name="a"), [np.array([0.1])])], hdf5
-    )
+    write_weights(tmp_path / "w", "n", [LayerWeights(new("LayerParameter", name="a"), [np.array([0.1])])], hdf5)
     assert contents(tmp_path / "w") == [("a", [[0.1]])]
 
 

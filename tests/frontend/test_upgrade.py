@@ -73,10 +73,7 @@ def test_upgrade_is_right_idempotent_and_leaves_its_input(old, expected):
     document = net(old)
     upgraded = upgrade_net(document)
     assert upgraded.message == upgrade_net(upgraded).message == net(expected).message
-    assert (
-        document.message == net(old).message
-        and document.origin.fields.keys() == net(old).origin.fields.keys()
-    )
+    assert document.message == net(old).message and document.origin.fields.keys() == net(old).origin.fields.keys()
 
 
 def test_origins_follow_the_values():
@@ -110,9 +107,7 @@ def test_nets_that_cannot_be_upgraded(text, code):
 
 
 def test_what_caffe_ignores_gets_a_warning(caplog):
-    upgraded = upgrade_net(
-        net('input: "a" input_dim: [1, 2, 3, 4, 5] layers { layer { type: "relu" pad: 1 } }')
-    )
+    upgraded = upgrade_net(net('input: "a" input_dim: [1, 2, 3, 4, 5] layers { layer { type: "relu" pad: 1 } }'))
     assert upgraded.message.layer[0].input_param.shape[0].dim == [1, 2, 3, 4]
     assert "the rest are ignored" in caplog.text and "ignored-field" in caplog.text
 

@@ -33,6 +33,8 @@ FULLY_CONVOLUTIONAL = [
 CLASSIFIER = [
     *FULLY_CONVOLUTIONAL[:-1],
     ("Pooling", "pooling_param { pool: AVE global_pooling: true }"),
+    ("InnerProduct", f"inner_product_param {{ num_output: 800 {FILLERS} }}"),
+    ("InnerProduct", f"inner_product_param {{ num_output: 700 {FILLERS} }}"),
     ("InnerProduct", f"inner_product_param {{ num_output: 10 {FILLERS} }}"),
     ("Softmax", ""),
 ]

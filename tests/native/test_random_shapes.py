@@ -2,12 +2,13 @@
 
 import random
 
+import numpy as np
 import pytest
 
 from caffec.backends.cpu.native.target import supported
 from caffec.diagnostics import Diagnostic
 from tests.native import guarded  # noqa: F401 (registers the backend)
-from tests.native.nets import FILLERS, assert_matches_reference, convolution
+from tests.native.nets import FILLERS, assert_matches_reference, convolution, make_net
 
 
 def any_convolution(draw):
@@ -18,6 +19,16 @@ def any_convolution(draw):
     kind = draw.choice(["Convolution", "Convolution", "Deconvolution"])
     shape = (draw.randint(1, 3), channels, *(draw.randint(2, 24 // axes) for _ in range(axes)))
     return [convolution(f"num_output: {outputs} group: {groups} {settings}", kind)], shape
+
+
+def pointwise_convolution(draw):
+    settings = f"num_output: {draw.choice([5, 40, 130])} kernel_size: 1 stride: {draw.randint(1, 3)}"
+    return [convolution(settings)], (
+        draw.randint(1, 3),
+        draw.choice([9, 200]),
+        draw.randint(1, 30),
+        draw.randint(1, 30),
+    )
 
 
 def dense_square_convolution(draw):
@@ -43,6 +54,11 @@ def inner_product(draw):
     return [("InnerProduct", f"inner_product_param {{ {settings} }}")], (draw.randint(1, 70), draw.randint(1, 900))
 
 
+def one_sparse_row_by_large_weights(draw):
+    settings = f"inner_product_param {{ num_output: {draw.choice([700, 2100, 3333])} {FILLERS} }}"
+    return [("ReLU", ""), ("InnerProduct", settings)], (1, draw.randint(760, 800))
+
+
 def pooling(draw):
     kernel = draw.randint(1, 4)
     settings = f"kernel_size: {kernel} stride: {draw.randint(1, 3)} pad: {draw.randrange(kernel)}"
@@ -65,7 +81,16 @@ def normalisation(draw):
     return [before, layer][draw.randint(0, 1) :], shape
 
 
-FAMILIES = [any_convolution, dense_square_convolution, depthwise_convolution, inner_product, pooling, normalisation]
+FAMILIES = [
+    any_convolution,
+    pointwise_convolution,
+    dense_square_convolution,
+    depthwise_convolution,
+    inner_product,
+    one_sparse_row_by_large_weights,
+    pooling,
+    normalisation,
+]
 WIDEST, *NARROWER = supported()
 
 
@@ -96,3 +121,13 @@ def test_narrower_instruction_sets(family, instruction_set):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float64(family):
     check(family, 4, dtype="float64")
+
+
+@pytest.mark.parametrize("index", [-1, 7, 1e9, 3e38, -np.inf, np.nan])
+def test_a_wild_index_is_reported_and_never_followed(index):
+    embed = "Embed", f"embed_param {{ input_dim: 7 num_output: 21 {FILLERS} }}"
+    net = make_net([embed], (3,), backend="guarded")
+    table, bias = (net.weights.data(param).read() for param in net.info.params)
+    np.testing.assert_array_equal(net.forward({"x": [6, 0, 2.9]}).blobs["y"], table[[6, 0, 2]] + bias)
+    with pytest.raises(Diagnostic, match="index-out-of-range"):
+        net.forward({"x": [6, index, 2]})

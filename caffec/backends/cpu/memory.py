@@ -10,7 +10,6 @@ from caffec.diagnostics import InternalError
 from caffec.ir.graph import Value
 from caffec.ir.types import Array, Shape
 
-
 _HUGE_PAGE = 2 << 20
 _SLAB = 32 << 20
 

@@ -55,7 +55,7 @@ def prior_box(site: LayerSite, features: Value, image: Value | None = None) -> E
     (rows, columns), (height, width) = features.shape[2:], image_size
     step_y, step_x = _pair(site, "step", "step_h", "step_w") or (height / max(rows, 1), width / max(columns, 1))
     cell = _cell(param, _is_faceboxes(site.layer))
-    site.layer.check_size((2, rows, columns, *cell.shape))
+    site.layer.check_table(rows * columns * cell.size)
 
     centres = np.empty((rows, columns, 1, 4))
     centres[..., 0::2] = ((np.arange(columns) + param.offset) * step_x)[:, None, None]

@@ -52,7 +52,7 @@ def interp(site: LayerSite, x: Value, model: Value | None = None) -> Expansion:
     site.layer.check_size((*x.shape[:2], *size))
     blends = []
     for whole, part, result in zip(x.shape[2:], cropped, size, strict=True):
-        site.layer.check_size((whole, result))
+        site.layer.check_table(whole * result)
         blends.append(np.pad(_blend(part, result), [(-param.pad_beg, -param.pad_end), (0, 0)]))
 
     def resize(images: Value, matrices: list[Array]) -> Value:

@@ -1,7 +1,18 @@
 """Kernels generated through LLVM: vectorised, multi-threaded, and taking all sizes at run time."""
 
-from caffec.backends.cpu.native import convolution, elementwise, lrn, matmul, pooling, uniform
+from caffec.backends.cpu.native import convolution, elementwise, gather, lrn, matmul, pooling, uniform
 from caffec.backends.cpu.native.engine import engine_for, native
 from caffec.backends.cpu.native.target import host_target
 
-__all__ = ["convolution", "elementwise", "engine_for", "host_target", "lrn", "matmul", "native", "pooling", "uniform"]
+__all__ = [
+    "convolution",
+    "elementwise",
+    "engine_for",
+    "gather",
+    "host_target",
+    "lrn",
+    "matmul",
+    "native",
+    "pooling",
+    "uniform",
+]

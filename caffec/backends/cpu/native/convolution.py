@@ -92,7 +92,7 @@ def _with_rivals(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, 
             width = node.inputs[1].shape[-1]
             winograd.load_functions(binder, op.window.kernel[0], width, epilogue_code(node))
             product.product_function(binder, True, width, epilogue_code(node))
-            packing.pack_function(binder, contiguous=False)
+            packing.pack_function(binder)
         return bind(node, binder)
 
     return bind_all

@@ -1,5 +1,6 @@
 """Convolution and its gradients as products over tables of offsets: any dimension, stride, dilation and groups."""
 
+import dataclasses
 import itertools
 import math
 from collections import defaultdict
@@ -78,6 +79,13 @@ def data_grad(op: ConvDataGrad, dy: Value, w: Value, target: Target) -> Value:
 
 def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
     ((outputs, *filter_shape),) = op.infer([x.shape, dy.shape])
+    if x.shape[1] > outputs and op.groups == math.prod(op.window.kernel) == 1 and not any(op.window.pad):
+        # Pointwise, the two operands can change places. The wider had better be the packed one: read in place, its
+        # pixels would all fall in a few sets of the cache.
+        for axis, stride in enumerate(op.window.stride, start=2):
+            x = ops.narrow(x, axis, 0, dy.shape[axis], stride)
+        unstrided = ConvWeightGrad(dataclasses.replace(op.window, stride=op.window.kernel), 1)
+        return ops.transpose(weight_grad(unstrided, dy, x), (1, 0, *range(2, x.rank)))
     depth, pixels = math.prod(filter_shape), dy.size // outputs
     is_small = depth * outputs < _FEW_WEIGHTS
     sums = min(_MOST_PARTIAL_SUMS, math.ceil(pixels / _LEAST_PIXELS_PER_SUM)) if is_small else 1
@@ -133,7 +141,8 @@ def bind_weight_grad(node: Node[DirectWeightGrad], binder: Binder) -> list[Launc
     op, (x, dy) = node.op, node.operands
     sums, depth, outputs = op.shape
     starts, taps = _window_tables(op, x, dy.shape[2:], binder)
-    left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups))
+    pace = x.layout.strides[-1] * math.prod(op.window.stride[-1:])
+    left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups), pace)
     pixel_axes = [0, *range(2, dy.rank)]
     pixels = binder.offset_table(*zip(*((dy.shape[axis], dy.layout.strides[axis]) for axis in pixel_axes), strict=True))
     shares = zip(*pieces(dy.size // outputs, sums), strict=True)

@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
+from caffec.backends.cpu.native import vecmat
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
 from caffec.backends.cpu.native.launch import Binder, Launch
-from caffec.backends.cpu.native.packing import pack
+from caffec.backends.cpu.native.packing import Pack, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, product_function
 from caffec.backends.cpu.native.target import Target
-from caffec.backends.cpu.native.tiles import bind_tiles
+from caffec.backends.cpu.native.tiles import bind_tiles, panel_width
 from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Kind, Node, Value
@@ -38,8 +40,11 @@ class PackedMatmul(Op):
 def lower_matmul(node: Node[Matmul], target: Target) -> Sequence[Value] | None:
     a, b = node.inputs
     if b.invariant and not a.invariant:
-        packed = pack(ops.broadcast(b, (1, 1, *b.shape), (2, 3)), target)
-        return [ops.emit(PackedMatmul(b.shape[1]), a, packed)]
+        matrices, columns = ops.broadcast(b, (1, 1, *b.shape), (2, 3)), b.shape[1]
+        if a.shape[0] == 1 and b.size >= vecmat.LEAST_ELEMENTS:
+            packed = ops.emit(Pack(vecmat.panel_width(columns, target, b.dtype), (0,)), matrices)
+            return [ops.emit(vecmat.Vecmat(columns), a, packed)]
+        return [ops.emit(PackedMatmul(columns), a, pack(matrices, target))]
     if _is_transposed_param(b) and not _is_param(a):
         # Weights that change at every step are not worth transposing: (a b) is (b' a')', and a is the smaller.
         return [ops.transpose(ops.matmul(ops.transpose(b), ops.transpose(a)))]
@@ -83,7 +88,15 @@ def _packed_needs(node: Node) -> Needs:
     return [ANY, Need(row_major(4), dense=True)], _ROWS
 
 
-@native.kernel(PackedMatmul, needs=_packed_needs, epilogue=True)
-def bind_packed_matmul(node: Node[PackedMatmul], binder: Binder) -> list[Launch]:
+@native.kernel(PackedMatmul, vecmat.Vecmat, needs=_packed_needs, epilogue=True)
+def bind_packed_matmul(node: Node[Any], binder: Binder) -> list[Launch]:
     a, packed = node.operands
+    if a.shape[1] * node.op.columns >= vecmat.LEAST_ELEMENTS:
+        # The next batch size may take the other kernel.
+        width = panel_width(node.op.columns, binder.target, binder.dtype)
+        bind_tiles(binder, width)
+        product_function(binder, True, width, epilogue_code(node))
+        vecmat.vecmat_function(binder, epilogue_code(node))
+    if isinstance(node.op, vecmat.Vecmat):
+        return vecmat.bind(node, binder)
     return [launch_product(node, binder, _left(a, binder), Right(packed), [Part(0, a.shape[0], 0, a.shape[1])])]

@@ -14,11 +14,12 @@ from caffec.backends.cpu.native.tiles import panel_width
 from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
-from caffec.ir.layout import ANY, Access, Need, row_major
+from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.opset import Op
 from caffec.ir.types import Shape
 
 _TASK_ROWS = 1024
+_ROWS_AHEAD = 8
 
 
 @dataclass(frozen=True)
@@ -65,35 +66,35 @@ def bind_pack(node: Node[Pack], binder: Binder) -> list[Launch]:
             binder.address(packed) + ((group * panels + panel) * depth + first) * width * binder.itemsize,
         ]
     )
-    function = pack_function(binder, source.layout.access(3) is Access.UNIT)
-    return [binder.launch(function, [step, width], tasks)]
+    return [binder.launch(pack_function(binder), [step, width], tasks)]
 
 
-def pack_function(binder: Binder, contiguous: bool) -> int:
-    return binder.function(_pack_kernel, contiguous)
+def pack_function(binder: Binder) -> int:
+    return binder.function(_pack_kernel)
 
 
-def _pack_kernel(k: Emitter, contiguous: bool) -> None:
+def _pack_kernel(k: Emitter) -> None:
     arguments, task, _ = kernel_inputs(k)
     step, width = arguments.take(2)
     source, rows, count, columns, panel = task.take(5)
-    copy_panel(k, source, rows, count, None if contiguous else step, columns, panel, width)
+    with k.when(step.equals(1)):
+        copy_rows(k, source, rows, count, columns, panel, width)
+    with k.when(step.differs(1)):
+        # Gathering down the rows comes back to the same lines of the source while they are still in cache.
+        for column in k.range(0, width, k.lanes):
+            mask = k.first_lanes(minimum(columns - column, k.lanes))
+            for row in k.range(0, count):
+                gathered = k.gather(source, k.offset(rows, row) + column * step, step, mask)
+                k.store(panel, row * width + column, gathered)
 
 
-def copy_panel(
-    k: Emitter, source: Val, rows: Val, count: Val, step: Val | None, columns: Val, panel: Val, width: Val
-) -> None:
-    """`rows` is a table of offsets into `source`. Columns lie `step` apart, or side by side."""
-    if step is None:
-        for row in k.range(0, count):
-            start, destination = k.advance(source, k.offset(rows, row)), k.advance(panel, row * width)
-            for column, mask in k.vectors(columns):
-                k.store(destination, column, k.load(start, column, mask))
-            for column in k.range((columns + k.lanes - 1) & -k.lanes, width, k.lanes):
-                k.store(destination, column, k.filled(0))
-        return
-    # Gathering down the rows comes back to the same lines of the source while they are still in cache.
-    for column in k.range(0, width, k.lanes):
-        mask = k.first_lanes(minimum(columns - column, k.lanes))
-        for row in k.range(0, count):
-            k.store(panel, row * width + column, k.gather(source, k.offset(rows, row) + column * step, step, mask))
+def copy_rows(k: Emitter, source: Val, rows: Val, count: Val, columns: Val, panel: Val, width: Val) -> None:
+    """Fill a panel from contiguous rows. `rows` is a table of their offsets in `source`."""
+    for row in k.range(0, count):
+        start, destination = k.advance(source, k.offset(rows, row)), k.advance(panel, row * width)
+        ahead = k.advance(source, k.offset(rows, minimum(row + _ROWS_AHEAD, count - 1)))
+        for column, mask in k.vectors(columns):
+            k.prefetch(k.advance(ahead, column), level=2)
+            k.store(destination, column, k.load(start, column, mask))
+        for column in k.range((columns + k.lanes - 1) & -k.lanes, width, k.lanes):
+            k.store(destination, column, k.filled(0))

@@ -11,7 +11,7 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, round_up, task_table
-from caffec.backends.cpu.native.packing import copy_panel
+from caffec.backends.cpu.native.packing import copy_rows
 from caffec.backends.cpu.native.tiles import TileCall, Tiles, Upcoming, bind_tiles, panel_width
 from caffec.ir.graph import Node, Value
 from caffec.ir.types import Array
@@ -41,6 +41,8 @@ class Left:
     rows: int
     steps: int
     group_stride: int = 0
+    # The usual distance between steps, if it is too long for the CPU to prefetch along them by itself.
+    pace: int = 0
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Right:
 class _Arguments(NamedTuple):
     a_rows: Word
     a_steps: Word
+    a_pace: Word
     b_steps: Word
     # The elements in one whole panel of a packed right operand.
     panel_size: Word
@@ -113,7 +116,9 @@ def launch_product(
         tables.append(task_table(task))
 
     epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
-    arguments = _Arguments(left.rows, left.steps, right.steps or 0, panel_size, block_rows, block_steps)
+    arguments = _Arguments(
+        left.rows, left.steps, left.pace * binder.itemsize, right.steps or 0, panel_size, block_rows, block_steps
+    )
     scratch = (block_rows + (0 if is_packed else block_steps)) * width
     function = product_function(binder, is_packed, width, epilogue)
     return binder.launch(function, [*arguments, tiles.functions, *epilogue_words], np.vstack(tables), scratch)
@@ -170,7 +175,7 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
             return k.advance(task.b, column // width * arguments.panel_size + step * width)
         panel = k.advance(sums, arguments.block_rows * width)
         columns = minimum(task.columns - column, width)
-        copy_panel(k, k.advance(task.b, column), arguments.b_steps + step * 4, count, None, columns, panel, tiles.width)
+        copy_rows(k, k.advance(task.b, column), arguments.b_steps + step * 4, count, columns, panel, tiles.width)
         return panel
 
     for block in k.range(0, task.rows, arguments.block_rows):
@@ -180,14 +185,19 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
             for done in k.range(0, maximum(task.steps, 1), arguments.block_steps):
                 step, count = task.first_step + done, minimum(task.steps - done, arguments.block_steps)
                 b = panel_block(column, step, count)
-                upcoming = Upcoming(k, tiles, b, count, rows if is_packed else None)
+                upcoming = Upcoming(k, tiles, b, count, rows) if is_packed else None
+                following = k.offset(arguments.a_steps, minimum(step + count, task.first_step + task.steps - 1))
                 for row, height in tiles.cover(k, rows):
                     tile_sums = k.advance(sums, select(several_blocks, row * width, 0))
                     a_rows, a_steps = arguments.a_rows + (first_row + row) * 4, arguments.a_steps + step * 4
                     with k.when(done + count >= task.steps):
                         for each in k.range(0, height):
                             epilogue.prefetch_row(first_row + row + each, task.first_column + column, width)
-                    tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, *upcoming.next()))
+                    if upcoming:
+                        ahead, pace = upcoming.next()
+                    else:
+                        ahead, pace = k.advance(task.a, k.offset(a_rows, 0) + following), arguments.a_pace
+                    tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, ahead, pace))
                     with k.when(done + count >= task.steps):
                         columns = minimum(task.columns - column, width)
                         for each in k.range(0, height):

@@ -16,8 +16,8 @@ from caffec.backends.cpu.native.launch import Word, Words
 from caffec.backends.cpu.native.target import LINE_BYTES
 
 _SPINS_BEFORE_YIELDING = 300
-# About a third of a millisecond: enough to bridge the Python between two training steps.
-_POLLS_BEFORE_SLEEPING = _SPINS_BEFORE_YIELDING + 700
+# A few milliseconds: enough to bridge the Python between two runs.
+_POLLS_BEFORE_SLEEPING = _SPINS_BEFORE_YIELDING + 6000
 _FLUSH_SUBNORMALS = 0x8040
 
 # The words of a mailbox, through which a caller offers a job to the workers.

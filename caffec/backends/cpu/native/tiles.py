@@ -64,14 +64,11 @@ class Upcoming:
     It is spread evenly, since memory is slower than a tile's steps.
     """
 
-    def __init__(self, k: Emitter, tiles: Tiles, block: Val, count: Val, rows: Val | None) -> None:
-        """Without `rows` nothing follows the block."""
-        self._pace = k.integer(0)
-        if rows is not None:
-            tile_count = (rows + tiles.most_rows - 1) // tiles.most_rows
-            self._pace = minimum((tiles.width * k.itemsize + tile_count - 1) // tile_count, LINE_BYTES)
+    def __init__(self, k: Emitter, tiles: Tiles, block: Val, count: Val, rows: Val) -> None:
+        tile_count = (rows + tiles.most_rows - 1) // tiles.most_rows
+        self._pace = minimum((tiles.width * k.itemsize + tile_count - 1) // tile_count, LINE_BYTES)
         self._share = count * self._pace
-        self._next = k.variable(block if rows is None else k.advance(block, count * tiles.width))
+        self._next = k.variable(k.advance(block, count * tiles.width))
 
     def next(self) -> tuple[Val, Val]:
         start = self._next.value

@@ -1,0 +1,92 @@
+"""One row times a large matrix. Memory sets its speed, so it skips the matrix rows that a zero multiplies.
+
+After a ReLU that is most of them.
+"""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import select
+from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
+from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, round_up, task_table
+from caffec.backends.cpu.native.target import Target
+from caffec.ir.graph import Node
+from caffec.ir.opset import Op
+from caffec.ir.types import Shape
+
+# A smaller matrix stays in cache.
+LEAST_ELEMENTS = 2**19
+# Rows read side by side: the CPU prefetches several streams faster than one.
+_STREAMS = 8
+# A panel's rows are about a page long, so that the prefetcher does not run on into those that are skipped.
+_PANEL_COLUMNS = 1024
+
+
+@dataclass(frozen=True)
+class Vecmat(Op):
+    """(one row, packed matrix)."""
+
+    columns: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [(1, self.columns)]
+
+    def flops(self, shapes: list[Shape]) -> int:
+        return 2 * shapes[0][1] * self.columns
+
+
+def panel_width(columns: int, target: Target, dtype: str) -> int:
+    panels = max(2, round(columns / _PANEL_COLUMNS))
+    return round_up(math.ceil(columns / panels), target.lanes(dtype))
+
+
+def vecmat_function(binder: Binder, epilogue: EpilogueCode) -> int:
+    return binder.function(_vecmat_kernel, epilogue)
+
+
+def bind(node: Node[Vecmat], binder: Binder) -> list[Launch]:
+    row, packed = node.operands
+    _, panels, depth, width = packed.shape
+    first = np.arange(panels) * width
+    addresses = binder.address(packed) + first * depth * binder.itemsize
+    tasks = task_table([addresses, first, np.minimum(node.op.columns - first, width)])
+    epilogue, epilogue_words = bind_epilogue(node, binder)
+    words = [binder.address(row), row.layout.strides[1], depth, width, *epilogue_words]
+    return [binder.launch(vecmat_function(binder, epilogue), words, tasks, width + 3 * (depth + _STREAMS))]
+
+
+def _vecmat_kernel(k: Emitter, epilogue_code: EpilogueCode) -> None:
+    words, task, sums = kernel_inputs(k)
+    row, stride, depth, width = words.take(4)
+    epilogue = Epilogue(k, epilogue_code, words)
+    panel, first_column, columns = task.take(3)
+    # The addresses of the rows that count, and their factors, filled up to whole groups with zero factors.
+    addresses = k.advance(sums, width)
+    factors = addresses + 8 * (depth + _STREAMS)
+    count = k.variable(0)
+    for index in k.range(0, depth):
+        factor = k.scalar(row, index * stride)
+        k.set_word(addresses, count.value, k.advance(panel, index * width))
+        k.set_scalar(factors, count.value, factor)
+        count.value += select(factor.differs(0), 1, 0)
+    for extra in range(_STREAMS):
+        k.set_word(addresses, count.value + extra, panel)
+        k.set_scalar(factors, count.value + extra, k.first_lane(k.filled(0)))
+
+    for column in k.range(0, width, k.lanes):
+        k.store(sums, column, k.filled(0))
+    for first in k.range(0, count.value, _STREAMS):
+        group = [
+            (k.word(addresses, first + each), k.splat(k.scalar(factors, first + each))) for each in range(_STREAMS)
+        ]
+        for column in k.range(0, width, k.lanes):
+            total = k.load(sums, column)
+            for address, factor in group:
+                total = k.fma(factor, k.load(address, column), total)
+            k.store(sums, column, total)
+    store = epilogue.row(k.integer(0), first_column)
+    for column, mask in k.vectors(columns):
+        store(column, k.load(sums, column), mask)
