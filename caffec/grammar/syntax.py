@@ -58,8 +58,10 @@ class Field(NamedTuple):
 def span_of(source: Source, value: Value | Values) -> Span:
     if isinstance(value, Token):
         token = value
+    elif isinstance(value, Strings):
+        token = value.parts[0]
     else:
-        token = value.parts[0] if isinstance(value, Strings) else value.start
+        token = value.start
     return Span(source, token.line or 1, token.column or 1, len(token))
 
 

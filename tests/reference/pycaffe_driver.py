@@ -6,8 +6,9 @@ import sys
 import traceback
 from pathlib import Path
 
-import caffe
 import numpy as np
+
+import caffe
 
 
 def put(target, array, what):
