@@ -36,7 +36,7 @@ _BLOCKS = {
     "InnerProduct": "inner_product_param",
 }
 # The rate is too small to blow up random weights, however many steps are timed.
-_SOLVER = 'net: "net.prototxt" base_lr: 1e-6 lr_policy: "fixed" momentum: 0.9 weight_decay: 5e-4 max_iter: 1000000'
+SOLVER = 'net: "net.prototxt" base_lr: 1e-6 lr_policy: "fixed" momentum: 0.9 weight_decay: 5e-4 max_iter: 1000000'
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,9 @@ class Case:
     flops: int
 
 
-def write_case(source: Path, folder: Path, training: bool, batch: int, with_onnx: bool = False) -> Case:
+def write_case(
+    source: Path, folder: Path, training: bool, batch: int, with_onnx: bool = False, backend: str = "cpu"
+) -> Case:
     """Writes net.prototxt, weights.caffemodel and inputs.npz; for training also solver.prototxt and check.prototxt."""
     folder.mkdir(parents=True)
     document = _with_live_fillers(read_net(source))
@@ -55,14 +57,14 @@ def write_case(source: Path, folder: Path, training: bool, batch: int, with_onnx
     shape[0] = batch
     random = np.random.default_rng(0)
     inputs = {layers[0].top[0]: random.standard_normal(tuple(shape), np.float32)}
-    classes = _write_weights(document, inputs, folder / "weights.caffemodel")
+    classes = _write_weights(document, inputs, folder / "weights.caffemodel", backend)
     if training:
         layers[0].top.append("label")
         layers[0].input_param.shape.add(dim=[batch])
         layers[-1].type = "SoftmaxWithLoss"
         layers[-1].bottom.append("label")
         inputs["label"] = random.integers(classes, size=batch).astype(np.float32)
-        (folder / "solver.prototxt").write_text(_SOLVER)
+        (folder / "solver.prototxt").write_text(SOLVER)
     np.savez(folder / "inputs.npz", allow_pickle=False, **inputs)
     (folder / "net.prototxt").write_text(grammar.to_text(document.message))
     flops = _count_flops(document, training)
@@ -87,12 +89,15 @@ def _with_live_fillers(document: Document) -> Document:
             block.bias_filler.CopyFrom(proto.new("FillerParameter", type="gaussian", std=0.1))
         if layer.type == "BatchNorm":
             layer.batch_norm_param.ClearField("use_global_stats")
+        if layer.type == "Scale":
+            # Centred on ReLU's kink, a deep random net is chaotic, and no two programs agree to four digits.
+            layer.scale_param.bias_filler.CopyFrom(proto.new("FillerParameter", type="gaussian", mean=1, std=0.1))
     return document
 
 
-def _write_weights(document: Document, inputs: dict[str, Array], path: Path) -> int:
+def _write_weights(document: Document, inputs: dict[str, Array], path: Path, backend: str) -> int:
     """One training pass gives BatchNorm its statistics, and the scores their scale. Gives the number of classes."""
-    net = Net(document, NetState(TRAIN), Options(), seed=0)
+    net = Net(document, NetState(TRAIN), Options(backend), seed=0)
     last = max(index for index, layer in enumerate(net.graph.layers) if layer.type in _BLOCKS)
     name = net.graph.layers[last].tops[0]
     scores = net.forward(inputs, observe=[name]).blobs[name]

@@ -13,6 +13,7 @@ from caffec.ir.types import Array, Shape
 DEPTH = 3
 _TASK_ELEMENTS = 16384
 _MOST_TASKS = 256
+_LEAST_FOLDED = 64
 # When an operand is read across its rows, tasks are this narrow, so that the lines it touches stay in cache.
 _TRANSPOSING_WIDTH = 128
 
@@ -46,9 +47,14 @@ def piece_counts(loops: Sequence[Loop], transposing: bool, may_cut_reductions: b
     if transposing and not loops[0].reduced:
         counts[0] = math.ceil(loops[0].size / _TRANSPOSING_WIDTH)
     for level in reversed(range(DEPTH)):
-        if may_cut_reductions or not loops[level].reduced:
-            more = max(1, wanted // math.prod(counts))
-            counts[level] = min(loops[level].size, counts[level] * more)
+        loop = loops[level]
+        most = loop.size
+        if loop.reduced:
+            # Each piece makes a partial result, which must be small beside what was folded into it.
+            folded = math.prod(inner.size for inner in loops[: level + 1] if inner.reduced)
+            most = min(most, folded // _LEAST_FOLDED) if may_cut_reductions else 1
+        more = max(1, wanted // math.prod(counts))
+        counts[level] = max(1, min(most, counts[level] * more))
     return counts
 
 

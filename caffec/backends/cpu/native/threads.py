@@ -13,7 +13,7 @@ import numpy as np
 from caffec.backends.cpu.memory import HostMemory
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
-from caffec.backends.cpu.native.launch import Launch, round_up
+from caffec.backends.cpu.native.launch import Binder, Launch, round_up
 from caffec.backends.cpu.native.target import LINE_BYTES, host_target
 from caffec.compiler.memory import ALIGNMENT
 
@@ -36,8 +36,9 @@ class Scratch:
 class Batch:
     """Launches that run one after another in a single call."""
 
-    def __init__(self, launches: Sequence[Launch], scratch: Scratch) -> None:
-        self._launches = launches
+    def __init__(self, launches: Sequence[Launch], binder: Binder, scratch: Scratch) -> None:
+        # Generated code holds only their addresses.
+        self._kept = launches, binder
         self._scratch = scratch
         scratch.reserve(max(launch.scratch_bytes for launch in launches))
         steps = [
