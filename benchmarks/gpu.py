@@ -20,8 +20,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.gpu_nets import NETS, RATE, open_net
+from benchmarks.gpu_nets import NETS, SOLVER, open_net
 from caffec.backends import backends
+from caffec.backends.cpu.cores import usable_cores
 from caffec.cli.main import main as caffec
 from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic
@@ -37,6 +38,8 @@ TARGETS = {"LeNet": 3.0, "ResNet-50": 1.2}
 # The largest difference from PyTorch's outputs, relative to the largest output.
 TOLERANCES = {"exact": 1e-3, "tf32": 5e-2}
 LEAST_ACCURACY = 0.85
+# The tests spend their time compiling kernels, and each process takes GPU memory of its own.
+MOST_WORKERS = 8
 
 Record = dict[str, Any]
 
@@ -45,7 +48,8 @@ def conformance(args: argparse.Namespace) -> Record:
     """The table on the CUDA engines, and the backend's own tests, without those for the pretended GPU."""
     pretended = [f"--deselect=tests/cuda/test_conformance.py::{name}[" for name in ("test_case", "test_rejection")]
     tests = ["tests/conformance/test_cases.py", "tests/cuda", *pretended, "-k", "cuda32 or cuda64 or real_gpu"]
-    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", "4", *tests], cwd=ROOT)
+    workers = str(min(usable_cores(), MOST_WORKERS))
+    done = subprocess.run([sys.executable, "-m", "pytest", "-q", "--tb=short", "-n", workers, *tests], cwd=ROOT)
     return {"passed": done.returncode == 0}
 
 
@@ -88,7 +92,7 @@ def speed(args: argparse.Namespace, name: str, phase: str) -> Record:
     net.device.stage(list(feed.values()))
     record: Record = {}
     if phase == TRAIN:
-        step = functools.partial(net.step, RATE, 0, feed)
+        step = functools.partial(net.step, SOLVER.base_lr, 0, feed)
         record["caffec_ms"] = milliseconds(step, args.seconds)
         record["passed"] = bool(np.isfinite(step().loss))
     else:

@@ -1,10 +1,11 @@
 """PyTorch's side of the GPU benchmark: one step, eagerly or as a CUDA graph."""
 
+import gc
 from collections.abc import Callable, Mapping
 
 import torch
 
-from benchmarks.gpu_nets import DECAY, MOMENTUM, RATE
+from benchmarks.gpu_nets import SOLVER
 from benchmarks.torch_net import TorchNet
 from caffec.ir.net import TRAIN
 from caffec.ir.types import Array
@@ -24,7 +25,9 @@ class Rival:
         self._training = net.graph.state.phase == TRAIN
         if self._training:
             self._inputs["label"] = self._inputs["label"].long()
-        self._optimizer = torch.optim.SGD(self._module.parameters(), RATE, MOMENTUM, weight_decay=DECAY)
+        self._optimizer = torch.optim.SGD(
+            self._module.parameters(), SOLVER.base_lr, SOLVER.momentum, weight_decay=SOLVER.weight_decay
+        )
 
     def eager(self) -> Array:
         return self._step().cpu().numpy()
@@ -38,6 +41,8 @@ class Rival:
                 self._step()
         torch.cuda.current_stream().wait_stream(side)
         self._optimizer.zero_grad()
+        # Were a dead net's memory freed during PyTorch's capture, the capture would fail.
+        gc.collect()
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph):
             result = self._step()

@@ -136,6 +136,17 @@ def test_nvrtc_reports_errors(nvrtc):
         nvrtc.compile("", "sm_20")
 
 
+def test_nvrtc_works_when_another_package_loaded_it_first(nvrtc):
+    script = f"""
+import ctypes
+from caffec.backends.cuda.libraries.nvrtc import Nvrtc
+ctypes.CDLL({loader.open_library("nvrtc")._name!r})
+print(Nvrtc().compile("__global__ void f() {{}}", "sm_90")[1:4].decode())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.stdout == "ELF\n", done.stderr
+
+
 def test_one_kernel_serves_every_size(nvrtc):
     def copy(*shape):
         (launch,) = map_(None, opset.Map(IDENTITY), *(Tensor.packed(at, shape, "float32") for at in (256, 512)))

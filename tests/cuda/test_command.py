@@ -29,6 +29,23 @@ def test_example_and_speed(host_gpu, tmp_path):
     assert results["LeNet inference"]["difference"] < 1e-5
 
 
+def test_it_needs_only_the_packages_that_the_manual_lists(host_gpu):
+    """On the GPU, and on the reference engine that results are compared with."""
+    script = """
+import sys
+sys.modules.update(dict.fromkeys(["llvmlite", "h5py", "PIL", "scipy", "cv2", "onnx", "hypothesis", "matplotlib"]))
+import benchmarks.gpu, tests.conformance.test_cases, tests.cuda.test_training
+from tests.cuda.harness import convolution_text, make_net, normal
+from tests.cuda.host_gpu import installed
+make_net(convolution_text(), backend="cpu", optimize=False).step(0.1, 0, {"x": normal(2, 4, 6, 6)})
+with installed():
+    make_net(convolution_text()).step(0.1, 0, {"x": normal(2, 4, 6, 6)})
+    sys.exit(benchmarks.gpu.caffec(["device_query", "--gpu", "0"]))
+"""
+    done = subprocess.run([sys.executable, "-c", script], cwd=command.ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
 def test_conformance_selects_only_tests_for_a_real_gpu(monkeypatch):
     run, listings = subprocess.run, []
 

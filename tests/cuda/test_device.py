@@ -115,10 +115,33 @@ def test_a_convolution_is_tuned_once(unopened_gpu):
     assert {"cudnn find", "cudnn algorithm 0"} <= set(run())
 
 
+def algorithms_of_a_pass(text, **options):
+    """Forward, and both gradients."""
+    net = make_net("force_backward: true" + text, **options)
+    work = work_of(lambda: net.backward(net.forward(FEED, record=True).blobs, observe=["x"]))
+    return [int(label.split()[-1]) for label in work if label.startswith("cudnn algorithm")]
+
+
+@pytest.mark.parametrize("quirk", ["timed_on_tensor_cores", "needing_tf32"])
+@pytest.mark.parametrize(("precision", "algorithm"), [("exact", 1), ("tf32", 0)])
+def test_tuning_goes_by_the_precision_asked_for(unopened_gpu, host_gpu, quirk, precision, algorithm):
+    host_gpu.setattr(STAND_INS["cudnn"], quirk, [0])
+    assert algorithms_of_a_pass(convolution_text(), precision=precision) == [algorithm] * 3
+
+
+@pytest.mark.parametrize(("size", "algorithms"), [(3, [5, 5, 7]), (5, [1, 1, 1])])
+def test_winograd_is_only_for_small_filters(unopened_gpu, host_gpu, size, algorithms):
+    text = convolution_text().replace("kernel_size: 3", f"kernel_size: {size}")
+    # Its number is 7 forward, and 5 for the gradients.
+    host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {7: 0, 1: 0})
+    make_net(text).forward(FEED)
+    host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {5: 0, 1: 0, 7: 0})
+    assert sorted(algorithms_of_a_pass(text)) == algorithms
+
+
 def test_deterministic_runs_do_not_depend_on_timings(unopened_gpu):
-    net = make_net("force_backward: true" + convolution_text(), deterministic=True)
-    work = work_of(lambda: (net.forward(FEED, record=True), net.backward({"y": normal(2, 4, 4, 4)}, observe=["x"])))
-    assert [label for label in work if "cudnn" in label] == ["cudnn algorithm 1"] * 3
+    assert algorithms_of_a_pass(convolution_text(), deterministic=True) == [1] * 3
+    assert "cudnn find" not in machine.history
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

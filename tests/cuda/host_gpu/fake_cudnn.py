@@ -15,7 +15,7 @@ from tests.cuda.host_gpu.stand_in import Refusal, StandIn, as_tf32, blend, put, 
 
 _NOT_SUPPORTED = 3000
 _DTYPES = {0: "float32", 1: "float64"}
-_DEFAULT_MATH, _FMA_MATH = 0, 3
+_DEFAULT_MATH, _TENSOR_OP_MATH, _FMA_MATH = 0, 1, 3
 
 # Made-up algorithms, fastest first, with their workspace. 4 never runs, and 2 needs more than any GPU has.
 _WORKSPACES = {4: None, 2: 1 << 40, 0: 4096, 1: 512}
@@ -31,6 +31,8 @@ class FakeCudnn(StandIn):
     def __init__(self):
         super().__init__()
         self.workspaces = dict(_WORKSPACES)
+        # Algorithms that the search times on tensor cores, and those that FMA_MATH then refuses.
+        self.timed_on_tensor_cores = self.needing_tf32 = ()
 
     def cudnnGetProperty(self, type, value):
         put(ctypes.c_int, value, 0)
@@ -84,7 +86,8 @@ class FakeCudnn(StandIn):
     # The three directions. `_problem` takes the descriptors of x, w and y, in that order.
 
     def cudnnGetConvolutionForwardWorkspaceSize(self, handle, xDesc, wDesc, convDesc, yDesc, algo, sizeInBytes):
-        self._problem(convDesc, xDesc, wDesc, yDesc)
+        if not self._problem(convDesc, xDesc, wDesc, yDesc).allows_tf32 and algo in self.needing_tf32:
+            raise Refusal(_NOT_SUPPORTED)
         put(ctypes.c_size_t, sizeInBytes, self._workspace(algo))
 
     def cudnnGetConvolutionBackwardDataWorkspaceSize(self, handle, wDesc, dyDesc, convDesc, dxDesc, algo, sizeInBytes):
@@ -164,7 +167,7 @@ class FakeCudnn(StandIn):
         put(ctypes.c_int, returned, len(trials))
         for trial, (algo, size) in zip((AlgoPerf * requested).from_address(results), trials, strict=False):
             trial.algo, trial.status, trial.memory = algo, _NOT_SUPPORTED if size is None else 0, size or 0
-            trial.mathType = _DEFAULT_MATH
+            trial.mathType = _TENSOR_OP_MATH if algo in self.timed_on_tensor_cores else _DEFAULT_MATH
 
     def _run(self, handle, problem, algo, alpha, beta, function, op, first, second, out):
         assert problem.workspace.size >= self._workspace(algo)

@@ -22,10 +22,15 @@ CUDNN_TENSOR_NCHW = 0
 CUDNN_CROSS_CORRELATION = 1
 # The default allows TF32; FMA forbids it.
 CUDNN_DEFAULT_MATH = 0
+CUDNN_TENSOR_OP_MATH = 1
+CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION = 2
 CUDNN_FMA_MATH = 3
 CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM = 1
 CUDNN_CONVOLUTION_BWD_DATA_ALGO_1 = 1
 CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1 = 1
+CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED = 7
+CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED = 5
+CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED = 5
 MAJOR_VERSION = 0
 MINOR_VERSION = 1
 PATCH_LEVEL = 2
@@ -48,6 +53,13 @@ REPEATABLE = {
     Direction.DATA: CUDNN_CONVOLUTION_BWD_DATA_ALGO_1,
     Direction.FILTER: CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,
 }
+# On filters larger than 3x3 these take tiles of 13x13, whose transforms magnify rounding errors too much.
+_WINOGRAD = {
+    Direction.FORWARD: CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED,
+    Direction.DATA: CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED,
+    Direction.FILTER: CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED,
+}
+_TENSOR_CORE_MATH = (CUDNN_TENSOR_OP_MATH, CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION)
 _FILTER_POSITION = {Direction.FORWARD: 1, Direction.DATA: 0, Direction.FILTER: 2}
 
 
@@ -133,6 +145,7 @@ class Convolution:
         single = self.result.dtype == "float32"
         self._element = CUDNN_DATA_FLOAT if single else CUDNN_DATA_DOUBLE
         self._math = CUDNN_FMA_MATH if single and not tf32 else CUDNN_DEFAULT_MATH
+        self._inexact_algorithm = _WINOGRAD[direction] if max(window.kernel) > 3 else None
         # All that its speed depends on.
         self.identity = repr((direction.value, window, groups, [each.shape for each in tensors], single, self._math))
         self.descriptors = [
@@ -160,8 +173,18 @@ class Convolution:
         )
         # Each trial names a math type too. Ours stays, or TF32 could come back.
         self._cudnn.call("cudnnSetConvolutionMathType", self.geometry, self._math)
-        usable = [trial for trial in trials[: count.value] if not trial.status and trial.memory <= workspace_size]
-        return int(usable[0].algo) if usable else None
+        usable = [
+            trial for trial in trials[: count.value] if not trial.status and trial.algo != self._inexact_algorithm
+        ]
+        if self._math == CUDNN_FMA_MATH:
+            # A time on tensor cores says little about the time without them.
+            usable.sort(key=lambda trial: trial.mathType in _TENSOR_CORE_MATH)
+        for trial in usable:
+            # With our math type, it may need more room than in its trial, or not run at all.
+            size = self.workspace_size(trial.algo)
+            if size is not None and size <= workspace_size:
+                return int(trial.algo)
+        return None
 
     def run(self, algorithm: int, workspace: int, workspace_size: int) -> None:
         scalar = np.ctypeslib.as_ctypes_type(self.result.dtype)

@@ -26,7 +26,12 @@ def open_library(name: str) -> Any:
         return ctypes.CDLL(next((str(path) for path in in_wheels if path.exists()), _CUDNN))
     from cuda.pathfinder import load_nvidia_dynamic_lib
 
-    return ctypes.CDLL(load_nvidia_dynamic_lib(name).abs_path)
+    path = load_nvidia_dynamic_lib(name).abs_path
+    if name == "nvrtc":
+        # NVRTC opens this by name. cuda.pathfinder loads it too, but not if another package loaded NVRTC first.
+        for builtins in Path(path).parent.glob("libnvrtc-builtins.so.*"):
+            ctypes.CDLL(str(builtins))
+    return ctypes.CDLL(path)
 
 
 class Library:
