@@ -19,10 +19,11 @@ import numpy as np
 
 from benchmarks import machine
 from benchmarks.cpu_nets import NETS, Case, write_case
-from caffec.ir.types import Array
 
 _ROOT = Path(__file__).resolve().parents[1]
 _TOLERANCE = 1e-4
+# Enough to show that a peer runs the same net.
+_PEER_TOLERANCE = 1e-3
 _PEERS = {"infer": ["OpenVINO", "ONNX Runtime", "OpenCV"], "train": ["PyTorch", "PyTorch channels-last"]}
 _DEFAULT_NETS = {
     "infer": ["AlexNet", "GoogLeNet", "ResNet-50", "VGG-16", "SqueezeNet-1.1", "MobileNet-v1"],
@@ -48,9 +49,24 @@ def run_peer(args: argparse.Namespace, program: str, task: str, case: Case, seco
     return Run(**json.loads(done.stdout.splitlines()[-1]))
 
 
-def output_of(args: argparse.Namespace, program: str, case: Case) -> Array:
-    run_peer(args, program, "infer" if args.task == "infer" else "loss", case, 0)
-    return np.load(case.folder / "output.npy").ravel()  # type: ignore[no-any-return]
+def measure(args: argparse.Namespace, programs: list[str], case: Case) -> tuple[dict[str, list[Run]], float]:
+    """Each program's runs, and caffec's error against Caffe, which is the last program."""
+    runs: dict[str, list[Run]] = {program: [] for program in programs}
+    outputs = {}
+    for program in programs:
+        runs[program].append(run_peer(args, program, args.task, case, args.seconds))
+        if args.task == "train":
+            run_peer(args, program, "loss", case, 0)
+        outputs[program] = np.load(case.folder / "output.npy").ravel()
+    expected = outputs[programs[-1]]
+    errors = {program: np.abs(got - expected).max() / np.abs(expected).max() for program, got in outputs.items()}
+    if not errors["caffec"] <= _TOLERANCE or not all(error <= _PEER_TOLERANCE for error in errors.values()):
+        raise SystemExit(f"outputs on {case.folder.name} differ from Caffe's: {errors}")
+    for _ in range(args.rounds - 1):
+        # Caffe is far behind and slow to time, so it runs only once.
+        for program in programs[:-1]:
+            runs[program].append(run_peer(args, program, args.task, case, args.seconds))
+    return runs, float(errors["caffec"])
 
 
 def compare(args: argparse.Namespace, cases: dict[str, Case]) -> None:
@@ -61,22 +77,11 @@ def compare(args: argparse.Namespace, cases: dict[str, Case]) -> None:
     print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
     ratios = []
     for name, case in cases.items():
-        expected = output_of(args, "Caffe", case)
-        errors = {
-            program: np.abs(output_of(args, program, case) - expected).max() / np.abs(expected).max()
-            for program in programs[:-1]
-        }
-        if not errors["caffec"] <= _TOLERANCE or not max(errors.values()) <= 10 * _TOLERANCE:
-            raise SystemExit(f"outputs on {name} differ from Caffe's: {errors}")
-        runs: dict[str, list[Run]] = {program: [] for program in programs}
-        for round_number in range(args.rounds):
-            # Caffe is far behind and slow to time, so it runs once.
-            for program in programs[:-1] if round_number else programs:
-                runs[program].append(run_peer(args, program, args.task, case, args.seconds))
+        runs, error = measure(args, programs, case)
         times = {program: statistics.median(run.seconds for run in each) for program, each in runs.items()}
         ratios.append(min(times[peer] for peer in peers) / times["caffec"])
         cells = [f"{1e3 * times[p]:.1f} ({max(run.peak_bytes for run in runs[p]) >> 20})" for p in programs]
-        figures = [f"{ratios[-1]:.2f}", f"{case.flops / times['caffec'] / peak:.0%}", f"{errors['caffec']:.0e}"]
+        figures = [f"{ratios[-1]:.2f}", f"{case.flops / times['caffec'] / peak:.0%}", f"{error:.0e}"]
         print("| " + " | ".join([name, *cells, *figures]) + " |", flush=True)
     print(f"\nGeometric mean of the speed against the best peer: {statistics.geometric_mean(ratios):.2f}")
 
@@ -117,8 +122,8 @@ def main() -> None:
     parser.add_argument("--caffe", type=Path, required=True, help="the folder of a real Caffe installation")
     parser.add_argument("--nets", nargs="+", choices=NETS)
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--seconds", type=float, default=1.5, help="how long each program is timed in a round")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1, help="how long each program is timed in a round")
     args = parser.parse_args()
     args.caffe = args.caffe.resolve()
     training = args.task == "train"
