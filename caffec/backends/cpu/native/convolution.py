@@ -77,7 +77,7 @@ def _best_tile(window: Window, groups: int, x: Value, w: Value, shape: Shape, ta
         transforms = places * points * (channels / lanes + vectors) * _PER_TRANSFORMED_VECTOR if tile else 0
         packing = 0 if w.invariant else weight_bytes * _PER_WEIGHT_BYTE_PACKED
         # Reading the weights overlaps with the products, though never fully.
-        return (products**4 + (weight_bytes * _PER_WEIGHT_BYTE_READ) ** 4) ** 0.25 + transforms + packing
+        return math.pow(products**4 + (weight_bytes * _PER_WEIGHT_BYTE_READ) ** 4, 1 / 4) + transforms + packing
 
     return min((0, *tiles), key=cost)
 

@@ -11,7 +11,7 @@ import numpy as np
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, round_up, task_table
+from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, pieces, round_up, task_table
 from caffec.backends.cpu.native.target import Target
 from caffec.ir.graph import Node
 from caffec.ir.opset import Op
@@ -50,9 +50,10 @@ def vecmat_function(binder: Binder, epilogue: EpilogueCode) -> int:
 def bind(node: Node[Vecmat], binder: Binder) -> list[Launch]:
     row, packed = node.operands
     _, panels, depth, width = packed.shape
-    first = np.arange(panels) * width
-    addresses = binder.address(packed) + first * depth * binder.itemsize
-    tasks = task_table([addresses, first, np.minimum(node.op.columns - first, width)])
+    panel = np.arange(panels)[:, None] * width
+    start, count = pieces(width, math.ceil(binder.threads / panels), binder.lanes)
+    addresses = binder.address(packed) + (panel * depth + start) * binder.itemsize
+    tasks = task_table([addresses, panel + start, np.clip(node.op.columns - panel - start, 0, count)])
     epilogue, epilogue_words = bind_epilogue(node, binder)
     words = [binder.address(row), row.layout.strides[1], depth, width, *epilogue_words]
     return [binder.launch(vecmat_function(binder, epilogue), words, tasks, width + 3 * (depth + _STREAMS))]
@@ -76,13 +77,13 @@ def _vecmat_kernel(k: Emitter, epilogue_code: EpilogueCode) -> None:
         k.set_word(addresses, count.value + extra, panel)
         k.set_scalar(factors, count.value + extra, k.first_lane(k.filled(0)))
 
-    for column in k.range(0, width, k.lanes):
+    for column in k.range(0, columns, k.lanes):
         k.store(sums, column, k.filled(0))
     for first in k.range(0, count.value, _STREAMS):
         group = [
             (k.word(addresses, first + each), k.splat(k.scalar(factors, first + each))) for each in range(_STREAMS)
         ]
-        for column in k.range(0, width, k.lanes):
+        for column in k.range(0, columns, k.lanes):
             total = k.load(sums, column)
             for address, factor in group:
                 total = k.fma(factor, k.load(address, column), total)
