@@ -136,7 +136,13 @@ def _pool(site: LayerSite, x: Value, method: str, window: Window, size: Shape) -
     plane = x.shape[2:]
     if method == "MAX":
         maxima, places = ops.max_pool(x, window, size)
-        return _Pooled(maxima, lambda dy: ops.max_pool_grad(dy, places, window, plane), places)
+
+        def backward(dy: Value) -> Value:
+            # The places are floats, which stop being exact at the size of the largest table.
+            site.layer.check_table(math.prod(plane))
+            return ops.max_pool_grad(dy, places, window, plane)
+
+        return _Pooled(maxima, backward, places)
     if method == "AVE":
         return _Pooled(ops.ave_pool(x, window, size), lambda dy: ops.ave_pool_grad(dy, window, plane))
     return _sample(site, x, window, size) if site.training else _expect_sample(x, window, size)

@@ -12,6 +12,7 @@ from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.target import INSTRUCTION_SETS
 from caffec.compiler.unit import Mode
+from caffec.diagnostics import Diagnostic
 from tests.native.nets import FILLERS, convolution, make_net, results
 
 RELU = "ReLU", ""
@@ -143,3 +144,10 @@ def test_an_entry_under_another_name_is_not_used(tmp_path, monkeypatch):
     cache.cached("b", lambda: b"second")
     first.replace(*(set(tmp_path.iterdir()) - {first}))
     assert cache.cached("b", lambda: b"made again") == b"made again"
+
+
+def test_max_pooling_refuses_a_gradient_whose_places_would_be_rounded():
+    net = make_net([("Pooling", "pooling_param { kernel_size: 2 stride: 2 }")], (1, 1, 4098, 4096))
+    net.compiler.compile(*net.declared_units(Mode.FORWARD))
+    with pytest.raises(Diagnostic, match="over-limit"):
+        net.compiler.compile(*net.declared_units(Mode.GRADIENTS))
