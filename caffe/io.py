@@ -4,13 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from caffe.proto import caffe_pb2
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.ir.types import Array
 from caffec.proto import Message
-
-Array = NDArray[Any]
 
 _LEGACY_AXES = ("num", "channels", "height", "width")
 # ITU-R BT.709, as scikit-image rounds it.

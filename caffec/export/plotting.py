@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from caffec.export.drawing.diagram import printable
+from caffec.diagnostics import printable
 from caffec.export.extras import require
 from caffec.export.logs import Run, Series
 

@@ -3,8 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from caffec.diagnostics import quoted, suggest
-from caffec.export.drawing.diagram import printable
+from caffec.diagnostics import printable, quoted, suggest
 from caffec.export.inspection import Inspection, LayerFacts
 from caffec.ir.net import Layer
 from caffec.layers import layer_types

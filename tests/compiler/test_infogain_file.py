@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 
 from caffec.diagnostics import Diagnostic
-from caffec.runtime.formats.blobs import blob_to_proto
 from tests.compiler.nets import build, given, layer, normal
+from tests.formats.samples import blob_bytes
 
 INPUTS = given("scores", 2, 3) + given("label", 2)
 FROM_FILE = INPUTS + layer("loss", "InfogainLoss", "scores label", fields='infogain_loss_param { source: "gains" }')
 GAINS = np.abs(normal(1, 1, 3, 3))
-SAVED = blob_to_proto(GAINS, legacy=True).SerializeToString()
+SAVED = blob_bytes(GAINS, legacy=True)
 
 
 @pytest.fixture

@@ -11,12 +11,12 @@ from PIL import Image
 from caffec import proto
 from caffec.compiler.options import Options
 from caffec.runtime.data.writer import create_database
-from caffec.runtime.formats.blobs import blob_to_proto
 from caffec.runtime.opening import read_net, read_solver
 from caffec.runtime.planning import default_solver
 from caffec.runtime.training import Settings
 from caffec.runtime.training.solver import Solver
 from tests.corpus.manifest import for_each_row, is_deploy_net
+from tests.formats.samples import blob_bytes
 
 RANDOM = np.random.default_rng(0)
 RECORDS = 4
@@ -73,7 +73,7 @@ def caffe_root(corpus, tmp_path_factory):
         (examples / "cifar10/mean.binaryproto", 32),
         (root / "data/ilsvrc12/imagenet_mean.binaryproto", 256),
     ):
-        write(path, blob_to_proto(np.full((3, side, side), 128), legacy=True).SerializeToString())
+        write(path, blob_bytes(np.full((3, side, side), 128), legacy=True))
     return root
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.registry import Registry
 from caffec.runtime.data.databases import Record, import_plyvel
+from caffec.runtime.formats.files import FilePath
 
 _COMMIT_BYTES = 16 << 20
 _Commit = Callable[[list[Record]], None]
@@ -80,7 +81,7 @@ _backends.add("leveldb", _leveldb)
 
 
 @contextmanager
-def create_database(path: str | os.PathLike[str], backend: str = "lmdb") -> Iterator[DatabaseWriter]:
+def create_database(path: FilePath, backend: str = "lmdb") -> Iterator[DatabaseWriter]:
     """A writer for a database that must not exist yet. If the block raises, nothing is left behind."""
     target = Path(path)
     open_backend = _backends.get(backend.lower())

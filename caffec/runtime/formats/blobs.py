@@ -8,14 +8,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-from caffec.diagnostics import Diagnostic
-from caffec.proto import Message, message_class
+from caffec.ir.types import Array
 from caffec.runtime.formats import wire
 from caffec.runtime.formats.files import FilePath, reading_message
-
-Array = NDArray[Any]
 
 _LEGACY_AXES = (1, 2, 3, 4)
 _DATA, _DIFF, _SHAPE, _DOUBLE_DATA, _DOUBLE_DIFF = 5, 6, 7, 8, 9
@@ -42,19 +38,6 @@ class StoredBlob:
         """Whether Caffe would load this into a blob of that shape."""
         padding = (1,) * (len(_LEGACY_AXES) - len(shape)) if self.legacy else ()
         return bool(self.array.shape == (*padding, *shape))
-
-
-def blob_from_proto(message: Message) -> StoredBlob:
-    try:
-        return decode_blob(memoryview(bytearray(message.SerializeToString())))
-    except wire.Malformed as error:
-        raise Diagnostic("bad-blob", f"the message {error}") from None
-
-
-def blob_to_proto(array: ArrayLike, diff: ArrayLike | None = None, *, legacy: bool = False) -> Message:
-    """A BlobProto in float32, which is what other tools read. Mean files are `legacy`."""
-    chunks = encode_blob(np.asarray(array, np.float32), None if diff is None else np.asarray(diff), legacy)
-    return message_class("BlobProto").FromString(b"".join(chunks))
 
 
 def read_blob_file(path: FilePath) -> StoredBlob:

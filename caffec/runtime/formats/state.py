@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.ir.types import Array
 from caffec.runtime.formats import files, wire
-from caffec.runtime.formats.blobs import Array, decode_blob, encode_blob, read_numbered_datasets
+from caffec.runtime.formats.blobs import decode_blob, encode_blob, read_numbered_datasets
 from caffec.runtime.formats.files import FilePath
 
 _ITERATION, _LEARNED_NET, _HISTORY, _CURRENT_STEP, _EXTRA = 1, 2, 3, 4, 50_000

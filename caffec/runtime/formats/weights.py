@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.ir.types import Array
 from caffec.proto import Message, message_class
 from caffec.runtime.formats import files, wire
-from caffec.runtime.formats.blobs import Array, StoredBlob, decode_blob, encode_blob, read_numbered_datasets
+from caffec.runtime.formats.blobs import StoredBlob, decode_blob, encode_blob, read_numbered_datasets
 from caffec.runtime.formats.files import FilePath
 
 
