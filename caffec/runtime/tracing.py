@@ -1,6 +1,6 @@
 """Runs a net one layer at a time, to print `debug_info` or to find where numbers stopped being finite."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -31,13 +31,11 @@ def _log_size(direction: str, layer: Layer, what: str, array: Array) -> None:
     logger.info("    [%s] Layer %s, %s: %g", direction, printable(layer.name), printable(what), size)
 
 
-def traced_forward(
-    net: Net, feed: Feed | None = None, observe: Collection[str] | None = None, record: bool = False
-) -> Result:
+def traced_forward(net: Net, record: bool = False) -> Result:
     """`Net.forward`, with Caffe's `debug_info` lines."""
     blobs: dict[str, Array] = {}
     loss = 0.0
-    for index, result in _forward_by_layer(net, feed or {}, record):
+    for index, result in _forward_by_layer(net, {}, record):
         layer, blobs, loss = net.graph.layers[index], result.blobs, loss + result.loss
         for top in layer.tops:
             _log_size("Forward", layer, f"top blob {top} data", blobs[top])
@@ -45,12 +43,12 @@ def traced_forward(
         for position, use in enumerate(net.info.uses[index]):
             name = (specs[position].name if position < len(specs) else "") or position
             _log_size("Forward", layer, f"param blob {name} data", net.weights.data(use.param).read())
-    return Result({name: blobs[name] for name in (net.graph.outputs if observe is None else observe)}, loss)
+    return Result({name: blobs[name] for name in net.graph.outputs}, loss)
 
 
-def traced_gradients(net: Net, feed: Feed | None = None, observe: Collection[str] | None = None) -> Result:
+def traced_gradients(net: Net) -> Result:
     """`Net.accumulate_gradients`, with Caffe's `debug_info` lines."""
-    result = traced_forward(net, feed, observe, record=True)
+    result = traced_forward(net, record=True)
     diffs: dict[str, Array] = {}
     for index in reversed(net.all_layers):
         layer = net.graph.layers[index]

@@ -39,9 +39,15 @@ def test_a_resumed_run_equals_an_unbroken_one(more):
         assert_equal(ending(solver), expected)
 
 
-def test_a_stop_in_the_middle_of_a_test_loses_nothing():
+def test_a_stop_in_the_middle_of_a_test_loses_nothing(monkeypatch):
     unbroken, stopped, resumed = (make_solver(f"{RESTLESS} random_seed: 4", samples.RESTLESS) for _ in range(3))
-    stopped.on_result = lambda net, _: setattr(stopped.requests, "stop", stopped.iter == 4 and net is not stopped.net)
+    forward = stopped.test_nets[0].forward
+
+    def forward_then_stop():
+        stopped.requests.stop = stopped.iter == 4
+        return forward()
+
+    monkeypatch.setattr(stopped.test_nets[0], "forward", forward_then_stop)
     stopped.solve(8)
     resumed.restore("run_iter_4.solverstate")
     assert_equal(ending(resumed), ending(unbroken))

@@ -113,16 +113,14 @@ def test_the_weights_field_fine_tunes():
     assert_equal(live_weights(make_solver(f'{FIXED} weights: "start.caffemodel"').net), live_weights(start))
 
 
-def test_callbacks_observed_blobs_and_the_update_left_in_the_gradients():
+def test_callbacks_and_the_update_left_in_the_gradients():
     solver, events = make_solver(f"{FIXED} momentum: 0.9"), []
     solver.on_start.append(lambda: events.append("start"))
     solver.on_gradients_ready.append(lambda: events.append("gradients"))
-    solver.observe = lambda net: ["fit"]
-    solver.on_result = lambda net, result: events.append(sorted(result.blobs))
     solver.step()
     before = live_weights(solver.net)
     solver.step()
-    assert events == ["start", ["fit", "loss"], "gradients"] * 2
+    assert events == ["start", "gradients"] * 2
     updates = [solver.net.weights.gradient(param).read() for param in solver.net.info.params]
     assert_close(updates, [old - new for old, new in zip(before, live_weights(solver.net), strict=True)])
 

@@ -3,6 +3,7 @@
 import os
 import tempfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,18 @@ def write_snapshot(settings: Settings, net: Net, iteration: int, history: list[A
     logger.info("Snapshotting solver state to %s file %s", kind, state)
     write_state(state, SolverSnapshot(iteration, model, settings.rate_steps(iteration - 1), history, extra), hdf5)
     return state
+
+
+def load_history(settings: Settings, net: Net, history: Sequence[Array]) -> bool:
+    """Gives whether a frozen param has momentum left, so that updates must go on moving it."""
+    existing = net.weights.of_kind(Kind.HISTORY)
+    frozen_moves = False
+    for (param, slot), array in zip(history_slots(settings, net), history, strict=True):
+        moving = bool(array.any())
+        frozen_moves |= moving and not param.lr_mult
+        if moving or param.history_port(slot) in existing:
+            net.weights.history(param, slot).write(array)
+    return frozen_moves
 
 
 def load_model(net: Net, snapshot: SolverSnapshot, state_path: FilePath) -> None:

@@ -4,24 +4,23 @@ import functools
 import math
 import os
 import secrets
-import time
-from collections import deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, printable, quoted, warn
-from caffec.ir.graph import Kind
 from caffec.ir.types import Shape
 from caffec.log import logger
 from caffec.runtime import loading, tracing
 from caffec.runtime.formats.files import FilePath
 from caffec.runtime.formats.state import SolverSnapshot, read_state
 from caffec.runtime.loading import WeightsFile
-from caffec.runtime.net import Feed, Net, Result
+from caffec.runtime.net import Net, Result
 from caffec.runtime.ranks.group import Group
 from caffec.runtime.report import log_outputs, log_setup
 from caffec.runtime.scoring import mean_result
 from caffec.runtime.training import progress, replicas, snapshots
+from caffec.runtime.training.display import Display
+from caffec.runtime.training.fine_tuning import load_initial_weights
 from caffec.runtime.training.settings import NetChoice, Settings
 from caffec.runtime.training.signals import Requests
 
@@ -55,10 +54,6 @@ class Solver:
         self.on_gradients_ready: list[Callable[[], None]] = []
         # Whether each param's gradient must hold, after a step, what was subtracted from it.
         self.keep_updates = bool(self.message.snapshot_diff)
-        # For any of the nets: what to feed its next pass, the blobs to observe besides its outputs, and the result.
-        self.feed: Callable[[Net], Feed | None] = lambda net: None
-        self.observe: Callable[[Net], Collection[str]] = lambda net: ()
-        self.on_result: Callable[[Net, Result], None] = lambda net, result: None
 
         if seed is None and self.message.random_seed >= 0:
             seed = self.message.random_seed
@@ -79,16 +74,16 @@ class Solver:
             warn(Diagnostic("no-loss", "the train net has no loss, so it learns nothing", help="add a loss layer"))
         logger.info("Solver scaffolding done.")
         if group.leads:
-            self._fine_tune(loading.read_weight_files(self.message.weights) if weights is None else weights)
+            files = loading.read_weight_files(self.message.weights) if weights is None else weights
+            load_initial_weights(self.net, self.test_nets, files)
         if group.size > 1:
             replicas.connect(group, self.net, self.message)
             replicas.copy_weights(group, self.net)
 
-        self._losses: deque[float] = deque(maxlen=self.message.average_loss)
+        self._display = Display(settings)
         self._update_frozen = False
         self._sharing: set[Net] = set()
         self._check_destination = functools.cache(functools.partial(snapshots.check_destination, settings))
-        self._displayed_at = (0, time.perf_counter())
 
     def solve(self, until: int | None = None) -> None:
         """Train to `max_iter`, or to `until`, which always ends in a snapshot and leaves the rates as they are."""
@@ -112,7 +107,7 @@ class Solver:
             logger.info("Optimization stopped early.")
             return
         if self._is_due(message.display):
-            self._losses.append(self._checked(self._pass(self.net, self.net.forward)).loss)
+            self._display.losses.append(self._checked(self.net.forward()).loss)
             logger.info("Iteration %d, loss = %g", self.iter, self.smoothed_loss)
         if self._is_due(message.test_interval):
             self.test_all()
@@ -141,7 +136,7 @@ class Solver:
 
     @property
     def smoothed_loss(self) -> float:
-        return sum(self._losses) / max(len(self._losses), 1)
+        return self._display.smoothed_loss
 
     def test_all(self) -> None:
         """A stop rewinds the test nets, since the resumed run starts with these tests."""
@@ -178,7 +173,7 @@ class Solver:
             return ""
         extra = {
             "type": self.message.type,
-            "losses": list(self._losses),
+            "losses": list(self._display.losses),
             "nets": [progress.capture(net) for net in (self.net, *self.test_nets)],
             "followers": followers,
         }
@@ -193,19 +188,13 @@ class Solver:
                 snapshots.load_model(self.net, state, path)
         state = replicas.copy_state(self.group, state)
         replicas.copy_weights(self.group, self.net)
-        existing = self.net.weights.of_kind(Kind.HISTORY)
-        self._update_frozen = False
-        for (param, slot), array in zip(snapshots.history_slots(self.settings, self.net), state.history, strict=True):
-            moving = bool(array.any())
-            self._update_frozen |= moving and not param.lr_mult
-            if moving or param.history_port(slot) in existing:
-                self.net.weights.history(param, slot).write(array)
+        self._update_frozen = snapshots.load_history(self.settings, self.net, state.history)
         try:
             self._resume_progress(state)
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise Diagnostic("damaged-file", f"the solver state {quoted(os.fspath(path))} is damaged") from None
         self.iter = state.iteration
-        self._displayed_at = (self.iter, time.perf_counter())
+        self._display.start_clock(self.iter)
 
     def close(self) -> None:
         for net in (self.net, *self.test_nets):
@@ -220,30 +209,15 @@ class Solver:
     def _is_due(self, interval: int) -> bool:
         return interval > 0 and self.iter % interval == 0
 
-    def _fine_tune(self, files: Sequence[WeightsFile]) -> None:
-        for file in files:
-            logger.info("Finetuning from %s", file.name)
-        if files:
-            loading.assign_weights(self.net, files)
-        for net in self.test_nets:
-            filled = set(loading.pair_params(net.info, self.net.info))
-            for file in files:
-                for param, array in loading.match_weights(net.info, file).items():
-                    net.weights.assign(param, array)
-                    filled.add(param)
-            for layer in dict.fromkeys(param.owner for param in net.info.params if param not in filled):
-                message = "has weights but is not in the train net, so it is tested with its initial ones"
-                warn(layer.problem("untrained-layer", message, help="give it the name that it has in the train net"))
-
     def _resume_progress(self, state: SolverSnapshot) -> None:
         if state.iteration < 0:
             raise ValueError(state.iteration)
-        self._losses.clear()
+        self._display.losses.clear()
         if not state.extra:
             logger.info("The solver state is Caffe's, which does not record the place in the data.")
             self.net.passes = state.iteration * self.message.iter_size
             return
-        self._losses.extend(map(float, state.extra["losses"]))
+        self._display.losses.extend(map(float, state.extra["losses"]))
         keep_seed = self.message.random_seed >= 0
         replicas.resume_own(self.group, self.net, state.extra, keep_seed)
         for net, saved in zip(self.test_nets, state.extra["nets"][1:], strict=False):
@@ -258,11 +232,10 @@ class Solver:
         for callback in self.on_start:
             callback()
         if self._can_fuse:
-            step = functools.partial(self.net.step, self.settings.rate(self.iter), self.iter)
-            self._display(self._checked(self._pass(self.net, step)))
+            self._show(self._checked(self.net.step(self.settings.rate(self.iter), self.iter)))
             self._finish_iteration()
             return
-        self._display(self._accumulate_gradients())
+        self._show(self._accumulate_gradients())
         for callback in self.on_gradients_ready:
             callback()
         self.apply_update()
@@ -274,15 +247,9 @@ class Solver:
         self.net.weights.clear_gradients()
         loss = 0.0
         for _ in range(self.message.iter_size):
-            result = self._checked(self._pass(self.net, run))
+            result = self._checked(run())
             loss += result.loss
         return Result(result.blobs, loss / self.message.iter_size)
-
-    def _pass(self, net: Net, run: Callable[..., Result]) -> Result:
-        extra = self.observe(net)
-        result = run(feed=self.feed(net), observe=list(dict.fromkeys([*net.graph.outputs, *extra])) if extra else None)
-        self.on_result(net, result)
-        return result
 
     def _checked(self, result: Result) -> Result:
         if not math.isfinite(result.loss):
@@ -294,31 +261,16 @@ class Solver:
         for _ in range(count):
             if self.requests.stop:
                 return
-            result = self._pass(net, run)
-            yield Result({name: result.blobs[name] for name in net.graph.outputs}, result.loss)
+            yield run()
 
-    def _display(self, result: Result) -> None:
-        self._losses.append(result.loss)
-        if not self._is_due(self.message.display):
-            return
-        (iteration, then), now = self._displayed_at, time.perf_counter()
-        speed = f"{(self.iter - iteration) / (now - then):g} iter/s, {now - then:g}s/{self.message.display} iters"
-        logger.info("Iteration %d (%s), loss = %g", self.iter, speed, self.smoothed_loss)
-        log_outputs("Train", self.net.graph, result.blobs)
-        self._displayed_at = (self.iter, now)
+    def _show(self, result: Result) -> None:
+        self._display.losses.append(result.loss)
+        if self._is_due(self.message.display):
+            self._display.log_speed_and_loss(self.iter)
+            log_outputs("Train", self.net.graph, result.blobs)
 
     def _finish_iteration(self) -> None:
-        settings = self.settings
-        if self.message.lr_policy == "multistep" and settings.rate_steps(self.iter) > settings.rate_steps(
-            self.iter - 1
-        ):
-            logger.info("MultiStep Status: Iteration %d, step = %d", self.iter, settings.rate_steps(self.iter))
-        if self._is_due(self.message.display):
-            logger.info("Iteration %d, lr = %g", self.iter, settings.rate(self.iter))
-        norm, most = self.net.gradient_norm, self.message.clip_gradients
-        if norm > most >= 0:
-            line = "Gradient clipping: scaling down gradients (L2 norm %g > %g) by scale factor %g"
-            logger.info(line, norm, most, most / norm)
+        self._display.log_update(self.iter, self.net.gradient_norm, with_rate=self._is_due(self.message.display))
         self.iter += 1
 
 
