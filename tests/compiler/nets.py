@@ -7,15 +7,15 @@ from caffec.compiler.options import Options
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.runtime.net import Net
+from tests.conformance.cases import wiring
+from tests.reference import closeness
 
 GAUSSIAN = 'weight_filler { type: "gaussian" std: 0.3 } bias_filler { type: "gaussian" std: 0.3 }'
 
 
 def layer(name, kind, bottoms="", tops=None, fields=""):
     """Bottoms and tops are names with spaces between. The top is named after the layer unless given."""
-    ends = [f'bottom: "{blob}"' for blob in bottoms.split()]
-    ends += [f'top: "{blob}"' for blob in (name if tops is None else tops).split()]
-    return f'layer {{ name: "{name}" type: "{kind}" {" ".join(ends)} {fields} }}\n'
+    return wiring.layer(kind, bottoms, name if tops is None else tops, fields, name)
 
 
 def given(name, *shape):
@@ -54,8 +54,7 @@ def gradients(net):
 def assert_close(actual, expected):
     """Two dicts of arrays."""
     assert actual.keys() == expected.keys()
-    for name, array in actual.items():
-        np.testing.assert_allclose(array, expected[name], rtol=1e-4, atol=1e-5, err_msg=name)
+    closeness.assert_close(actual, expected, "the two runs")
 
 
 def train(net, feed, steps, rate=0.05):

@@ -120,7 +120,7 @@ def test_a_filtered_batch_trains_like_the_items_that_it_keeps():
     net, plain = filtered_net(), filtered_net(optimize=False)
     losses = train(net, BATCH | {"keep": [[1], [0], [-2], [0]]}, 5, 0.02)
     kept = {name: array[::2] for name, array in BATCH.items()} | {"keep": [[1], [1]]}
-    assert losses == pytest.approx(train(plain, kept, 5, 0.02), rel=1e-3)
+    assert losses == pytest.approx(train(plain, kept, 5, 0.02), rel=1e-4)
     assert losses[-1] < losses[0] / 2
 
 

@@ -14,7 +14,7 @@ from caffec.ir.net import NetState
 from caffec.runtime.net import Net
 from tests.compiler.nets import backward_in_ranges, forward_in_ranges
 from tests.differential.random_nets import draw_net
-from tests.reference.closeness import TOLERANCE
+from tests.reference.closeness import TOLERANCE, relative_error
 from tests.reference.experiments import Experiment, run_in_caffe
 
 
@@ -32,10 +32,10 @@ def pytest_generate_tests(metafunc):
 class Trial:
     """A drawn net with its weights. Results are arrays by name."""
 
-    def __init__(self, seed, optimize):
+    def __init__(self, seed, optimize, dtype="float32"):
         self.draft = draw_net(seed)
         solver = proto.new("SolverParameter", momentum=0.9, weight_decay=0.01)
-        options = Options(optimize=optimize, verify_passes=True)
+        options = Options(optimize=optimize, dtype=dtype, verify_passes=True)
         document = parse_text(self.draft.text, "NetParameter")
         self.net = Net(document, NetState(self.draft.phase), options, solver=solver, seed=seed)
         self.params = {param.key: param for param in self.net.info.params}
@@ -86,7 +86,7 @@ class Trial:
                 result = self.net.accumulate_gradients(self.draft.feed)
                 self.net.update(1e-3, iteration)
         history = {f"history {name}": self.net.weights.history(param, 0).read() for name, param in self.params.items()}
-        return blobs_of(result) | self.weights() | {name: array * 1e3 for name, array in history.items()}
+        return blobs_of(result) | self.weights() | history
 
     def weights(self):
         return {f"param {name}": self.net.weights.data(param).read().copy() for name, param in self.params.items()}
@@ -113,15 +113,28 @@ def unoptimised(seed):
     return Trial(seed, optimize=False).recorded()
 
 
-def assert_agree(actual, expected, draft):
+@functools.cache
+def scales_of_cancelled_gradients(seed):
+    """Some gradients are large terms that cancel, and carry those terms' rounding. Float64 tells which.
+
+    That of a bias before BatchNorm is 0, and under a sum of BatchNorm's squares all are 0 but for its eps.
+    These are measured against the net's largest gradient, and every other array against itself.
+    """
+    exact, rounded = Trial(seed, optimize=False, dtype="float64").recorded(), unoptimised(seed)
+    sizes = {name: np.abs(array).max() for name, array in exact.items() if name.startswith(("gradient ", "diff "))}
+    largest = max(sizes.values())
+    zero = [name for name in sizes if sizes[name] < 1e-12 * largest]
+    near_zero = [name for name in sizes if relative_error(rounded[name], exact[name]) > TOLERANCE / 10]
+    return dict.fromkeys(zero + near_zero, largest)
+
+
+def assert_agree(actual, expected, seed):
+    text = draw_net(seed).text
     for name, array in actual.items():
-        assert np.isfinite(array).all(), f"{name} in\n{draft.text}"
-        # The gradient of a bias before BatchNorm is large terms that cancel, so it carries their rounding.
-        # A layer's params are therefore measured together, and nothing on a scale below 1.
-        together = [other for other in actual if other.split("/")[0] == name.split("/")[0]]
-        scale = max(1, *(np.abs(expected[other]).max() for other in together))
+        assert np.isfinite(array).all(), f"{name} in\n{text}"
+        scale = scales_of_cancelled_gradients(seed).get(name, np.abs(expected[name]).max())
         np.testing.assert_allclose(
-            array, expected[name], rtol=0, atol=TOLERANCE * scale, err_msg=f"{name} in\n{draft.text}", strict=True
+            array, expected[name], rtol=0, atol=TOLERANCE * scale, err_msg=f"{name} in\n{text}", strict=True
         )
 
 
@@ -129,12 +142,12 @@ def test_optimised_agrees_with_unoptimised(seed):
     trial = Trial(seed, optimize=True)
     for run in (trial.recorded, trial.fused, trial.inferred, trial.in_ranges):
         trial.restart()
-        assert_agree(run(), unoptimised(seed), trial.draft)
+        assert_agree(run(), unoptimised(seed), seed)
 
 
 def test_a_fused_step_agrees_with_gradients_then_update(seed):
     trial = Trial(seed, optimize=True)
-    assert_agree(trial.trained(as_one_program=True), Trial(seed, optimize=False).trained(False), trial.draft)
+    assert_agree(trial.trained(as_one_program=True), Trial(seed, optimize=False).trained(False), seed)
 
 
 @pytest.fixture(scope="module")
@@ -155,4 +168,4 @@ def test_real_caffe_agrees(oracle_seed, caffe_outcomes):
         ours = {name: array for name, array in ours.items() if not name.startswith("diff ")}
     kinds = {"blob": outcome.blobs, "diff": outcome.diffs, "param": outcome.params, "gradient": outcome.gradients}
     expected = {f"{kind} {name}": array for kind, arrays in kinds.items() for name, array in arrays.items()}
-    assert_agree(ours, expected, draft)
+    assert_agree(ours, expected, oracle_seed)

@@ -10,12 +10,8 @@ from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.runtime.loading import save_weights
 from caffec.runtime.net import Net
+from tests.compiler.nets import layer
 from tests.conformance.trial import source_layer
-
-
-def layer(name, kind, bottoms, top=None, settings=""):
-    ends = "".join(f' bottom: "{bottom}"' for bottom in bottoms.split())
-    return f'layer {{ name: "{name}" type: "{kind}"{ends} top: "{top or name}" {settings} }}'
 
 
 def conv(name, bottom, settings="", kind="Convolution", more=""):

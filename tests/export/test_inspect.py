@@ -29,7 +29,7 @@ def test_the_table_and_totals(capsys):
 def test_every_problem_shows_in_one_run(capsys):
     trained(conv("a", "data"), conv("wide", "a"), conv("kept", "wide"))
     layers = [
-        'input: "data" input_shape { dim: 2 dim: 4 dim: 7 dim: 7 }',
+        'input: "data" input_shape { dim: 2 dim: 4 dim: 7 dim: 7 }\n',
         conv("a", "data", "fork_field: 3"),
         layer("act", "Mish", "a", "a", "mish_param { beta: 1 }"),
         conv("wide", "a", "group: 2"),
@@ -39,7 +39,7 @@ def test_every_problem_shows_in_one_run(capsys):
         conv("late", "kept"),
         layer("pool", "Pooling", "late", None, "pooling_param { pool: MEDIAN kernel_size: 2 }"),
     ]
-    Path("net.prototxt").write_text("\n".join(layers))
+    Path("net.prototxt").write_text("".join(layers))
     status, lines = inspect(capsys, "--weights", "net.caffemodel")
     assert status == 1
     start = lines.index("Unsupported layers:")

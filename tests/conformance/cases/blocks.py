@@ -1,11 +1,11 @@
 """The small nets that real ones are built of, where folding, fusion and layouts meet."""
 
 from tests.conformance import Case, SameAs, labels, normal
+from tests.conformance.cases import wiring
 
 
 def layer(kind, bottoms, top, settings="", name=None):
-    ends = " ".join(f'bottom: "{bottom}"' for bottom in bottoms.split())
-    return f'layer {{ name: "{name or f"{kind}_{top}"}" type: "{kind}" {ends} top: "{top}" {settings} }}\n'
+    return wiring.layer(kind, bottoms, top, settings, name or f"{kind}_{top}")
 
 
 def conv(bottom, top, outputs, kernel, settings=""):
