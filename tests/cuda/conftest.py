@@ -11,6 +11,7 @@ from tests.cuda.host_gpu import kernels
 
 ARCHITECTURES = ("sm_80", "sm_90")
 _KERNELS_PER_MODULE = 50
+_compiled = set()
 
 
 def real_nvrtc():
@@ -25,12 +26,14 @@ def nvrtc():
     return real_nvrtc() or pytest.skip("compiling kernels with NVRTC needs the packages in tests/cuda/requirements.txt")
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def kernels_compile():
-    """At the end, every kernel that any test ran on the host is compiled for real GPUs."""
+    """After each test file, the kernels that it was the first to run on the host are compiled for real GPUs."""
     compiler = real_nvrtc()
     yield
-    texts = list(kernels.loaded.values()) if compiler else []
+    names = [name for name in kernels.loaded if name not in _compiled] if compiler else []
+    _compiled.update(names)
+    texts = [kernels.loaded[name] for name in names]
     for start in range(0, len(texts), _KERNELS_PER_MODULE):
         for architecture in ARCHITECTURES:
             code = compiler.compile(module_text(texts[start : start + _KERNELS_PER_MODULE]), architecture)
