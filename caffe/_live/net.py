@@ -2,25 +2,34 @@
 
 import contextlib
 import functools
+import gc
+import math
+import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caffe._live.blobs import Blobs
+from caffe._live.edits import Edits
 from caffe._live.python_params import Twin
 from caffe._live.replay import Replay, Stage
 from caffe._live.variables import LiveWeights
 from caffe._live.views import Clock, Interest
 from caffec.backends import backends
+from caffec.compiler.expand import expand
 from caffec.compiler.options import Options
-from caffec.compiler.unit import Mode, Unit
-from caffec.ir.graph import RANDOM_KEY, Kind, Port
+from caffec.compiler.tape import blob_ports
+from caffec.compiler.unit import Job, Mode, Program, Unit
+from caffec.ir.graph import RANDOM_KEY, Graph, Kind, Port
 from caffec.ir.types import Array
 from caffec.layers.python import PythonLayer
 from caffec.runtime.net import Feed, Net, Result
+
+# A net with fewer numbers than this in its blobs and weights is not worth a run of the cycle collector.
+_LARGE = 2**20
 
 
 @dataclass
@@ -43,11 +52,16 @@ class Callbacks:
 
 class LiveNet(Net):
     weights: LiveWeights
+    _existing: ClassVar[weakref.WeakSet["LiveNet"]] = weakref.WeakSet()
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        # Scripts count on `del net` to make room for the next one, but a net's parts refer to each other.
+        if any(net._size() > _LARGE for net in self._existing):
+            gc.collect()
         super().__init__(*arguments, **keywords)
         self.clock = Clock()
         self.blobs = Blobs(self.info, self.clock)
+        self._edits = Edits(self.info, self.blobs)
         self.forward_callbacks = Callbacks()
         self.backward_callbacks = Callbacks()
         # While this is set, another pass is sure to follow before the script can look.
@@ -60,6 +74,7 @@ class LiveNet(Net):
         self._owed_updates: Replay | None = None
         self._twins: list[Twin] = []
         self._moves_seen = LiveWeights.moves
+        self._existing.add(self)
 
     @property
     def is_one_unit(self) -> bool:
@@ -98,6 +113,13 @@ class LiveNet(Net):
         self.options, self.compiler = options, replace(self.compiler, table=table, options=options)
         for cached in ("executor", "_stage"):
             self.__dict__.pop(cached, None)
+
+    def expanded(self, unit: Unit) -> Job:
+        """The unit as ops, compiled no further."""
+        program = Program(Graph(self.options.dtype), Graph(self.options.dtype))
+        job = Job(self.info, unit, self.compiler.table, self.options, None, program)
+        expand.run(program.graph, job)
+        return job
 
     def settle_gradients(self) -> None:
         """Make the params' gradients what they would be in Caffe."""
@@ -140,6 +162,10 @@ class LiveNet(Net):
     def _stage(self) -> Stage:
         return Stage(self.compiler, self.device)
 
+    def _size(self) -> int:
+        weights = sum(math.prod(param.shape) for param in self.info.params)
+        return weights + sum(blob.count for blob in self.blobs.values())
+
     def _new_weights(self) -> LiveWeights:
         return LiveWeights(self.info, self.device, self.options, self.seed)
 
@@ -162,29 +188,55 @@ class LiveNet(Net):
     def _complete_tape(self, layers: range) -> None:
         """A layer that has never run forward goes backward from what its bottoms hold."""
         needed = [index for index in layers if self.info.backward.layers[index]]
+        self._edits.notice()
+        edited = [index for index in needed if self._edits.touch(index) and self._fits_tape(index)]
         for index in layers:
             layer = self.graph.layers[index]
-            self._bottom_shapes.setdefault(index, tuple(self.blobs[name].shape for name in layer.bottoms))
-            if index in needed and index not in self._taped_by:
-                self._tape_from_blobs(index)
+            self._tape.bottom_shapes.setdefault(index, tuple(self.blobs[name].shape for name in layer.bottoms))
+            if (index in needed and index not in self._taped_by) or (index in edited and index in self.hosts.layers):
+                self._tape_from(index, self._contents(layer.bottoms))
+            elif index in edited and (bottoms := self._edits.bottoms_to_retape(index)):
+                self._tape_from(index, bottoms)
         replays = {index: replay for index in needed if (replay := self._taped_by[index])}
         self._interest_in_tape.note_use(missed=bool(replays))
         for replay in set(replays.values()):
             indices = [index for index, each in self._taped_by.items() if each is replay]
             prefixes = tuple(f"{index}/" for index in indices)
-            self._tape.update((port, array) for port, array in replay.tape().items() if port.name.startswith(prefixes))
+            self._tape.arrays.update(
+                (port, array) for port, array in replay.tape().items() if port.name.startswith(prefixes)
+            )
             self._taped_by.update(dict.fromkeys(indices))
+        for index in edited:
+            self._edit_tape(index, self._edits.taped_blobs(index))
 
-    def _tape_from_blobs(self, index: int) -> None:
+    def _fits_tape(self, index: int) -> bool:
+        """A blob that has been reshaped since the layer ran has no meaning for it."""
+        shapes = tuple(self.blobs[name].shape for name in self.graph.layers[index].bottoms)
+        return index in self.hosts.layers or shapes == self._tape.bottom_shapes.get(index)
+
+    def _edit_tape(self, index: int, arrays: dict[str, Array]) -> None:
+        if arrays:
+            shapes = tuple(zip(self.graph.layers[index].bottoms, self._tape.bottom_shapes[index], strict=True))
+            (layer,) = self.expanded(Unit(Mode.FORWARD, range(index, index + 1), shapes)).expanded
+            for name, port in blob_ports(layer):
+                if name in arrays and port in self._tape.arrays and arrays[name].size == self._tape.arrays[port].size:
+                    self._tape.arrays[port] = arrays[name].reshape(self._tape.arrays[port].shape)
+
+    def _contents(self, names: Collection[str]) -> dict[str, Array]:
+        return {name: self.blobs[name].data.copy() for name in names}
+
+    def _tape_from(self, index: int, bottoms: dict[str, Array]) -> None:
         layer = self.graph.layers[index]
-        bottoms = {name: self.blobs[name].data.copy() for name in layer.bottoms}
         if index in self.hosts.layers:
-            self._host_blobs[index] = (list(bottoms.values()), [self.blobs[name].data.copy() for name in layer.tops])
+            arrays = [bottoms[name] for name in layer.bottoms], list(self._contents(layer.tops).values())
+            self._tape.host_blobs[index] = arrays
+            if isinstance(host := self.hosts.layers[index], PythonLayer):
+                host.replace_data(*arrays)
             self._taped_by[index] = None
             return
         unit = Unit(Mode.RECORD, range(index, index + 1), tuple((name, x.shape) for name, x in bottoms.items()))
         inputs: dict[Port, ArrayLike] = {Port(Kind.BLOB, name): array for name, array in bottoms.items()}
-        self._bottom_shapes[index] = tuple(bottoms[name].shape for name in layer.bottoms)
+        self._tape.bottom_shapes[index] = tuple(bottoms[name].shape for name in layer.bottoms)
         self._taped_by[index] = self._replay(unit, inputs | {RANDOM_KEY: (0, 0)})
 
     def _replay(self, unit: Unit, inputs: Mapping[Port, ArrayLike]) -> Replay:
@@ -218,7 +270,8 @@ class LiveNet(Net):
     ) -> Result:
         use = self.blobs.forward_use(layers)
         # Copies, because a replay needs them as they are now.
-        fed = {name: self.blobs[name].data.copy() for name in use.fed if name not in feed}
+        fed = self._contents([name for name in use.fed if name not in feed])
+        self._edits.note_forward(layers)
         # What a layer writes in place over an input, the next pass reads.
         carried = {self.blobs[name].data_slot for name in use.fed}
         watched = [name for slot, name in use.computed.items() if slot in carried or slot.is_watched]
@@ -251,7 +304,7 @@ class LiveNet(Net):
             elif replay:
                 slot.owe(functools.partial(replay.data, name))
         if replay or unit.mode is Mode.RECORD:
-            self._bottom_shapes.update(program.bottom_shapes)
+            self._tape.bottom_shapes.update(program.bottom_shapes)
             needed = [index for index in program.bottom_shapes if self.info.backward.layers[index]]
             self._taped_by.update(dict.fromkeys(needed, None if unit.mode is Mode.RECORD else replay))
 
@@ -268,6 +321,8 @@ class LiveNet(Net):
     def _host_forward(self, index: int, blobs: dict[str, Array], mode: Mode) -> None:
         layer, needs_backward = self.graph.layers[index], self.info.backward.layers[index]
         super()._host_forward(index, blobs, Mode.RECORD if needs_backward else mode)
+        for name, array in self.hosts.layers[index].overwritten_bottoms().items():
+            self.blobs[name].data_slot.put(array)
         self._taped_by[index] = None
         for name in layer.tops:
             if layer.bottoms or name not in self.blobs.kept:

@@ -1,9 +1,7 @@
 """`Net.reshape`: carries new input shapes through the net, and compiles nothing."""
 
 from caffe._live.net import LiveNet
-from caffec.compiler.expand import expand
-from caffec.compiler.unit import Job, Mode, Program, Unit
-from caffec.ir.graph import Graph
+from caffec.compiler.unit import Mode, Unit
 from caffec.runtime import segments
 
 
@@ -16,7 +14,5 @@ def propagate_shapes(net: LiveNet) -> None:
                 net.blobs[name].resize(tuple(shape))
         if not segment.on_host:
             unit = Unit(Mode.FORWARD, segment.layers, tuple((name, net.blobs[name].shape) for name in segment.reads))
-            program = Program(Graph(net.options.dtype), Graph(net.options.dtype))
-            expand.run(program.graph, Job(net.info, unit, net.compiler.table, net.options, None, program))
-            for name, shape in program.blob_shapes.items():
+            for name, shape in net.expanded(unit).program.blob_shapes.items():
                 net.blobs[name].resize(shape)

@@ -28,6 +28,19 @@ def read_from_tape(graph: Graph, job: Job) -> None:
             value.invariant = all(each.invariant for each in node.inputs)
 
 
+def blob_ports(expanded: ExpandedLayer) -> list[tuple[str, Port]]:
+    """Where the tape would hold each of the layer's bottoms and tops."""
+    ports = {value: port for port, value in _entries(expanded).items()}
+    found = []
+    names = [*expanded.layer.bottoms, *expanded.layer.tops]
+    for name, value in zip(names, [*expanded.bottoms, *expanded.tops], strict=True):
+        while value not in ports and value.producer and isinstance(value.producer.op, View):
+            value = value.producer.inputs[0]
+        if value in ports:
+            found.append((name, ports[value]))
+    return found
+
+
 def _entries(expanded: ExpandedLayer) -> dict[Port, Value]:
     # Views are cheaper to make again than to store.
     computed = [value for node in expanded.nodes if not isinstance(node.op, View) for value in node.outputs]

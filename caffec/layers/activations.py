@@ -62,8 +62,7 @@ def clip(site: LayerSite, x: Value) -> Expansion:
 def elu(site: LayerSite, x: Value) -> Expansion:
     alpha = site.message.elu_param.alpha
     y = ops.where(x > 0, x, alpha * (ops.exp(ops.minimum(x, 0)) - 1))
-    witness = y if alpha >= 0 else x
-    return Expansion(y, lambda dy: ops.where(witness > 0, dy, dy * (y + alpha)))
+    return Expansion(y, lambda dy: ops.where(x > 0, dy, dy * (y + alpha)))
 
 
 def _affine(x: Value, scale: float, shift: float = 0) -> Value:

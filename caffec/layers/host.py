@@ -63,5 +63,9 @@ class HostLayer(ABC):
     def seek(self, position: dict[str, Any]) -> None:  # noqa: B027
         """Carry on from an earlier `position`."""
 
+    def overwritten_bottoms(self) -> dict[str, Array]:
+        """The bottoms that the last `forward` changed although they are not its tops. Later layers see that."""
+        return {}
+
     def close(self) -> None:  # noqa: B027
         """Release files and threads."""

@@ -56,6 +56,11 @@ class PythonLayer(HostLayer):
             blob.load(array)
         self._call("reshape", self._bottoms, self._tops)
         self._call("forward", self._bottoms, self._tops)
+        self._overwritten = {
+            name: blob.data.copy()
+            for name, blob, array in zip(self.layer.bottoms, self._bottoms, bottoms, strict=True)
+            if name not in self.layer.tops and blob.count == array.size and blob.data.tobytes() != array.tobytes()
+        }
         self._keep_edited_params()
         return [top.data.copy() for top in self._tops]
 
@@ -70,6 +75,14 @@ class PythonLayer(HostLayer):
         self._call("backward", self._tops, list(wanted), self._bottoms)
         self._keep_edited_params()
         return [blob.diff.copy() for blob in [*self._bottoms, *self._params]]
+
+    def overwritten_bottoms(self) -> dict[str, Array]:
+        return self._overwritten
+
+    def replace_data(self, bottoms: Sequence[Array], tops: Sequence[Array]) -> None:
+        """For a backward pass that is to see other contents than the forward pass left."""
+        for blob, array in zip([*self._bottoms, *self._tops], [*bottoms, *tops], strict=True):
+            blob.load(array)
 
     def _shape_bottoms(self, shapes: Sequence[Shape]) -> None:
         for blob, shape in zip(self._bottoms, shapes, strict=True):

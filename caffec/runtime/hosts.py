@@ -18,6 +18,7 @@ class Hosts:
         hosted = [(index, layer) for index, layer in enumerate(net.layers) if _is_host(layer)]
         self.layers = {index: _make(layer, context(index), shapes) for index, layer in hosted}
         self._shapes = shapes
+        self._net = net
         self._unopened: set[int] = set()
 
     def probe(self, index: int, bottoms: Sequence[Shape]) -> tuple[Sequence[Shape], Sequence[Shape]]:
@@ -63,6 +64,9 @@ class Hosts:
         for top, names in layer.aliases.items():
             same_size = [name for name in names if name in blobs and blobs[name].size == blobs[top].size]
             blobs.update((name, blobs[top].reshape(blobs[name].shape)) for name in same_size)
+        for bottom, array in host.overwritten_bottoms().items():
+            sharers = [name for name in _sharers(self._net, bottom) if name in blobs and blobs[name].size == array.size]
+            blobs.update((name, array.reshape(blobs[name].shape)) for name in sharers)
         return bottoms
 
     def backward(
@@ -91,6 +95,16 @@ class Hosts:
     def close(self) -> None:
         for host in self.layers.values():
             host.close()
+
+
+def _sharers(net: LayerGraph, blob: str) -> list[str]:
+    """The blobs that are one array with `blob` in Caffe, itself included."""
+    owners: dict[str, str] = {}
+    for layer in net.layers:
+        shares = layer_types.get(layer.type).shares_storage(len(layer.bottoms), len(layer.tops))
+        for top in layer.tops:
+            owners.setdefault(top, owners[layer.bottoms[0]] if shares else top)
+    return [name for name, owner in owners.items() if owner == owners[blob]]
 
 
 def _is_host(layer: Layer) -> bool:

@@ -157,6 +157,25 @@ def test_drawing_goes_by_the_extension_and_the_phase():
     assert [b"noise" in caffe.draw.draw_net(net, "LR", "raw", phase) for phase in (None, caffe.TEST)] == [True, False]
 
 
+def test_drawing_shows_multipliers_and_edge_labels_on_request():
+    net = caffe.to_proto(L.TanH(L.InnerProduct(L.Input(), num_output=7, param=[{"lr_mult": 0.1}])))
+    for kind in ("raw", "svg"):
+        pictures = [caffe.draw.draw_net(net, "LR", kind, display_lrm=shown) for shown in (True, False)]
+        assert [b"lr mult: 0.1, 1" in picture for picture in pictures] == [True, False]
+    pytest.importorskip("pydot")
+    graphs = [caffe.draw.get_pydot_graph(net, "LR", label_edges=shown) for shown in (True, False)]
+    assert ['label="7"' in graph.to_string() for graph in graphs] == [True, False]
+
+
+def test_the_label_functions_give_the_text_of_caffe():
+    pool = L.Pooling(L.Convolution(L.Input(), name="c", num_output=4, kernel_size=3), name="p", pool=1, kernel_size=2)
+    _, conv, pool = caffe.to_proto(pool).layer
+    assert caffe.draw.get_layer_label(conv, "LR") == r'"c\n(Convolution)\nkernel size: 3\nstride: 1\npad: 0"'
+    assert caffe.draw.get_layer_label(pool, "TB") == '"p (AVE Pooling) kernel size: 2 stride: 1 pad: 0"'
+    assert [caffe.draw.get_edge_label(layer) for layer in (conv, pool)] == ["4", '""']
+    assert caffe.draw.get_pooling_types_dict() == {0: "MAX", 1: "AVE", 2: "STOCHASTIC"}
+
+
 def test_the_timer_keeps_its_last_interval(monkeypatch):
     monkeypatch.setattr("caffe._timer.time", type("Clock", (), {"perf_counter": iter([1, 1.5]).__next__}))
     timer = caffe.Timer()
@@ -174,4 +193,4 @@ def test_caffe_train_runs_subclasses_of_layer(monkeypatch):
     Path("plane.prototxt").write_text('net: "net.prototxt" base_lr: 0.2 lr_policy: "fixed" max_iter: 100')
     assert not main(["train", "-solver", "plane.prototxt"])
     weights = caffe.Net("net.prototxt", "plane_iter_100.caffemodel", caffe.TEST).params["guess"][0].data
-    np.testing.assert_allclose(weights, [[1, 0, -1], [0, 1, -1]], atol=1e-3)
+    np.testing.assert_allclose(weights, [[1, 0, -1], [0, 1, -1]], atol=1e-4)

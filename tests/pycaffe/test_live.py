@@ -165,3 +165,13 @@ def test_passes_leave_no_copies_of_the_weights_behind():
     del solver
     gc.collect()
     assert net() is None
+
+
+def test_a_large_net_that_was_dropped_is_freed_before_the_next_is_made():
+    net = open_net()
+    net.blobs["x"].reshape(2**19, 4)
+    gc.collect()
+    dropped = weakref.ref(net._live)
+    del net
+    open_net()
+    assert dropped() is None

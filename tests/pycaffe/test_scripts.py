@@ -14,6 +14,7 @@ from caffe._live.variables import LiveVariable
 
 HERE = Path(__file__).parent
 SCRIPTS = ["classification", "surgery", "fine_tuning", "input_gradients", "python_layers", "net_spec", "random_use"]
+SCRIPTS += ["edited_blobs"]
 NUMBER = re.compile(r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 
 

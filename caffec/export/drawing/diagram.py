@@ -1,11 +1,12 @@
 """What a picture of a net shows: a box for each layer, with the layers that work in place on its top stacked below."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from caffec import proto
 from caffec.compiler.upgrade import upgrade_net
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, printable, quoted
 from caffec.grammar import Document
 from caffec.ir.net import TEST, TRAIN
 from caffec.proto import Message
@@ -32,12 +33,25 @@ class Row:
     colour: str
 
 
+@dataclass(frozen=True)
+class Captions:
+    """More text for a layer: a last line in its row, and a label for the arrows that leave it. Empty is none."""
+
+    row: Callable[[Message], str] = lambda layer: ""
+    arrow: Callable[[Message], str] = lambda layer: ""
+
+
+PLAIN = Captions()
+
+
 @dataclass
 class Diagram:
     title: str
     # Each box comes after those that it reads.
     boxes: list[list[Row]] = field(default_factory=list)
     arrows: list[tuple[int, int]] = field(default_factory=list)
+    # By the box that they leave. Only Graphviz draws them.
+    arrow_labels: dict[int, str] = field(default_factory=dict)
 
     def add(self, row: Row, sources: list[int]) -> int:
         self.boxes.append([row])
@@ -45,12 +59,7 @@ class Diagram:
         return len(self.boxes) - 1
 
 
-def printable(text: str) -> str:
-    """A user's text on one line, with its control characters spelt out."""
-    return quoted(text)[1:-1]
-
-
-def diagram_of(net: Message, phase: str | int | None) -> Diagram:
+def diagram_of(net: Message, phase: str | int | None, captions: Captions = PLAIN) -> Diagram:
     layers = _in_phase(list(upgrade_net(Document(net)).message.layer), phase)
     if not layers:
         raise Diagnostic("empty-net", "the net has no layers to draw", help="is this the right file?")
@@ -64,9 +73,11 @@ def diagram_of(net: Message, phase: str | int | None) -> Diagram:
         sources = [box for name in layer.bottom for box in makers[name]]
         in_place = len(sources) == 1 and layer.top == layer.bottom
         if in_place and sources[0] not in read and sum(sources[0] in boxes for boxes in makers.values()) == 1:
-            diagram.boxes[sources[0]].append(_row(layer, stacked=True))
+            diagram.boxes[sources[0]].append(_row(layer, captions.row(layer), stacked=True))
             continue
-        box = diagram.add(_row(layer, stacked=False), sources)
+        box = diagram.add(_row(layer, captions.row(layer), stacked=False), sources)
+        if label := captions.arrow(layer):
+            diagram.arrow_labels[box] = _line(label)
         read.update(sources)
         for name in layer.top:
             makers[name] = [box] if name in layer.bottom else [*makers[name], box]
@@ -94,16 +105,16 @@ def _phases(layer: Message) -> set[str]:
     )
 
 
-def _row(layer: Message, stacked: bool) -> Row:
+def _row(layer: Message, caption: str, stacked: bool) -> Row:
     colour = next((colour for colour, words in _COLOURS.items() if any(w in layer.type for w in words)), _OTHER_COLOUR)
     phases = _phases(layer)
     only = [f"{phase} only" for phase in phases if len(phases) == 1]
     lines = [layer.name or layer.type, ", ".join([layer.type, *_settings(layer), *only])]
     if stacked:
-        return Row((_line(f"{lines[0]}: {lines[1]}"),), colour)
-    if layer.top and list(layer.top) != [layer.name]:
+        lines = [f"{lines[0]}: {lines[1]}"]
+    elif layer.top and list(layer.top) != [layer.name]:
         lines.append("top: " + ", ".join(layer.top))
-    return Row(tuple(map(_line, lines)), colour)
+    return Row(tuple(map(_line, [*lines, caption] if caption else lines)), colour)
 
 
 def _line(text: str) -> str:

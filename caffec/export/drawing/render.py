@@ -76,7 +76,8 @@ def dot(diagram: Diagram, direction: str) -> str:
     for number, box in enumerate(diagram.boxes):
         label = "\\n".join(_dot_text(line) for row in box for line in row.lines)
         lines.append(f'  n{number} [label="{label}", fillcolor="{box[0].colour}"];')
-    lines += [f"  n{source} -> n{target};" for source, target in diagram.arrows]
+    labels = {box: f' [label="{_dot_text(text)}"]' for box, text in diagram.arrow_labels.items()}
+    lines += [f"  n{source} -> n{target}{labels.get(source, '')};" for source, target in diagram.arrows]
     return "\n".join([*lines, "}\n"])
 
 
