@@ -39,6 +39,8 @@ class Net:
     def __init__(self, network_file: FilePath, *arguments: Any, **keywords: Any) -> None:
         if arguments and isinstance(arguments[0], str | os.PathLike):
             keywords["weights"], arguments = arguments[0], arguments[1:]
+        if not arguments and "phase" not in keywords:
+            raise TypeError("caffe.Net needs a phase: write caffe.Net(prototxt, weights, caffe.TEST)")
         self._open(network_file, *arguments, **keywords)
 
     def _open(
@@ -94,6 +96,8 @@ class Net:
         self, blobs: Sequence[str] | None = None, start: str | None = None, end: str | None = None, **inputs: ArrayLike
     ) -> Arrays:
         """Run from layer `start` to layer `end`, both included. Gives the `data` of the outputs and of `blobs`."""
+        if isinstance(blobs, np.ndarray) and blobs.dtype.kind in "biuf":
+            raise TypeError("inputs are given by blob name: write net.forward(data=x)")
         first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
         results = self.outputs if end is None else self._live.graph.layers[last].tops
         names = self._known([*results, *(blobs or ())])

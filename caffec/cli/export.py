@@ -51,9 +51,11 @@ def export(args: argparse.Namespace) -> None:
 
 
 def _write_onnx(net: Net, path: Path) -> None:
+    from caffec.export.extras import require
     from caffec.export.onnx import check_export, export_onnx
     from caffec.runtime.formats.atomic import replacing
 
+    require("onnx", "onnx")
     export = export_onnx(net)
     if export.fixed_because:
         warn(Diagnostic("fixed-batch", f"the export has no free batch axis: {export.fixed_because}"))

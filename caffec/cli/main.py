@@ -86,7 +86,11 @@ def _dispatch(program: str, command: str | None, words: list[str]) -> None:
     if wants_help:
         print(usage.describe(action, invocation))
         return
-    args = action.parse(words, invocation)
+    try:
+        args = action.parse(words, invocation)
+    except Diagnostic as problem:
+        problem.notes += (usage.synopsis(action, invocation),)
+        raise
     with _logging_flags(program, args):
         action.run(args)
 

@@ -99,6 +99,8 @@ def _read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array
                 raise Diagnostic("usage", message, help="write --input NAME=FILE")
             found = {inputs[0]: found[""]}
         arrays.update(found)
+    if inputs and not words:
+        raise Diagnostic("missing-input", f"the input {quoted(inputs[0])} was not given", help="add --input FILE.npy")
     return arrays
 
 

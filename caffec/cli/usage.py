@@ -15,15 +15,18 @@ def overview(program: str) -> str:
     return "\n".join([f"usage: {program} COMMAND [ARGUMENTS] [FLAGS]", "", *rows, "", footer])
 
 
-def describe(action: Action, program: str) -> str:
+def synopsis(action: Action, program: str) -> str:
     required = [_spelling(flag) for flag in action.flags if flag.required]
-    usage = " ".join(["usage:", program, *map(_placeholder, action.arguments), *required, "[FLAGS]"])
+    return " ".join(["usage:", program, *map(_placeholder, action.arguments), *required, "[FLAGS]"])
+
+
+def describe(action: Action, program: str) -> str:
     rows = [_row(argument.name.upper(), argument.help) for argument in action.arguments]
     for flag in action.flags:
         if flag.help != argparse.SUPPRESS:
             has_default = flag.default is not False and flag.default not in (None, "", (), [])
             rows.append(_row(_spelling(flag), flag.help + (f" (default: {flag.default})" * has_default)))
-    return "\n".join([usage, "", action.summary, "", *rows])
+    return "\n".join([synopsis(action, program), "", action.summary, "", *rows])
 
 
 def _placeholder(argument: Argument) -> str:

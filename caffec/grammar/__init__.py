@@ -73,6 +73,9 @@ def _refuse_other_content(text: str, name: str) -> None:
     start = text[:200].lstrip().casefold()
     if text.startswith(("\udcff\udcfe", "\udcfe\udcff")):
         raise Diagnostic("bad-encoding", f"{shown} is UTF-16 or UTF-32 text", help="save it as UTF-8")
+    if text.startswith("PK\x03\x04"):
+        help = "give the .prototxt here; a plan runs with `caffec run PLAN JOB`"
+        raise Diagnostic("binary-file", f"{shown} is a plan or another zip file, not prototxt", help=help)
     if "\0" in text:
         help = "give the .prototxt here; a .caffemodel holds weights, and UTF-16 must be saved as UTF-8"
         raise Diagnostic("binary-file", f"{shown} is a binary file, not prototxt", help=help)

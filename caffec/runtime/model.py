@@ -72,7 +72,8 @@ class Model:
             message = (
                 f"the input {quoted(name)} has shape {shape_text(array.shape)}, too few axes for {shape_text(declared)}"
             )
-            raise Diagnostic("bad-input", message, help="the first axis is the batch: for one item, pass x[None]")
+            index = ", ".join(["None"] * (len(declared) - array.ndim))
+            raise Diagnostic("bad-input", message, help=f"the first axis is the batch: for one item, pass x[{index}]")
         self._feedable[name].check_size(array.shape)
         return array
 

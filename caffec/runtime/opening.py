@@ -33,7 +33,7 @@ def is_solver(document: Document) -> bool:
 
 def phase_name(phase: str) -> str:
     if str(phase).upper() not in (TRAIN, TEST):
-        raise Diagnostic("bad-phase", f"{quoted(str(phase))} is not a phase", help="give TRAIN or TEST")
+        raise Diagnostic("bad-phase", f"{quoted(str(phase))} is not a phase", help='give "TRAIN" or "TEST"')
     return phase.upper()
 
 

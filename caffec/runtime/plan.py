@@ -140,15 +140,20 @@ def check_options(options: Options) -> Options:
     for name, known in (("dtype", DTYPES), ("precision", PRECISIONS)):
         if getattr(options, name) not in known:
             message = f"{quoted(str(getattr(options, name)))} is not a {name}"
-            raise Diagnostic("bad-option", message, help="give " + " or ".join(known))
-    if options.threads is not None and options.threads < 1:
-        raise Diagnostic("bad-option", f"cannot run on {options.threads} threads", help="give 1 or more")
+            raise Diagnostic("bad-option", message, help="give " + " or ".join(map(quoted, known)))
+    if options.backend.casefold() == "gpu":
+        # By spelling, the nearest backend is "cpu".
+        raise Diagnostic("unknown-backend", f"unknown backend {quoted(options.backend)}", help='did you mean "cuda"?')
+    if options.threads is not None and not (isinstance(options.threads, int | np.integer) and options.threads >= 1):
+        raise Diagnostic("bad-option", f"cannot run on {options.threads!r} threads", help="give a whole number, 1 or more")
     return options
 
 
 def checked_shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
+    if not isinstance(shapes, Mapping):
+        raise Diagnostic("bad-shape", "shapes must be a dict by blob name", help='write {"data": (8, 3, 224, 224)}')
     for name, shape in shapes.items():
-        if not all(isinstance(size, int | np.integer) and size >= 0 for size in shape):
+        if not (np.iterable(shape) and all(isinstance(size, int | np.integer) and size >= 0 for size in shape)):
             raise Diagnostic("bad-shape", f"the shape of {quoted(name)} must be whole numbers, none negative")
     return {name: tuple(map(int, shape)) for name, shape in shapes.items()}
 

@@ -169,7 +169,8 @@ def _open(folder: Path, reader: "DatabaseReader") -> Database:
                 readers.add(reader)
             weakref.finalize(reader, _close_unused)
             return database
-    raise _unreadable(folder, "it is not a folder that holds an LMDB (data.mdb) or a LevelDB (CURRENT)")
+    help = f"give its folder, {quoted(str(folder.parent))}" if folder.name in _MARKER_FILES else None
+    raise _unreadable(folder, "it is not a folder that holds an LMDB (data.mdb) or a LevelDB (CURRENT)", help)
 
 
 class DatabaseReader:
