@@ -145,7 +145,9 @@ def check_options(options: Options) -> Options:
         # By spelling, the nearest backend is "cpu".
         raise Diagnostic("unknown-backend", f"unknown backend {quoted(options.backend)}", help='did you mean "cuda"?')
     if options.threads is not None and not (isinstance(options.threads, int | np.integer) and options.threads >= 1):
-        raise Diagnostic("bad-option", f"cannot run on {options.threads!r} threads", help="give a whole number, 1 or more")
+        raise Diagnostic(
+            "bad-option", f"cannot run on {options.threads!r} threads", help="give a whole number, 1 or more"
+        )
     return options
 
 
