@@ -26,6 +26,7 @@ from caffec.runtime.executor import Executor
 from caffec.runtime.footprint import check_memory
 from caffec.runtime.hosts import Hosts
 from caffec.runtime.segments import Segment
+from caffec.runtime.tape import Tape
 from caffec.runtime.weights import Weights, check_fillers
 
 Feed = Mapping[str, ArrayLike]
@@ -74,10 +75,7 @@ class Net:
         self.compiler = Compiler(self.info, table, options, solver, ranks)
         self._check_memory = functools.cache(functools.partial(check_memory, self.compiler))
         self._cut = functools.lru_cache(256)(functools.partial(segments.cut, self.graph, self.hosts.layers))
-        # What recorded forward passes have left for backward ones.
-        self._tape: dict[Port, Array] = {}
-        self._bottom_shapes: dict[int, tuple[Shape, ...]] = {}
-        self._host_blobs: dict[int, tuple[list[Array], list[Array]]] = {}
+        self._tape = Tape(self.graph)
 
     @functools.cached_property
     def device(self) -> Device:
@@ -156,16 +154,7 @@ class Net:
 
     def declared_units(self, mode: Mode) -> list[Unit]:
         """The units that a whole pass at the declared shapes compiles."""
-        shapes: dict[str, Shape] = {}
-        units = []
-        for segment in self._cut(self.all_layers, tuple(self.graph.outputs)):
-            for index in segment.sources:
-                shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
-            if not segment.on_host:
-                units.append(_unit(mode, segment, shapes))
-            for index in segment.layers:
-                shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
-        return units
+        return segments.declared_units(self.info, self._cut(self.all_layers, tuple(self.graph.outputs)), mode)
 
     def reseed(self, seed: int) -> None:
         """Draw as a net made with this seed would. Data sets start again from their first record."""
@@ -225,14 +214,14 @@ class Net:
     def _unit_forward(
         self, mode: Mode, segment: Segment, blobs: dict[str, Array], controls: dict[Port, ArrayLike]
     ) -> float:
-        unit = _unit(mode, segment, {name: array.shape for name, array in blobs.items()})
+        unit = segments.forward_unit(segment, mode, {name: array.shape for name, array in blobs.items()})
         inputs = controls | {Port(Kind.BLOB, name): blobs[name] for name, _ in unit.shapes}
         staging = segment.sources and self.device.stages_inputs
         outputs = self._execute(unit, inputs, self._stage_next_batch if staging else None)
         blobs.update((port.name, array) for port, array in outputs.items() if port.kind is Kind.BLOB)
         if mode is Mode.RECORD:
-            self._tape.update((port, array) for port, array in outputs.items() if port.kind is Kind.TAPE)
-            self._bottom_shapes.update(self.executor.program(unit).bottom_shapes)
+            self._tape.arrays.update((port, array) for port, array in outputs.items() if port.kind is Kind.TAPE)
+            self._tape.bottom_shapes.update(self.executor.program(unit).bottom_shapes)
         return float(outputs.get(LOSS, 0.0))
 
     def _stage_next_batch(self) -> None:
@@ -242,18 +231,11 @@ class Net:
             self.device.stage([top for batch in batches for top in batch])
 
     def _unit_backward(self, segment: Segment, seeds: dict[str, Array], observe: Collection[str]) -> dict[str, Array]:
-        self._require_recorded([index for index in segment.layers if index not in segment.sources])
-        # A data layer takes no gradient, so those of its tops are computed only if somebody asks.
-        learning = [index for index in segment.sources if self.info.uses[index]]
-        inert = {name for index in segment.sources if index not in learning for name in self.graph.layers[index].tops}
-        unit = Unit(
-            Mode.BACKWARD,
-            segment.layers,
-            tuple((name, array.shape) for name, array in seeds.items()),
-            tuple(sorted((set(segment.reads) - inert).union(observe))),
-            tuple(self._bottom_shapes.get(index, ()) for index in segment.layers),
-        )
-        outputs = self._execute(unit, self._tape | {Port(Kind.DIFF, name): diff for name, diff in seeds.items()})
+        self._tape.require(index for index in segment.layers if index not in segment.sources)
+        shapes = {name: array.shape for name, array in seeds.items()}
+        unit = segments.backward_unit(self.info, segment, shapes, observe, self._tape.bottom_shapes)
+        diffs = {Port(Kind.DIFF, name): diff for name, diff in seeds.items()}
+        outputs = self._execute(unit, self._tape.arrays | diffs)
         return {port.name: array for port, array in outputs.items()}
 
     def _host_forward(self, index: int, blobs: dict[str, Array], mode: Mode) -> None:
@@ -262,7 +244,7 @@ class Net:
         self._take_back_params(index)
         if mode is Mode.RECORD:
             tops = [blobs[name] for name in self.graph.layers[index].tops]
-            self._host_blobs[index] = ([array.copy() for array in bottoms], tops)
+            self._tape.host_blobs[index] = ([array.copy() for array in bottoms], tops)
 
     def _host_backward(self, index: int, pending: dict[str, Array]) -> None:
         layer, uses = self.graph.layers[index], self.info.uses[index]
@@ -270,9 +252,9 @@ class Net:
             for name in layer.in_place_tops:
                 pending.pop(name, None)
             return
-        self._require_recorded([index])
+        self._tape.require([index])
         self._lend_params(index)
-        bottoms, tops = self._host_blobs[index]
+        bottoms, tops = self._tape.host_blobs[index]
         wanted = self.info.backward.bottoms[index]
         gradients = self.hosts.backward(index, bottoms, tops, wanted, pending)
         self._take_back_params(index)
@@ -301,13 +283,3 @@ class Net:
                 raise Diagnostic("unknown-blob", f"the net has no blob {quoted(name)}", help=advice)
             if name not in available:
                 raise Diagnostic("missing-blob", f"blob {quoted(name)} is neither given nor made by the layers run")
-
-    def _require_recorded(self, indices: list[int]) -> None:
-        for index in indices:
-            if index not in self._bottom_shapes and index not in self._host_blobs:
-                raise self.graph.layers[index].problem("no-forward", "cannot run backward before it has run forward")
-
-
-def _unit(mode: Mode, segment: Segment, shapes: Mapping[str, Shape]) -> Unit:
-    names = [*segment.reads, *(name for name in segment.aliases if name in shapes)]
-    return Unit(mode, segment.layers, tuple((name, shapes[name]) for name in names), segment.results)
