@@ -150,4 +150,4 @@ def test_max_pooling_refuses_a_gradient_whose_places_would_be_rounded():
     net = make_net([("Pooling", "pooling_param { kernel_size: 2 stride: 2 }")], (1, 1, 4098, 4096))
     net.compiler.compile(*net.declared_units(Mode.FORWARD))
     with pytest.raises(Diagnostic, match="over-limit"):
-        net.compiler.compile(*net.declared_units(Mode.GRADIENTS))
+        net.compiler.compile(*net.declared_units(Mode.RECORD))
