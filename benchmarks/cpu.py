@@ -35,6 +35,7 @@ _DEFAULT_NETS = {
 
 class Run(NamedTuple):
     seconds: float
+    mean_seconds: float
     peak_bytes: int
 
 
@@ -102,14 +103,14 @@ def start(args: argparse.Namespace, cases: dict[str, Case]) -> None:
 
 
 def share(args: argparse.Namespace, cases: dict[str, Case]) -> None:
-    """Two copies at once on the same cores."""
+    """Two copies at once on the same cores. Means, since a median would hide the stalls."""
     print("| Net | Alone, ms | Beside a second copy, ms | Ratio |\n|---|---|---|---|")
     for name, case in cases.items():
 
         def slowest_of(copies: int, case: Case = case) -> float:
             with ThreadPoolExecutor(copies) as pool:
                 runs = pool.map(lambda _: run_peer(args, "caffec", "infer", case, 3 * args.seconds), range(copies))
-                return max(run.seconds for run in runs)
+                return max(run.mean_seconds for run in runs)
 
         alone, shared = np.median([[slowest_of(1), slowest_of(2)] for _ in range(args.rounds)], axis=0)
         print(f"| {name} | {1e3 * alone:.1f} | {1e3 * shared:.1f} | {shared / alone:.2f} |", flush=True)

@@ -1,6 +1,6 @@
 """Runs one program on the case in the working directory: `peer.py PROGRAM TASK THREADS SECONDS`.
 
-It saves the output in output.npy, and prints the median time and the peak memory as JSON. TASK is `infer`,
+It saves the output in output.npy, and prints the median and mean times and the peak memory as JSON. TASK is `infer`,
 `train`, or `loss` for the loss of the training net without dropout. Real Caffe's Python 3.8 runs this file too.
 """
 
@@ -157,7 +157,8 @@ def main(program: str, task: str, threads: str, seconds: str) -> None:
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
-    print(json.dumps({"seconds": statistics.median(times or [0]), "peak_bytes": _peak_bytes()}))
+    median, mean = statistics.median(times or [0]), statistics.mean(times or [0])
+    print(json.dumps({"seconds": median, "mean_seconds": mean, "peak_bytes": _peak_bytes()}))
 
 
 if __name__ == "__main__":
