@@ -20,7 +20,9 @@ from caffec.ir.types import Array
 _PANEL_BLOCK_BYTES = 32 * 1024
 _ROW_BLOCK_BYTES = 256 * 1024
 _MOST_BLOCK_ROWS = 512
-_TASKS_PER_THREAD = 8
+# So many rows take long enough to hide the reading of the weights that they are multiplied by.
+_ROWS_TO_PAY_FOR_WEIGHTS = 96
+_TASKS_PER_THREAD = 6
 _LEAST_TASK_PRODUCTS = 200_000
 
 
@@ -135,7 +137,7 @@ def _even_block(total: int, most: int, unit: int) -> int:
 def _block_rows(binder: Binder, tiles: Tiles, depth: int, is_packed: bool) -> int:
     # Packing on the fly is done again for each block of rows, so then a block is as tall as can be.
     rows = _ROW_BLOCK_BYTES // (depth * binder.itemsize) if is_packed else _MOST_BLOCK_ROWS
-    return round_up(min(max(rows, 96), _MOST_BLOCK_ROWS), tiles.most_rows)
+    return round_up(min(max(rows, _ROWS_TO_PAY_FOR_WEIGHTS), _MOST_BLOCK_ROWS), tiles.most_rows)
 
 
 def _cut(
@@ -143,15 +145,16 @@ def _cut(
 ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
     """Pieces of the rows and of the columns, shaped to broadcast.
 
-    Neighbouring tasks go to one thread, so the larger operand is cut first: each thread then reads only its
-    share of that one.
+    Neighbouring tasks go to one thread. Cutting the rows first keeps each thread on the pixels that it wrote
+    itself; with few rows, it matters more that each reads only its share of the weights.
     """
     products = part.rows * columns * max(part.steps, 16) * siblings
     wanted = min(binder.threads * _TASKS_PER_THREAD, max(1, products // _LEAST_TASK_PRODUCTS))
     wanted = math.ceil((wanted if binder.threads > 1 else 1) / siblings)
     panels = math.ceil(columns / tiles.width)
-    if is_packed and part.rows >= columns:
-        row_cuts = min(wanted, math.ceil(part.rows / (4 * tiles.most_rows)))
+    if is_packed and part.rows >= min(columns, _ROWS_TO_PAY_FOR_WEIGHTS * binder.threads):
+        is_small = part.steps * columns * binder.itemsize < 3 * _PANEL_BLOCK_BYTES
+        row_cuts = min(wanted, max(1, part.rows // (4 * tiles.most_rows if is_small else _ROWS_TO_PAY_FOR_WEIGHTS)))
         first_row, rows = pieces(part.rows, round_up(row_cuts, min(wanted, binder.threads)), tiles.most_rows)
         return (first_row[:, None], rows[:, None]), pieces(columns, wanted // len(rows), tiles.width)
     column_cuts = min(wanted, panels)
