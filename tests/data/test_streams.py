@@ -59,6 +59,12 @@ def test_seek_carries_on_exactly(build):
         np.testing.assert_equal(take(resumed, 5), expected)
 
 
+def test_a_change_of_working_directory_changes_nothing(build, tmp_path_factory, monkeypatch):
+    expected, source = take(build(4), 15), build(4)
+    monkeypatch.chdir(tmp_path_factory.mktemp("elsewhere"))
+    np.testing.assert_equal(take(source, 15), expected)
+
+
 def test_a_damaged_position_is_refused(build):
     with pytest.raises(Diagnostic, match="cannot resume"):
         build(4).seek({"records": -1})

@@ -20,12 +20,12 @@ _CHUNK_CACHE = {"rdcc_nbytes": 256 << 20, "rdcc_nslots": 100_003, "rdcc_w0": 0}
 class _Table:
     """One open file: its datasets, which have the same number of rows."""
 
-    def __init__(self, path: str, names: list[str]) -> None:
+    def __init__(self, folder: str, path: str, names: list[str]) -> None:
         import h5py
 
         self.path = path
         try:
-            self.file = h5py.File(path, "r", **_CHUNK_CACHE)
+            self.file = h5py.File(os.path.join(folder, path), "r", **_CHUNK_CACHE)
         except OSError as error:
             raise self._problem(f"cannot be read: {os.strerror(error.errno) if error.errno else error}") from None
         self._datasets = [self.file.get(name) for name in names]
@@ -77,7 +77,7 @@ class HDF5Data(RecordStream):
     def _open_file(self, index: int) -> _Table:
         if self._table is None or self._table.path != self._paths[index]:
             self._close_file()
-            self._table = _Table(self._paths[index], list(self.layer.message.top))
+            self._table = _Table(self.folder, self._paths[index], list(self.layer.message.top))
         return self._table
 
     def _close_file(self) -> None:

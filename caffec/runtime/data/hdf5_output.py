@@ -28,6 +28,7 @@ class HDF5Output(HostLayer):
         self._path = str(layer.message.hdf5_output_param.file_name)
         if self._path and context.rank:
             self._path += f".rank{context.rank}"
+        self._folder = os.getcwd()
         self._rows = 0
 
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
@@ -47,7 +48,7 @@ class HDF5Output(HostLayer):
         self._check_rows([bottom.shape for bottom in bottoms])
         batches = [bottom.reshape(_stored_shape(bottom.shape)) for bottom in bottoms]
         try:
-            with h5py.File(self._path, "r+" if self._rows else "w") as file:
+            with h5py.File(os.path.join(self._folder, self._path), "r+" if self._rows else "w") as file:
                 parts = zip(_DATASETS, self.layer.message.bottom, batches, strict=True)
                 datasets = [self._dataset(file, *part) for part in parts]
                 for dataset, batch in zip(datasets, batches, strict=True):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 from enum import Enum, auto
 from typing import TYPE_CHECKING
 
@@ -25,9 +26,9 @@ class Color(Enum):
     AS_STORED = auto()
 
 
-def read_file(path: str, what: str) -> bytes:
+def read_file(path: str, what: str, folder: str = "") -> bytes:
     try:
-        with open(path, "rb") as file:
+        with open(os.path.join(folder, path), "rb") as file:
             return file.read()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)

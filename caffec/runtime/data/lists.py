@@ -51,6 +51,7 @@ class ImageList:
             self.entries = [self._parse(number, line) for number, line in lines]
         else:
             self.entries = [ListedImage(line, 0, number) for number, line in lines]
+        self._folder = os.getcwd()
         self._prefix = path_prefix(root, self.entries[0].path)
         if not labelled:
             if not os.path.exists(self._prefix + self.entries[0].path):
@@ -79,7 +80,7 @@ class ImageList:
     def read(self, entry: ListedImage, color: Color) -> tuple[bytes, Array]:
         """The file's bytes and its pixels."""
         try:
-            data = read_file(self._prefix + entry.path, "image")
+            data = read_file(self._prefix + entry.path, "image", self._folder)
             return data, decode_image(data, self.name(entry), color)
         except Diagnostic as problem:
             note = f"listed on line {entry.line} of {quoted(self._source.name)}"

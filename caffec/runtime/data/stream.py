@@ -1,5 +1,6 @@
 """What the file-backed data layers share: an endless numbered stream of records, dealt out to the ranks."""
 
+import os
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -84,6 +85,8 @@ class RecordStream(HostLayer):
             if not getattr(self.param, field):
                 need = "a source" if field == "source" else "a batch_size of at least 1"
                 raise self.layer.problem("missing-field", f"needs {need} in {self.block}", self.block, field)
+        # Files are opened as they are needed, perhaps after a script has moved to another folder.
+        self.folder = os.getcwd()
         with blamed_on(self.layer, self.block, "source"):
             shapes = [(self.batch_size, *shape) for shape in self.open()]
         if any(np.prod(shape, dtype=float) > _MOST_VALUES for shape in shapes):

@@ -109,7 +109,7 @@ class WindowData(RecordStream):
         return [data, np.where(is_object, self._file.labels[windows], 0).astype(data.dtype)]
 
     def _read(self, path: str) -> Array:
-        data = self._cache.get(path) or read_file(path, "image")
+        data = self._cache.get(path) or read_file(path, "image", self.folder)
         if self.param.cache_images:
             self._cache[path] = data
         return decode_image(data, f"the image {quoted(path)}", Color.BGR)
