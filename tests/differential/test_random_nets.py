@@ -114,25 +114,26 @@ def unoptimised(seed):
 
 
 @functools.cache
-def scales_of_cancelled_gradients(seed):
-    """Some gradients are large terms that cancel, and carry those terms' rounding. Float64 tells which.
+def scales_of_cancelled_arrays(seed):
+    """Some results are large terms that cancel, and carry those terms' rounding. Float64 tells which.
 
-    That of a bias before BatchNorm is 0, and under a sum of BatchNorm's squares all are 0 but for its eps.
-    These are measured against the net's largest gradient, and every other array against itself.
+    The gradient of a bias before BatchNorm is 0, and so is BatchNorm of a constant. These are measured against the
+    size of the terms: the net's largest gradient, or that of its inputs, which is 1. Every other array is measured
+    against itself.
     """
     exact, rounded = Trial(seed, optimize=False, dtype="float64").recorded(), unoptimised(seed)
-    sizes = {name: np.abs(array).max() for name, array in exact.items() if name.startswith(("gradient ", "diff "))}
-    largest = max(sizes.values())
-    zero = [name for name in sizes if sizes[name] < 1e-12 * largest]
+    sizes = {name: np.abs(array).max() for name, array in exact.items()}
+    terms = max(1, *(size for name, size in sizes.items() if name.startswith(("gradient ", "diff "))))
+    zero = [name for name in sizes if sizes[name] < 1e-12 * terms]
     near_zero = [name for name in sizes if relative_error(rounded[name], exact[name]) > TOLERANCE / 10]
-    return dict.fromkeys(zero + near_zero, largest)
+    return dict.fromkeys(zero + near_zero, terms)
 
 
 def assert_agree(actual, expected, seed):
     text = draw_net(seed).text
     for name, array in actual.items():
         assert np.isfinite(array).all(), f"{name} in\n{text}"
-        scale = scales_of_cancelled_gradients(seed).get(name, np.abs(expected[name]).max())
+        scale = scales_of_cancelled_arrays(seed).get(name, np.abs(expected[name]).max())
         np.testing.assert_allclose(
             array, expected[name], rtol=0, atol=TOLERANCE * scale, err_msg=f"{name} in\n{text}", strict=True
         )
@@ -146,8 +147,10 @@ def test_optimised_agrees_with_unoptimised(seed):
 
 
 def test_a_fused_step_agrees_with_gradients_then_update(seed):
-    trial = Trial(seed, optimize=True)
-    assert_agree(trial.trained(as_one_program=True), Trial(seed, optimize=False).trained(False), seed)
+    """In float64, since the solver's history is mostly weight decay wherever a gradient cancels."""
+    fused, apart = (Trial(seed, optimize, "float64").trained(as_one_program=optimize) for optimize in (True, False))
+    for name, expected in apart.items():
+        np.testing.assert_allclose(fused[name], expected, 1e-8, 1e-10, err_msg=f"{name} in\n{draw_net(seed).text}")
 
 
 @pytest.fixture(scope="module")
