@@ -115,7 +115,7 @@ def _relax(k: Emitter, polls: Val, give_way: Val) -> None:
 
 @contextmanager
 def _flushing_subnormals(k: Emitter) -> Iterator[None]:
-    """On x86 a product with a subnormal number takes a hundred cycles, and trained weights are full of them."""
+    """On x86 a product with a subnormal number is far slower, and weights and solver history can decay into them."""
     if not k.target.is_x86:
         yield
         return
