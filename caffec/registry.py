@@ -1,7 +1,7 @@
 """The one registry class, behind layers, solvers, rate policies, kernels, data sources and actions."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from importlib import metadata
 from typing import Any, Generic, TypeVar
 
@@ -37,6 +37,15 @@ class Registry(Generic[T]):
         if name in self._entries:
             raise Diagnostic("duplicate-registration", f"the {self.kind} {quoted(name)} is registered twice")
         self._entries[name] = entry
+
+    def register(self, name: str) -> Callable[[T], T]:
+        """`add` as a decorator."""
+
+        def add(entry: T) -> T:
+            self.add(name, entry)
+            return entry
+
+        return add
 
     def get(self, name: str, span: Span | None = None) -> T:
         if name not in self:

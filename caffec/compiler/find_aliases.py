@@ -11,7 +11,7 @@ from caffec.layers import layer_types
 
 def find_aliases(net: LayerGraph) -> None:
     last_read = {name: index for index, layer in enumerate(net.layers) for name in layer.bottoms}
-    sharing: dict[str, list[str]] = {}
+    sharing = net.sharing
     for index, layer in enumerate(net.layers):
         if layer_types.get(layer.type).shares_storage(len(layer.bottoms), len(layer.tops)):
             names = sharing.setdefault(layer.bottoms[0], [layer.bottoms[0]])

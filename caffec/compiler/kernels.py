@@ -85,18 +85,13 @@ class KernelTable:
         for name in dict.fromkeys([*preferred, *self.fallbacks]):
             yield self._engine(name)
 
-    def find(self, node: Node) -> Kernel | None:
+    def bind(self, node: Node) -> None:
         for engine in self.engines_for(node):
             kernel = engine.kernels.find(node.op.name)
             if kernel and kernel.accepts(node):
-                return kernel
-        return None
-
-    def bind(self, node: Node) -> None:
-        kernel = self.find(node)
-        if kernel is None:
-            raise InternalError(f"no engine runs {node.op}")
-        node.engine = kernel.engine
+                node.engine = kernel.engine
+                return
+        raise InternalError(f"no engine runs {node.op}")
 
     def kernel_of(self, node: Node) -> Kernel:
         """The kernel that a node is bound to."""

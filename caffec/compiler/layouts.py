@@ -5,7 +5,7 @@ from caffec.compiler.passes import graph_pass, kernels_bound, layouts_assigned
 from caffec.compiler.unit import Job
 from caffec.ir.formula import IDENTITY
 from caffec.ir.graph import Graph, Node, Role, Value
-from caffec.ir.layout import ANY, Layout, Need, Order, row_major
+from caffec.ir.layout import ANY, Layout, Need, Order, prevailing_order, row_major
 from caffec.ir.opset import Concat, Map, Reduce, Reshape, Transpose, View
 
 
@@ -38,7 +38,7 @@ class _Assigner:
 
     def visit(self, node: Node) -> None:
         if isinstance(node.op, Concat):
-            order = _prevailing_order(node.inputs)
+            order = prevailing_order([value.layout for value in node.inputs])
             node.inputs = [self._part_of_concat(value, order) for value in node.inputs]
             node.outputs[0].layout = Layout.packed(node.outputs[0].shape, order)
             return
@@ -90,7 +90,7 @@ class _Assigner:
         only_flattened = all(isinstance(user.op, Reshape) for value in node.outputs for user in self.users[value])
         if only_flattened or not self.variables.isdisjoint(node.outputs):
             return row_major(rank)
-        order = _prevailing_order(node.inputs)
+        order = prevailing_order([value.layout for value in node.inputs])
         if isinstance(node.op, Reduce):
             kept = [axis for axis in order if axis not in node.op.axes]
             return tuple(sorted(kept).index(axis) for axis in kept)
@@ -118,10 +118,3 @@ class _Assigner:
             passes_it_on = any(self._counts_on_density(each, result) for each in self.users[result])
             return isinstance(user.op, Reshape | Transpose) or passes_it_on
         return any(need.dense for each, need in zip(user.inputs, self._needs(user)[0], strict=True) if each is value)
-
-
-def _prevailing_order(values: list[Value]) -> Order:
-    """Row-major order is only the default, so any other order wins. A broadcast has no say."""
-    default = row_major(values[0].rank)
-    orders = [value.layout.order for value in values if 0 not in value.layout.strides]
-    return next((order for order in orders if order != default and len(order) == len(default)), default)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import NamedTuple
@@ -73,6 +74,13 @@ class Layout(NamedTuple):
                 spread = tuple(strides[axes.index(axis)] if axis in axes else 0 for axis in every)
                 return Layout(new + tuple(axes[axis] for axis in order), spread, offset)
         raise NotImplementedError(view)
+
+
+def prevailing_order(layouts: Sequence[Layout]) -> Order:
+    """Row-major order is only the default, so any other order wins. A broadcast has no say."""
+    default = row_major(len(layouts[0].order))
+    orders = [layout.order for layout in layouts if 0 not in layout.strides]
+    return next((order for order in orders if order != default and len(order) == len(default)), default)
 
 
 @dataclass(frozen=True)

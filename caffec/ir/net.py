@@ -105,5 +105,7 @@ class LayerGraph:
     debug_info: bool = False
     # Layers that the state filtered out, kept to explain a missing blob.
     excluded: list[Layer] = field(default_factory=list)
+    # For each blob that is one array with others in Caffe: all of them, itself included.
+    sharing: dict[str, list[str]] = field(default_factory=dict)
     # The blobs that nothing reads, sorted bytewise as in Caffe.
     outputs: list[str] = field(default_factory=list)

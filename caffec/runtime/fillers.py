@@ -15,14 +15,7 @@ from caffec.registry import Registry
 Filler = Callable[[Message, Shape, Generator], Array]
 
 fillers: Registry[Filler] = Registry("filler type")
-
-
-def filler(name: str) -> Callable[[Filler], Filler]:
-    def register(function: Filler) -> Filler:
-        fillers.add(name, function)
-        return function
-
-    return register
+filler = fillers.register
 
 
 def check_filler(message: Message, shape: Shape, owner: str, span: Span | None) -> None:

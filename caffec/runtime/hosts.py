@@ -62,11 +62,9 @@ class Hosts:
             raise layer.problem("wrong-top-count", f"has {len(layer.tops)} tops, but gave {len(tops)}", "top")
         blobs.update((name, np.asarray(top, host.context.dtype)) for name, top in zip(layer.tops, tops, strict=True))
         for top, names in layer.aliases.items():
-            same_size = [name for name in names if name in blobs and blobs[name].size == blobs[top].size]
-            blobs.update((name, blobs[top].reshape(blobs[name].shape)) for name in same_size)
+            _write_through(blobs, names, blobs[top])
         for bottom, array in host.overwritten_bottoms().items():
-            sharers = [name for name in _sharers(self._net, bottom) if name in blobs and blobs[name].size == array.size]
-            blobs.update((name, array.reshape(blobs[name].shape)) for name in sharers)
+            _write_through(blobs, self._net.sharing.get(bottom, [bottom]), array)
         return bottoms
 
     def backward(
@@ -97,14 +95,10 @@ class Hosts:
             host.close()
 
 
-def _sharers(net: LayerGraph, blob: str) -> list[str]:
-    """The blobs that are one array with `blob` in Caffe, itself included."""
-    owners: dict[str, str] = {}
-    for layer in net.layers:
-        shares = layer_types.get(layer.type).shares_storage(len(layer.bottoms), len(layer.tops))
-        for top in layer.tops:
-            owners.setdefault(top, owners[layer.bottoms[0]] if shares else top)
-    return [name for name, owner in owners.items() if owner == owners[blob]]
+def _write_through(blobs: dict[str, Array], names: Sequence[str], array: Array) -> None:
+    """Give `array` to the blobs that are the same storage in Caffe, each in its own shape."""
+    same_size = [name for name in names if name in blobs and blobs[name].size == array.size]
+    blobs.update((name, array.reshape(blobs[name].shape)) for name in same_size)
 
 
 def _is_host(layer: Layer) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -48,14 +48,9 @@ class Step:
 
 
 Rule = Callable[[Any, Step], Sequence[Tensor | Operand]]
-R = TypeVar("R", bound=Rule)
 
 rules: Registry[Rule] = Registry("ONNX rule")
 
 
-def rule(op_type: type[Op]) -> Callable[[R], R]:
-    def register(function: R) -> R:
-        rules.add(op_type.name, function)
-        return function
-
-    return register
+def rule(op_type: type[Op]) -> Callable[[Rule], Rule]:
+    return rules.register(op_type.name)

@@ -85,7 +85,7 @@ def _best_tile(window: Window, groups: int, x: Value, w: Value, shape: Shape, ta
 def _with_rivals(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, Binder], list[Launch]]:
     """Another image size may bring padding, or favour another algorithm, and must not have to wait for LLVM."""
 
-    def bind_all(node: Node[direct.DirectConv | winograd.WinogradConv], binder: Binder) -> list[Launch]:
+    def bind_all(node: Node[direct.DirectConv], binder: Binder) -> list[Launch]:
         op = node.op
         elementwise.load_copies(binder)
         if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.shape[1], op.groups):

@@ -4,19 +4,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from caffec.backends.cpu.native import loop_nest
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
 from caffec.backends.cpu.native.codegen.values import Val, maximum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, round_up
-from caffec.backends.cpu.native.loop_nest import DEPTH, Loop, Tasks
+from caffec.backends.cpu.native.loop_nest import Loop, Tasks
 from caffec.compiler.kernels import Needs
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
-from caffec.ir.layout import ANY, Access, Need, Order, row_major
+from caffec.ir.layout import ANY, Access, Need, Order, prevailing_order
 from caffec.ir.opset import Map, Reduce
 
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}
@@ -73,9 +71,7 @@ def bind_reduce(node: Node[Reduce], binder: Binder) -> list[Launch]:
 
 def _reduction_order(node: Node[Reduce], kept: Sequence[int]) -> Order:
     """The order of a full operand, with the kept axes arranged as in the result."""
-    full = [value.layout.order for value in node.inputs if 0 not in value.layout.strides]
-    default = row_major(node.inputs[0].rank)
-    order = next((each for each in full if each != default), default)
+    order = prevailing_order([value.layout for value in node.inputs])
     arranged = iter(kept[axis] for axis in node.outputs[0].layout.order)
     return tuple(next(arranged) if axis in kept else axis for axis in order)
 
@@ -87,9 +83,7 @@ def _accesses(values: Sequence[Value], order: Order) -> tuple[Access, ...]:
 def _launch(
     binder: Binder, function: int, formula: Formula, addresses: Sequence[int], loops: Sequence[Loop], tasks: Tasks
 ) -> Launch:
-    strides = [stride for loop in loops[:DEPTH] for stride in loop.strides]
-    table = np.hstack([tasks.sizes, tasks.offsets * binder.itemsize + np.array(addresses)])
-    return binder.launch(function, [binder.constants(formula.constants), *strides], table)
+    return loop_nest.launch(binder, function, [binder.constants(formula.constants)], addresses, loops, tasks)
 
 
 class _Row(NamedTuple):
@@ -108,21 +102,16 @@ class _Nest:
         constants = arguments.next()
         self.k, self.formula, self.accesses = k, formula, accesses
         self.constants = [k.splat(k.scalar(constants, index)) for index in range(len(formula.constants))]
-        self.strides = [arguments.take(count) for _ in range(DEPTH)]
-        self.length, *self.sizes = task.take(DEPTH)
-        self.addresses = task.take(count)
+        self.loops = loop_nest.Nest(k, arguments, task, count)
 
     def rows(self) -> Iterator[_Row]:
-        k, (_, middle, outer), split = self.k, self.strides, len(self.accesses)
-        for i in k.range(0, self.sizes[1]):
-            for j in k.range(0, self.sizes[0]):
-                row = [k.advance(*each) for each in zip(self.addresses, _dot(i, outer, j, middle), strict=True)]
-                is_first = (i.equals(0) | outer[-1].differs(0)) & (j.equals(0) | middle[-1].differs(0))
-                yield _Row(row[:split], row[split:], is_first)
+        split = len(self.accesses)
+        for addresses, is_first in self.loops.rows():
+            yield _Row(addresses[:split], addresses[split:], is_first)
 
     def evaluate(self, row: _Row, index: Val, mask: Mask) -> list[Val]:
         k, operands = self.k, []
-        for address, access, step in zip(row.inputs, self.accesses, self.strides[0], strict=False):
+        for address, access, step in zip(row.inputs, self.accesses, self.loops.steps, strict=False):
             if access is Access.STRIDED:
                 operands.append(k.gather(address, index * step, step, mask))
             else:
@@ -130,14 +119,10 @@ class _Nest:
         return render(k, self.formula, operands, self.constants)
 
 
-def _dot(i: Val, outer: Sequence[Val], j: Val, middle: Sequence[Val]) -> list[Val]:
-    return [i * a + j * b for a, b in zip(outer, middle, strict=True)]
-
-
 def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
     nest = _Nest(k, formula, accesses)
     for row in nest.rows():
-        for index, mask in k.vectors(nest.length):
+        for index, mask in k.vectors(nest.loops.length):
             for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
                 k.store(address, index, result, mask)
 
@@ -149,7 +134,7 @@ def _reduce_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], fol
             for address, total in zip(row.outputs, _fold_row(k, nest, row, fold), strict=True):
                 k.set_scalar(address, 0, select(row.is_first, total, _fold(fold, k.scalar(address), total)))
             continue
-        for index, mask in k.vectors(nest.length):
+        for index, mask in k.vectors(nest.loops.length):
             for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
                 folded = _fold(fold, k.load(address, index, mask), result)
                 k.store(address, index, select(row.is_first, result, folded), mask)
@@ -157,7 +142,7 @@ def _reduce_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], fol
 
 def _fold_row(k: Emitter, nest: _Nest, row: _Row, fold: str) -> list[Val]:
     totals = [k.variable(k.filled(_NEUTRAL[fold])) for _ in row.outputs]
-    for index, mask in k.vectors(nest.length):
+    for index, mask in k.vectors(nest.loops.length):
         for total, result in zip(totals, nest.evaluate(row, index, mask), strict=True):
             total.value = _fold(fold, total.value, k.masked(result, mask, _NEUTRAL[fold]))
     return [_fold_lanes(k, total.value, fold) for total in totals]

@@ -1,13 +1,10 @@
 """The Gather op, for operands of any strides."""
 
-import numpy as np
-
 from caffec.backends.cpu.native import loop_nest
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import I64, Val, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs
-from caffec.backends.cpu.native.loop_nest import DEPTH
 from caffec.ir.graph import Node
 from caffec.ir.opset import Gather
 
@@ -20,32 +17,28 @@ def bind_gather(node: Node[Gather], binder: Binder) -> list[Launch]:
     strides = [standing, indices.layout.strides, result.layout.strides]
     loops = loop_nest.merge_axes(result.shape, result.layout.order, strides)
     tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, transposing=False), binder.lanes)
-    addresses = np.array([binder.address(value) for value in (x, indices, result)])
-    words = [x.shape[axis], x.layout.strides[axis], *(stride for loop in loops[:DEPTH] for stride in loop.strides)]
-    table = np.hstack([tasks.sizes, tasks.offsets * binder.itemsize + addresses])
-    return [binder.launch(binder.function(_gather_kernel), words, table)]
+    addresses = [binder.address(value) for value in (x, indices, result)]
+    words = [x.shape[axis], x.layout.strides[axis]]
+    return [loop_nest.launch(binder, binder.function(_gather_kernel), words, addresses, loops, tasks)]
 
 
 def _gather_kernel(k: Emitter) -> None:
     words, task, _ = kernel_inputs(k)
     size, axis_stride = words.take(2)
-    inner, middle, outer = (words.take(3) for _ in range(DEPTH))
-    length, rows, planes = task.take(DEPTH)
-    starts = task.take(3)
+    nest = loop_nest.Nest(k, words, task, 3)
+    x_step, index_step, result_step = nest.steps
 
     def source_offset(index: Val) -> Val:
         # Clamped as a float first, since converting one that is out of range is undefined.
         bounded = select(index > 0, minimum(index, 2.0**31), 0)
         return minimum(bounded.cast("fptosi", I64), size - 1) * axis_stride
 
-    for i in k.range(0, planes):
-        for j in k.range(0, rows):
-            x, indices, result = (k.advance(s, i * a + j * b) for s, a, b in zip(starts, outer, middle, strict=True))
-            is_a_copy = inner[0].equals(1) & inner[1].equals(0) & inner[2].equals(1)
-            with k.when(is_a_copy):
-                row = k.advance(x, source_offset(k.scalar(indices)))
-                for column, mask in k.vectors(length):
-                    k.store(result, column, k.load(row, column, mask), mask)
-            for column in k.range(0, select(is_a_copy, 0, length)):
-                offset = source_offset(k.scalar(indices, column * inner[1]))
-                k.set_scalar(result, column * inner[2], k.scalar(x, column * inner[0] + offset))
+    is_a_copy = x_step.equals(1) & index_step.equals(0) & result_step.equals(1)
+    for (x, indices, result), _ in nest.rows():
+        with k.when(is_a_copy):
+            row = k.advance(x, source_offset(k.scalar(indices)))
+            for column, mask in k.vectors(nest.length):
+                k.store(result, column, k.load(row, column, mask), mask)
+        for column in k.range(0, select(is_a_copy, 0, nest.length)):
+            offset = source_offset(k.scalar(indices, column * index_step))
+            k.set_scalar(result, column * result_step, k.scalar(x, column * x_step + offset))

@@ -1,12 +1,14 @@
-"""Cuts the index space of a map or a reduction into tasks, each a nest of three loops."""
+"""An index space of any strides as tasks, each a nest of three loops: cutting them, and running one."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from caffec.backends.cpu.native.launch import pieces
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import Val
+from caffec.backends.cpu.native.launch import Binder, Launch, Words, pieces
 from caffec.ir.layout import Order
 from caffec.ir.types import Array, Shape
 
@@ -86,3 +88,30 @@ def cut(loops: Sequence[Loop], counts: Sequence[int], lanes: int) -> Tasks:
         if loop.reduced:
             parts, part_count = parts + index * part_count, part_count * len(each)
     return Tasks(sizes, starts @ np.array([loop.strides for loop in loops]), parts, part_count)
+
+
+def launch(
+    binder: Binder, function: int, words: Sequence[int], addresses: Sequence[int], loops: Sequence[Loop], tasks: Tasks
+) -> Launch:
+    """The kernel reads its own `words`, and then a `Nest`."""
+    strides = [stride for loop in loops[:DEPTH] for stride in loop.strides]
+    table = np.hstack([tasks.sizes, tasks.offsets * binder.itemsize + np.array(addresses)])
+    return binder.launch(function, [*words, *strides], table)
+
+
+class Nest:
+    """A task's loops, in a kernel. The innermost is left to the kernel: `length` elements, `steps` apart."""
+
+    def __init__(self, k: Emitter, arguments: Words, task: Words, operands: int) -> None:
+        self._k = k
+        self.steps, self._middle, self._outer = (arguments.take(operands) for _ in range(DEPTH))
+        self.length, self._rows, self._planes = task.take(DEPTH)
+        self._starts = task.take(operands)
+
+    def rows(self) -> Iterator[tuple[list[Val], Val]]:
+        """Each operand's address for one row, and whether the task has not yet been there in the last operand."""
+        k, middle, outer = self._k, self._middle, self._outer
+        for i in k.range(0, self._planes):
+            for j in k.range(0, self._rows):
+                row = [k.advance(start, i * a + j * b) for start, a, b in zip(self._starts, outer, middle, strict=True)]
+                yield row, (i.equals(0) | outer[-1].differs(0)) & (j.equals(0) | middle[-1].differs(0))

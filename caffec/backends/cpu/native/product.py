@@ -16,7 +16,7 @@ from caffec.backends.cpu.native.tiles import TileCall, Tiles, Upcoming, bind_til
 from caffec.ir.graph import Node, Value
 from caffec.ir.types import Array
 
-# A block of a panel, and the rows that are multiplied by it, stay in the second-level cache.
+# A block of a panel stays in the first-level cache, and the rows that are multiplied by it in the second.
 _PANEL_BLOCK_BYTES = 32 * 1024
 _ROW_BLOCK_BYTES = 256 * 1024
 _MOST_BLOCK_ROWS = 512
@@ -181,30 +181,31 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
         copy_rows(k, k.advance(task.b, column), arguments.b_steps + step * 4, count, columns, panel, tiles.width)
         return panel
 
+    def multiply_block(first_row: Val, rows: Val, column: Val, done: Val) -> None:
+        """Add one block of steps to the sums of these rows by one panel. The last block stores them."""
+        step, count = task.first_step + done, minimum(task.steps - done, arguments.block_steps)
+        b, a_steps = panel_block(column, step, count), arguments.a_steps + step * 4
+        upcoming = Upcoming(k, tiles, b, count, rows) if is_packed else None
+        following = k.offset(arguments.a_steps, minimum(step + count, task.first_step + task.steps - 1))
+        is_last = done + count >= task.steps
+        first_column, columns = task.first_column + column, minimum(task.columns - column, width)
+        for row, height in tiles.cover(k, rows):
+            top, tile_sums = first_row + row, k.advance(sums, select(several_blocks, row * width, 0))
+            a_rows = arguments.a_rows + top * 4
+            with k.when(is_last):
+                for each in k.range(0, height):
+                    epilogue.prefetch_row(top + each, first_column, width)
+            if upcoming:
+                ahead, pace = upcoming.next()
+            else:
+                ahead, pace = k.advance(task.a, k.offset(a_rows, 0) + following), arguments.a_pace
+            tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, ahead, pace))
+            with k.when(is_last):
+                for each in k.range(0, height):
+                    epilogue.store_row(top + each, first_column, k.advance(tile_sums, each * width), columns, width)
+
     for block in k.range(0, task.rows, arguments.block_rows):
-        first_row, rows = task.first_row + block, minimum(task.rows - block, arguments.block_rows)
         for column in k.range(0, task.columns, width):
             # A product of no steps still has to store its zeros.
             for done in k.range(0, maximum(task.steps, 1), arguments.block_steps):
-                step, count = task.first_step + done, minimum(task.steps - done, arguments.block_steps)
-                b = panel_block(column, step, count)
-                upcoming = Upcoming(k, tiles, b, count, rows) if is_packed else None
-                following = k.offset(arguments.a_steps, minimum(step + count, task.first_step + task.steps - 1))
-                for row, height in tiles.cover(k, rows):
-                    tile_sums = k.advance(sums, select(several_blocks, row * width, 0))
-                    a_rows, a_steps = arguments.a_rows + (first_row + row) * 4, arguments.a_steps + step * 4
-                    with k.when(done + count >= task.steps):
-                        for each in k.range(0, height):
-                            epilogue.prefetch_row(first_row + row + each, task.first_column + column, width)
-                    if upcoming:
-                        ahead, pace = upcoming.next()
-                    else:
-                        ahead, pace = k.advance(task.a, k.offset(a_rows, 0) + following), arguments.a_pace
-                    tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, ahead, pace))
-                    with k.when(done + count >= task.steps):
-                        columns = minimum(task.columns - column, width)
-                        for each in k.range(0, height):
-                            source = k.advance(tile_sums, each * width)
-                            epilogue.store_row(
-                                first_row + row + each, task.first_column + column, source, columns, width
-                            )
+                multiply_block(task.first_row + block, minimum(task.rows - block, arguments.block_rows), column, done)

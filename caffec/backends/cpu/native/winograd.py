@@ -8,6 +8,7 @@ import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.direct import DirectConv
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
 from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, round_up, task_table
@@ -28,8 +29,6 @@ from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import Need, row_major
-from caffec.ir.opset import Op
-from caffec.ir.types import Shape
 from caffec.ir.window import Window
 
 # For each size of kernel, the sizes of output tile. Larger ones lose too much precision.
@@ -41,19 +40,10 @@ _TILES_TO_PAY_FOR_WEIGHTS = 48
 
 
 @dataclass(frozen=True)
-class WinogradConv(Op):
+class WinogradConv(DirectConv):
     """(x, transformed filters). The padding in `window` may be negative."""
 
-    window: Window
-    groups: int
-    shape: Shape
     tile: int
-
-    def infer(self, shapes: list[Shape]) -> list[Shape]:
-        return [self.shape]
-
-    def flops(self, shapes: list[Shape]) -> int:
-        return 2 * math.prod(self.shape) * math.prod(self.window.kernel) * shapes[0][1] // self.groups
 
 
 def tile_sizes(window: Window, channels: int, outputs: int, groups: int) -> tuple[int, ...]:
