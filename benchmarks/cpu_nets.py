@@ -7,11 +7,11 @@ import numpy as np
 
 from caffec import grammar, proto
 from caffec.cli.main import main
-from caffec.compiler.options import Options
 from caffec.compiler.unit import Mode
 from caffec.grammar import Document
 from caffec.ir import cost
 from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.ir.options import Options
 from caffec.ir.types import Array
 from caffec.runtime.loading import save_weights
 from caffec.runtime.net import Net

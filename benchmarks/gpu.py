@@ -24,9 +24,9 @@ from benchmarks.gpu_nets import NETS, SOLVER, open_net
 from caffec.backends import backends
 from caffec.backends.cpu.cores import usable_cores
 from caffec.cli.main import main as caffec
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic
 from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.ir.options import Options
 from caffec.runtime.loading import load_weights
 from caffec.runtime.net import Net
 from caffec.runtime.opening import read_net

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import cpu_nets
-from caffec.compiler.options import Options
 from caffec.grammar import parse_text
 from caffec.ir.net import TRAIN, NetState
+from caffec.ir.options import Options
 from caffec.ir.types import Array
 from caffec.runtime.loading import load_weights
 from caffec.runtime.net import Net

@@ -25,8 +25,8 @@ def _training_net(task: str) -> str:
 
 
 def _caffec_net(task: str, **options: Any) -> Any:
-    from caffec.compiler.options import Options
     from caffec.ir.net import TRAIN, NetState
+    from caffec.ir.options import Options
     from caffec.runtime.loading import load_weights
     from caffec.runtime.net import Net
     from caffec.runtime.opening import read_net, read_solver

@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.cpu_nets import NETS
 from caffec import grammar, proto
-from caffec.compiler.options import Options
 from caffec.compiler.unit import Mode
 from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 from caffec.runtime.training import Settings, Solver
 

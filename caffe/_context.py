@@ -5,8 +5,8 @@ import operator
 import random
 import threading
 
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic
+from caffec.ir.options import Options
 from caffec.log import log_to_stderr, logger
 
 _LOG_LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)

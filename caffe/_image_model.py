@@ -7,8 +7,8 @@ import numpy as np
 from caffe import TEST
 from caffe._net import Net
 from caffe.io import Transformer
+from caffec.formats.files import FilePath
 from caffec.ir.types import Array
-from caffec.runtime.formats.files import FilePath
 
 
 class ImageModel(Net):

@@ -18,11 +18,11 @@ from caffe._live.net import LiveNet
 from caffe._live.params import ParamBlob
 from caffe._live.shapes import propagate_shapes
 from caffec.diagnostics import Diagnostic, quoted, suggest
+from caffec.formats.files import FilePath
 from caffec.ir.net import TEST, TRAIN
 from caffec.ir.types import Array, shape_text
 from caffec.layers.python import PythonLayer
 from caffec.runtime import loading
-from caffec.runtime.formats.files import FilePath
 from caffec.runtime.opening import direct_state, read_net
 from caffec.runtime.report import log_setup
 

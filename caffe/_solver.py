@@ -9,10 +9,10 @@ from caffe._live.net import LiveNet
 from caffe._live.variables import live
 from caffe._net import Net
 from caffec.diagnostics import quoted, warn
+from caffec.formats.files import FilePath
 from caffec.grammar import Document
 from caffec.ir.graph import Kind
 from caffec.runtime import training
-from caffec.runtime.formats.files import FilePath
 from caffec.runtime.opening import read_solver
 
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from caffe import io
 from caffe._image_model import ImageModel
+from caffec.formats.files import FilePath
 from caffec.ir.types import Array
-from caffec.runtime.formats.files import FilePath
 
 _CROPS, _CENTRE = 10, 4
 

@@ -6,9 +6,9 @@ from typing import Any
 from caffec import proto
 from caffec.export import drawing
 from caffec.export.drawing.diagram import PLAIN, Captions
+from caffec.formats.atomic import replacing
+from caffec.formats.files import FilePath
 from caffec.proto import Message
-from caffec.runtime.formats.atomic import replacing
-from caffec.runtime.formats.files import FilePath
 
 LAYER_STYLE_DEFAULT = {"shape": "record", "fillcolor": "#6495ED", "style": "filled"}
 NEURON_LAYER_STYLE = {**LAYER_STYLE_DEFAULT, "fillcolor": "#90EE90"}

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import difflib
+import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from caffec.log import logger
 
@@ -126,3 +128,15 @@ def suggest(name: str, known: Iterable[str]) -> str | None:
     by_folded = {candidate.casefold(): candidate for candidate in known}
     nearest = difflib.get_close_matches(name.casefold(), by_folded, n=1)
     return f"did you mean {quoted(by_folded[nearest[0]])}?" if nearest else None
+
+
+def unreadable_file(path: str | os.PathLike[str], error: Exception, span: Span | None = None) -> Diagnostic:
+    """The diagnostic for a file that could not be opened or read."""
+    shown = quoted(os.fspath(path))
+    if not isinstance(error, FileNotFoundError):
+        return Diagnostic("unreadable-file", f"cannot read {shown}: {getattr(error, 'strerror', error)}", span)
+    file = Path(path)
+    help = suggest(file.name, (neighbour.name for neighbour in file.parent.glob("*")))
+    if help is None and not file.is_absolute():
+        help = f"relative paths start at the working directory, {quoted(os.getcwd())}"
+    return Diagnostic("missing-file", f"the file {shown} does not exist", span, help=help)

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from caffec import proto
 from caffec.backends import backends
-from caffec.compiler.options import Options
 from caffec.ir.net import Layer
+from caffec.ir.options import Options
 from caffec.layers import LayerType, layer_types
 from caffec.layers.base import Count
 

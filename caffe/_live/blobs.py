@@ -8,7 +8,7 @@ from typing import SupportsIndex
 from caffe._live.slots import Slot
 from caffe._live.views import Clock
 from caffec import proto
-from caffec.compiler.describe import NetInfo
+from caffec.compiler.net.describe import NetInfo
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape
 from caffec.layers import layer_types

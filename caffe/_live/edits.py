@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from caffe._live.blobs import Blobs
 from caffe._live.slots import Slot
-from caffec.compiler.describe import NetInfo
+from caffec.compiler.net.describe import NetInfo
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
 from caffec.layers import layer_types

@@ -19,11 +19,11 @@ from caffe._live.replay import Replay, Stage
 from caffe._live.variables import LiveWeights
 from caffe._live.views import Clock, Interest
 from caffec.backends import backends
-from caffec.compiler.expand import expand
-from caffec.compiler.options import Options
-from caffec.compiler.tape import blob_ports
+from caffec.compiler.autodiff.tape import blob_ports
+from caffec.compiler.net.expand import expand
 from caffec.compiler.unit import Job, Mode, Program, Unit
 from caffec.ir.graph import RANDOM_KEY, Graph, Kind, Port
+from caffec.ir.options import Options
 from caffec.ir.types import Array
 from caffec.layers.python import PythonLayer
 from caffec.runtime.net import Feed, Net, Result

@@ -5,7 +5,7 @@ from typing import SupportsIndex
 
 from caffe._live.net import LiveNet
 from caffe._live.variables import live
-from caffec.compiler.params import ParamUse
+from caffec.compiler.net.params import ParamUse
 from caffec.ir.types import Array, shape_text
 from caffec.layers.blob import Blob
 

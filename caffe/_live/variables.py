@@ -6,9 +6,9 @@ import numpy as np
 
 from caffe._live.views import Loan
 from caffec.backends import Device, Memory
-from caffec.compiler.describe import NetInfo
-from caffec.compiler.options import Options
+from caffec.compiler.net.describe import NetInfo
 from caffec.ir.graph import Kind, Port
+from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
 from caffec.runtime.variables import Variable
 from caffec.runtime.weights import Weights

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from caffec.compiler.kernels import KernelTable
-from caffec.compiler.options import Options
 from caffec.ir.graph import Graph, Node, Storage
+from caffec.ir.kernels import KernelTable
+from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
 from caffec.registry import Registry
 

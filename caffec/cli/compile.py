@@ -7,8 +7,8 @@ from pathlib import Path
 from caffec.cli import flags
 from caffec.cli.actions import Argument, Flag, action
 from caffec.cli.outputs import refuse_to_overwrite
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, quoted, suggest
+from caffec.ir.options import Options
 from caffec.log import logger
 
 _FINAL, _ALL = "final", "all"

@@ -10,6 +10,7 @@ import numpy as np
 
 from caffec.cli.actions import Argument, Flag, action
 from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.formats.atomic import replacing
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.log import logger
 from caffec.proto import message_class
@@ -21,7 +22,6 @@ from caffec.runtime.data.images import Color, encode_image
 from caffec.runtime.data.lists import ImageList, ListedImage
 from caffec.runtime.data.resize import LONGEST_SIDE, resize
 from caffec.runtime.data.writer import create_database
-from caffec.runtime.formats.atomic import replacing
 
 T = TypeVar("T")
 

@@ -12,9 +12,9 @@ from caffec.cli import flags
 from caffec.cli.actions import Argument, Flag, action
 from caffec.cli.compile import SHAPE
 from caffec.cli.outputs import refuse_to_overwrite, suffix_of
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.ir.net import TEST
+from caffec.ir.options import Options
 from caffec.log import logger
 
 if TYPE_CHECKING:
@@ -53,7 +53,7 @@ def export(args: argparse.Namespace) -> None:
 def _write_onnx(net: Net, path: Path) -> None:
     from caffec.export.extras import require
     from caffec.export.onnx import check_export, export_onnx
-    from caffec.runtime.formats.atomic import replacing
+    from caffec.formats.atomic import replacing
 
     require("onnx", "onnx")
     export = export_onnx(net)

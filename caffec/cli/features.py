@@ -6,8 +6,8 @@ import os
 
 from caffec.cli import flags
 from caffec.cli.actions import Argument, action
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.ir.options import Options
 from caffec.log import logger
 
 _DATUM_AXES = 3

@@ -5,8 +5,8 @@ import dataclasses
 import functools
 
 from caffec.cli.actions import Flag
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.ir.options import Options
 
 _EFFECTS = ("stop", "snapshot", "none")
 _CAFFES_FLAGS = {

@@ -45,7 +45,7 @@ def plot(args: argparse.Namespace) -> None:
 
 
 def _write(path: str, content: bytes) -> None:
-    from caffec.runtime.formats.atomic import replacing
+    from caffec.formats.atomic import replacing
 
     with replacing(path) as temporary:
         temporary.write_bytes(content)

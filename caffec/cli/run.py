@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from caffec.cli import flags, measure, train
 from caffec.cli.actions import Argument, Flag, action
-from caffec.diagnostics import Diagnostic, printable, quoted
+from caffec.diagnostics import Diagnostic, printable, quoted, unreadable_file
 from caffec.log import logger
 
 if TYPE_CHECKING:
@@ -79,8 +79,6 @@ def _read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array
 
     import numpy as np
 
-    from caffec.grammar import unreadable_file
-
     arrays: dict[str, Array] = {}
     for word in words:
         name, path = word.split("=", 1) if "=" in word and not os.path.exists(word) else ("", word)
@@ -109,7 +107,7 @@ def _write_outputs(path: str, outputs: dict[str, Array]) -> None:
 
     import numpy as np
 
-    from caffec.runtime.formats.atomic import replacing
+    from caffec.formats.atomic import replacing
 
     single = path.endswith(".npy")
     if single and len(outputs) != 1:

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from caffec.cli import flags
 from caffec.cli.actions import Flag, action
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, warn
+from caffec.ir.options import Options
 from caffec.log import logger
 
 if TYPE_CHECKING:

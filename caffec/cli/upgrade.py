@@ -16,7 +16,7 @@ _FILES = (
 
 @action("upgrade_net_proto_text", "rewrite a net's prototxt in today's format", *_FILES)
 def upgrade_net_proto_text(args: argparse.Namespace) -> None:
-    from caffec.compiler.upgrade import upgrade_net
+    from caffec.grammar.upgrade import upgrade_net
 
     net = upgrade_net(parse_file(args.source, "NetParameter"))
     _write(args.target, to_text(net.message).encode(), "NetParameter text")
@@ -24,7 +24,7 @@ def upgrade_net_proto_text(args: argparse.Namespace) -> None:
 
 @action("upgrade_solver_proto_text", "rewrite a solver's prototxt in today's format", *_FILES)
 def upgrade_solver_proto_text(args: argparse.Namespace) -> None:
-    from caffec.compiler.upgrade import upgrade_solver
+    from caffec.grammar.upgrade import upgrade_solver
 
     solver = upgrade_solver(parse_file(args.source, "SolverParameter"))
     _write(args.target, to_text(solver.message).encode(), "SolverParameter text")
@@ -32,15 +32,15 @@ def upgrade_solver_proto_text(args: argparse.Namespace) -> None:
 
 @action("upgrade_net_proto_binary", "rewrite a caffemodel in today's format", *_FILES)
 def upgrade_net_proto_binary(args: argparse.Namespace) -> None:
-    from caffec.compiler.upgrade import upgrade_net
-    from caffec.runtime.formats.weights import read_net_message
+    from caffec.formats.weights import read_net_message
+    from caffec.grammar.upgrade import upgrade_net
 
     net = upgrade_net(Document(read_net_message(args.source)))
     _write(args.target, net.message.SerializePartialToString(), "NetParameter binary")
 
 
 def _write(path: str, content: bytes, kind: str) -> None:
-    from caffec.runtime.formats.atomic import replacing
+    from caffec.formats.atomic import replacing
 
     with replacing(path) as temporary:
         temporary.write_bytes(content)

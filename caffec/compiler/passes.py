@@ -3,10 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from caffec.compiler.kernels import needs_kernel
 from caffec.compiler.unit import Job
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import Graph
+from caffec.ir.kernels import needs_kernel
 from caffec.ir.verifier import verify
 
 Condition = Callable[[Graph], bool]

@@ -4,29 +4,29 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from caffec import grammar
-from caffec.compiler.describe import NetInfo
-from caffec.compiler.differentiate import differentiate
-from caffec.compiler.expand import expand
-from caffec.compiler.filter_layers import filter_layers
-from caffec.compiler.find_aliases import find_aliases
-from caffec.compiler.fold import fold
-from caffec.compiler.fuse import fuse
-from caffec.compiler.hoist import hoist
-from caffec.compiler.insert_splits import insert_splits
-from caffec.compiler.kernels import KernelTable
-from caffec.compiler.layouts import assign_layouts
-from caffec.compiler.lower import lower
-from caffec.compiler.memory import plan_memory
-from caffec.compiler.options import Options
-from caffec.compiler.select_engines import select_engines
-from caffec.compiler.simplify import simplify
+from caffec.compiler.autodiff.differentiate import differentiate
+from caffec.compiler.autodiff.update import add_update
+from caffec.compiler.lowering.layouts import assign_layouts
+from caffec.compiler.lowering.lower import lower
+from caffec.compiler.lowering.memory import plan_memory
+from caffec.compiler.net.describe import NetInfo
+from caffec.compiler.net.expand import expand
+from caffec.compiler.net.filter_layers import filter_layers
+from caffec.compiler.net.find_aliases import find_aliases
+from caffec.compiler.net.insert_splits import insert_splits
+from caffec.compiler.net.select_engines import select_engines
+from caffec.compiler.optimisation.fold import fold
+from caffec.compiler.optimisation.fuse import fuse
+from caffec.compiler.optimisation.hoist import hoist
+from caffec.compiler.optimisation.simplify import simplify
 from caffec.compiler.unit import Job, Program, Unit
-from caffec.compiler.update import add_update
-from caffec.compiler.upgrade import upgrade_net
 from caffec.garbage import collection_paused
 from caffec.grammar import Document
+from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.graph import Graph
+from caffec.ir.kernels import KernelTable
 from caffec.ir.net import LayerGraph, NetState
+from caffec.ir.options import Options
 from caffec.ir.printer import graph_text, net_text
 from caffec.ir.verifier import verify, verify_memory
 from caffec.proto import Message

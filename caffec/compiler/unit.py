@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from caffec.compiler.describe import NetInfo
-from caffec.compiler.expansion import ExpandedLayer
-from caffec.compiler.kernels import KernelTable
-from caffec.compiler.options import Options
+from caffec.compiler.net.describe import NetInfo
+from caffec.compiler.net.expansion import ExpandedLayer
 from caffec.ir.graph import Graph
+from caffec.ir.kernels import KernelTable
+from caffec.ir.options import Options
 from caffec.ir.types import Shape
 from caffec.proto import Message
 

@@ -9,12 +9,12 @@ import numpy as np
 from caffec import proto
 from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
 from caffec.export.filters import scaled_filters
+from caffec.formats.atomic import replacing
+from caffec.formats.weights import LayerWeights, write_weights
 from caffec.grammar import parse_text, to_text
 from caffec.ir.net import TRAIN, Layer, NetState
 from caffec.ir.types import Array
 from caffec.proto import Message
-from caffec.runtime.formats.atomic import replacing
-from caffec.runtime.formats.weights import LayerWeights, write_weights
 from caffec.runtime.net import Net
 
 _LINEAR_BLOCKS = {

@@ -9,25 +9,25 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from caffec.backends import backends
-from caffec.compiler.describe import NetInfo
-from caffec.compiler.expansion import expand_layer
-from caffec.compiler.filter_layers import filter_layers
-from caffec.compiler.insert_splits import insert_splits
-from caffec.compiler.options import Options
-from caffec.compiler.params import Param, ParamTable, ParamUse
-from caffec.compiler.select_engines import select_engines
-from caffec.compiler.simplify import remove_dead_nodes
-from caffec.compiler.upgrade import upgrade_net
+from caffec.compiler.net.describe import NetInfo
+from caffec.compiler.net.expansion import expand_layer
+from caffec.compiler.net.filter_layers import filter_layers
+from caffec.compiler.net.insert_splits import insert_splits
+from caffec.compiler.net.params import Param, ParamTable, ParamUse
+from caffec.compiler.net.select_engines import select_engines
+from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.diagnostics import Diagnostic
+from caffec.formats.files import FilePath
+from caffec.formats.weights import StoredLayer
 from caffec.grammar import Document, parse_file
+from caffec.grammar.upgrade import upgrade_net
 from caffec.ir import cost
 from caffec.ir.graph import Graph, Kind, Port
 from caffec.ir.net import Layer, LayerGraph, NetState
+from caffec.ir.options import Options
 from caffec.ir.types import Shape
 from caffec.layers import HostContext, layer_types
 from caffec.proto import Message
-from caffec.runtime.formats.files import FilePath
-from caffec.runtime.formats.weights import StoredLayer
 from caffec.runtime.hosts import Hosts
 from caffec.runtime.loading import WeightsFile, match_weights
 from caffec.runtime.planning import check_shape_names

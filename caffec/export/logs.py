@@ -7,8 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
-from caffec.diagnostics import Diagnostic, quoted
-from caffec.grammar import unreadable_file
+from caffec.diagnostics import Diagnostic, quoted, unreadable_file
 
 _NUMBER = r"(?P<value>[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
 _LOSS = re.compile(rf"Iteration (?P<iteration>\d+)(?: \([^)]*\))?, loss = {_NUMBER}")

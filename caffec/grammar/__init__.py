@@ -5,9 +5,8 @@ from __future__ import annotations
 import io
 import os
 from dataclasses import dataclass, field
-from pathlib import Path
 
-from caffec.diagnostics import Diagnostic, Origin, Source, Span, quoted, suggest
+from caffec.diagnostics import Diagnostic, Origin, Source, quoted, unreadable_file
 from caffec.garbage import collection_paused
 from caffec.proto import Message, new
 
@@ -54,18 +53,6 @@ def to_text(message: Message) -> str:
     from google.protobuf import text_format
 
     return str(text_format.MessageToString(message, as_utf8=True))
-
-
-def unreadable_file(path: str | os.PathLike[str], error: Exception, span: Span | None = None) -> Diagnostic:
-    """The diagnostic for a file that could not be opened or read."""
-    shown = quoted(os.fspath(path))
-    if not isinstance(error, FileNotFoundError):
-        return Diagnostic("unreadable-file", f"cannot read {shown}: {getattr(error, 'strerror', error)}", span)
-    file = Path(path)
-    help = suggest(file.name, (neighbour.name for neighbour in file.parent.glob("*")))
-    if help is None and not file.is_absolute():
-        help = f"relative paths start at the working directory, {quoted(os.getcwd())}"
-    return Diagnostic("missing-file", f"the file {shown} does not exist", span, help=help)
 
 
 def _refuse_other_content(text: str, name: str) -> None:

@@ -13,6 +13,9 @@ from caffec.ir.types import Shape
 # Axes from the slowest varying in memory to the fastest.
 Order = tuple[int, ...]
 
+# Of every buffer, in bytes. It suits every vector width, and CUDA's libraries.
+ALIGNMENT = 256
+
 
 def row_major(rank: int) -> Order:
     return tuple(range(rank))

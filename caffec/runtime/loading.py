@@ -5,15 +5,15 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from caffec.compiler.describe import NetInfo
-from caffec.compiler.params import Param, ParamUse
+from caffec.compiler.net.describe import NetInfo
+from caffec.compiler.net.params import Param, ParamUse
 from caffec.diagnostics import Diagnostic, printable, quoted, suggest, warn
+from caffec.formats.files import FilePath
+from caffec.formats.weights import LayerWeights, StoredLayer, read_weights, write_weights
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, shape_text
 from caffec.log import logger
 from caffec.proto import Message
-from caffec.runtime.formats.files import FilePath
-from caffec.runtime.formats.weights import LayerWeights, StoredLayer, read_weights, write_weights
 from caffec.runtime.net import Net
 
 _NAMES_SHOWN = 12

@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, quoted, suggest, warn
+from caffec.formats.files import FilePath
 from caffec.ir.net import TEST
+from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape, shape_text
-from caffec.runtime.formats.files import FilePath
 from caffec.runtime.loading import assign_weights, read_weight_files
 from caffec.runtime.net import Net
 from caffec.runtime.opening import phase_name

@@ -10,14 +10,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.backends import Device, backends
-from caffec.compiler.describe import describe
-from caffec.compiler.options import Options
+from caffec.compiler.net.describe import describe
 from caffec.compiler.pipeline import Compiler, Observer, build_layers, ignore_passes
 from caffec.compiler.unit import Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.grammar import Document
 from caffec.ir.graph import GRADIENT_NORM, ITERATION, LOSS, RANDOM_KEY, RATE, Kind, Port
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
 from caffec.layers import HostContext
 from caffec.proto import Message

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from caffec.compiler.upgrade import upgrade_net, upgrade_solver
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.formats.files import FilePath
 from caffec.grammar import Document, parse_file
+from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.ir.net import TEST, TRAIN, NetState
-from caffec.runtime.formats.files import FilePath
 
 
 def read_net(path: FilePath) -> Document:

@@ -15,16 +15,16 @@ from typing import Any, TypeVar
 import numpy as np
 
 from caffec import grammar
-from caffec.compiler.options import Options
-from caffec.compiler.upgrade import upgrade_net, upgrade_solver
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, quoted, unreadable_file
+from caffec.formats.atomic import replacing
+from caffec.formats.blobs import StoredBlob
+from caffec.formats.files import FilePath
+from caffec.formats.weights import StoredLayer
 from caffec.grammar import Document
+from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.ir.options import Options
 from caffec.ir.types import Shape
-from caffec.runtime.formats.atomic import replacing
-from caffec.runtime.formats.blobs import StoredBlob
-from caffec.runtime.formats.files import FilePath
-from caffec.runtime.formats.weights import StoredLayer
 from caffec.runtime.loading import WeightsFile
 from caffec.version import VERSION
 
@@ -118,7 +118,7 @@ def is_plan(path: FilePath) -> bool:
         with open(path, "rb") as file:
             return file.read(len(_ZIP_SIGNATURE)) == _ZIP_SIGNATURE
     except (OSError, ValueError) as error:
-        raise grammar.unreadable_file(path, error) from None
+        raise unreadable_file(path, error) from None
 
 
 def read_plan(path: FilePath) -> Plan:

@@ -5,18 +5,17 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from caffec.compiler import upgrade_edit
-from caffec.compiler.filter_layers import filter_layers
-from caffec.compiler.options import Options
+from caffec.compiler.net.filter_layers import filter_layers
 from caffec.compiler.pipeline import Observer, ignore_passes, program_text
 from caffec.compiler.unit import Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted, suggest
-from caffec.grammar import Document, parse_text
+from caffec.formats.files import FilePath
+from caffec.grammar import Document, editing, parse_text
 from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.ir.options import Options
 from caffec.layers import layer_types
 from caffec.log import logger
 from caffec.proto import Message
-from caffec.runtime.formats.files import FilePath
 from caffec.runtime.loading import WeightsFile, check_weights, read_weight_files
 from caffec.runtime.net import Net
 from caffec.runtime.opening import direct_state, is_solver, phase_name, read_net_or_solver, read_solver
@@ -123,11 +122,11 @@ def _with_data(net: Document, states: dict[str, NetState]) -> dict[str, NetState
 
 def _self_contained(settings: Settings) -> Document:
     """The solver with its test nets inline."""
-    solver = upgrade_edit.copy(settings.document)
+    solver = editing.copy(settings.document)
     inline = len(solver.message.test_net_param)
     for net in settings.test_nets[inline : inline + len(solver.message.test_net)]:
-        upgrade_edit.put(solver, "test_net_param", net.document.message, net.document.origin)
-    upgrade_edit.remove(solver, "test_net")
+        editing.put(solver, "test_net_param", net.document.message, net.document.origin)
+    editing.remove(solver, "test_net")
     return solver
 
 

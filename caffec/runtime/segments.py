@@ -3,7 +3,7 @@
 from collections.abc import Collection, Container, Iterable, Mapping
 from dataclasses import dataclass
 
-from caffec.compiler.describe import NetInfo
+from caffec.compiler.net.describe import NetInfo
 from caffec.compiler.unit import Mode, Unit
 from caffec.ir.net import LayerGraph
 from caffec.ir.types import Shape

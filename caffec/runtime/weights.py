@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.backends import Device
-from caffec.compiler.describe import NetInfo
-from caffec.compiler.params import Param
+from caffec.compiler.net.describe import NetInfo
+from caffec.compiler.net.params import Param
 from caffec.diagnostics import Span, quoted
 from caffec.ir.graph import Kind, Port
 from caffec.ir.types import Shape

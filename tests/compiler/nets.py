@@ -3,9 +3,9 @@
 import numpy as np
 
 from caffec import proto
-from caffec.compiler.options import Options
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 from tests.conformance.cases import wiring
 from tests.reference import closeness

@@ -6,12 +6,12 @@ import pytest
 
 from caffec import proto
 from caffec.backends.cpu.reference import reference
-from caffec.compiler.kernels import Engine, KernelTable
-from caffec.compiler.options import Options
 from caffec.compiler.pipeline import PASS_NAMES, Compiler
 from caffec.compiler.unit import Mode
 from caffec.ir import opset
+from caffec.ir.kernels import Engine, KernelTable
 from caffec.ir.layout import ANY, Need, channels_last
+from caffec.ir.options import Options
 from tests.compiler.nets import build, conv, dense, given, layer
 
 PIXELS = Need(channels_last(4), dense=True)

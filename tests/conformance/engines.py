@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from caffec.backends.cuda.gpu import gpu_count
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic
+from caffec.ir.options import Options
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from caffec.compiler.options import Options
 from caffec.grammar import parse_text
 from caffec.ir.net import TRAIN, NetState
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 
 X = np.random.default_rng(0).normal(2, 3, (4, 3, 2, 2))

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import caffec
-from caffec.compiler.options import Options
 from caffec.compiler.unit import Mode
 from caffec.grammar import to_text
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.runtime.loading import save_weights
 from caffec.runtime.net import Net
 from caffec.runtime.opening import read_net, read_net_or_solver

@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 from caffec import proto
-from caffec.compiler.options import Options
+from caffec.ir.options import Options
 from caffec.runtime.data.writer import create_database
 from caffec.runtime.opening import read_net, read_solver
 from caffec.runtime.planning import default_solver

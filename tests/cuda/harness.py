@@ -4,15 +4,15 @@ import numpy as np
 
 from caffec import proto
 from caffec.backends import backends
-from caffec.compiler.fuse import fuse
-from caffec.compiler.layouts import assign_layouts
-from caffec.compiler.lower import lower
-from caffec.compiler.memory import plan_memory
-from caffec.compiler.options import Options
+from caffec.compiler.lowering.layouts import assign_layouts
+from caffec.compiler.lowering.lower import lower
+from caffec.compiler.lowering.memory import plan_memory
+from caffec.compiler.optimisation.fuse import fuse
 from caffec.compiler.unit import Job
 from caffec.grammar import parse_text
 from caffec.ir.graph import Graph, Kind, Port, Role
 from caffec.ir.net import Layer, NetState
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 
 

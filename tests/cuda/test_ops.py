@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from caffec.backends.cuda.kernels import convolution
-from caffec.compiler.options import Options
 from caffec.ir import ops, opset
 from caffec.ir.formula import PRIMITIVES
+from caffec.ir.options import Options
 from caffec.ir.window import Window
 from tests.cuda.harness import normal, run_ops
 from tests.reference.closeness import assert_close

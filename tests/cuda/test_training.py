@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from caffec.cli.main import main
+from caffec.formats.weights import read_weights
 from caffec.runtime.data.prefetch import Prefetcher
-from caffec.runtime.formats.weights import read_weights
 from tests.cuda.host_gpu.machine import machine
 from tests.reference.closeness import assert_close
 

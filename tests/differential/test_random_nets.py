@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 from caffec import proto
-from caffec.compiler.options import Options
 from caffec.grammar import parse_text
 from caffec.ir.graph import Kind
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 from tests.compiler.nets import backward_in_ranges, forward_in_ranges
 from tests.differential.random_nets import draw_net

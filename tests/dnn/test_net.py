@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import caffec
+from caffec.formats.weights import LayerWeights, write_weights
 from caffec.grammar import parse_text
-from caffec.runtime.formats.weights import LayerWeights, write_weights
 from tests.reference.closeness import assert_close
 
 NET = """

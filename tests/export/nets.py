@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 
 from caffec.cli.main import main
-from caffec.compiler.options import Options
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.runtime.loading import save_weights
 from caffec.runtime.net import Net
 from tests.compiler.nets import layer

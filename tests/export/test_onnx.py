@@ -8,12 +8,12 @@ import numpy as np
 import pytest
 
 from caffec.cli.main import main
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic
 from caffec.export.comparison import compare
 from caffec.export.onnx import check_export, export_onnx, folding
 from caffec.export.onnx.check import Session
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.runtime.loading import load_weights
 from caffec.runtime.net import Net
 from caffec.runtime.opening import read_net

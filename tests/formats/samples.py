@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caffec.runtime.formats.blobs import encode_blob
+from caffec.formats.blobs import encode_blob
 
 
 def blob_bytes(array, diff=None, legacy=False):

@@ -5,7 +5,7 @@ import errno
 import pytest
 
 from caffec.diagnostics import Diagnostic
-from caffec.runtime.formats.atomic import replacing
+from caffec.formats.atomic import replacing
 
 
 def test_replaces_through_a_link_and_keeps_permissions(tmp_path):

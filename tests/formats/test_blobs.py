@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from caffec.diagnostics import Diagnostic
+from caffec.formats.blobs import StoredBlob, read_blob_file
 from caffec.proto import message_class, new
-from caffec.runtime.formats.blobs import StoredBlob, read_blob_file
 from tests.formats.samples import blob_bytes
 
 

@@ -5,9 +5,9 @@ import subprocess
 import numpy as np
 import pytest
 
+from caffec.formats.state import read_state, write_state
+from caffec.formats.weights import LayerWeights, read_weights, write_weights
 from caffec.proto import new
-from caffec.runtime.formats.state import read_state, write_state
-from caffec.runtime.formats.weights import LayerWeights, read_weights, write_weights
 
 SOLVER = """
 base_lr: 0.1 momentum: 0.9 lr_policy: "multistep" stepvalue: 1 gamma: 0.5 max_iter: 4 snapshot: 2

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from caffec.diagnostics import Diagnostic
+from caffec.formats import state
+from caffec.formats.state import SolverSnapshot, read_state, write_state
+from caffec.formats.weights import LayerWeights, read_weights, write_weights
 from caffec.proto import message_class, new
-from caffec.runtime.formats import state
-from caffec.runtime.formats.state import SolverSnapshot, read_state, write_state
-from caffec.runtime.formats.weights import LayerWeights, read_weights, write_weights
 
 HISTORY = [np.float32([[1, 2], [3, 4]]), np.array(5, np.float32), np.array([0.1])]
 EXTRA = {"type": "Adam", "seed": 2**63, "losses": [0.1], "hidden": {"a/b": np.int64([1, 2]), "c": np.ones(1)}}

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from caffec.diagnostics import Diagnostic
+from caffec.formats import wire
+from caffec.formats.state import SolverSnapshot, read_state, write_state
+from caffec.formats.weights import LayerWeights, read_net_message, read_weights, write_weights
 from caffec.proto import new
-from caffec.runtime.formats import wire
-from caffec.runtime.formats.state import SolverSnapshot, read_state, write_state
-from caffec.runtime.formats.weights import LayerWeights, read_net_message, read_weights, write_weights
 
 BLOB = {"shape": {"dim": [2]}, "data": [1, 2]}
 MODEL = new("NetParameter", name="n", layer=[{"name": "a", "blobs": [BLOB]}]).SerializeToString()

@@ -6,9 +6,9 @@ import struct
 import pytest
 from google.protobuf import text_format
 
-from caffec.compiler.upgrade import upgrade_net, upgrade_solver
 from caffec.diagnostics import Diagnostic
 from caffec.grammar import parse_file, parse_text
+from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.proto import is_repeated, new
 
 UPGRADES = {"NetParameter": upgrade_net, "SolverParameter": upgrade_solver}

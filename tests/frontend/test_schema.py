@@ -86,7 +86,7 @@ def test_bad_extension_is_refused_and_leaves_the_schema_usable(text, cause):
 
 def test_importing_builds_no_descriptors():
     script = """
-import caffec.compiler.upgrade, caffec.layers, caffec.proto, caffec.runtime.formats.weights
+import caffec.grammar.upgrade, caffec.layers, caffec.proto, caffec.formats.weights
 from caffec.cli.main import main
 main(["--help"])
 assert caffec.proto._schema._file is None

@@ -6,11 +6,11 @@ import subprocess
 import pytest
 
 from caffec.cli.main import main
-from caffec.compiler.upgrade import upgrade_net, upgrade_solver
 from caffec.diagnostics import Diagnostic
+from caffec.formats.weights import read_net_message
 from caffec.grammar import parse_file, parse_text, to_text
+from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.proto import is_repeated, message_class, new
-from caffec.runtime.formats.weights import read_net_message
 
 V0 = """input: "data" input_dim: [1, 3, 8, 8]
 layers { layer { name: "pad" type: "padding" pad: 2 } bottom: "data" top: "padded" }
@@ -147,14 +147,14 @@ def assert_caffe_agrees(real_caffe, source, folder):
 
 
 def test_caffe_agrees_on_every_old_layer_type(real_caffe, tmp_path):
-    from caffec.compiler import upgrade_v0
+    from caffec.grammar.upgrade import v0
 
     every_setting = new("V0LayerParameter", weight_filler={}, bias_filler={}, hdf5_output_param={})
     for field in every_setting.DESCRIPTOR.fields:
         if field.name != "type" and not field.message_type and not is_repeated(field):
             setattr(every_setting, field.name, type(field.default_value)(1))
     settings = to_text(every_setting)
-    every_v0 = "".join(f'layers {{ layer {{ type: "{kind}" {settings} }} }}' for kind in upgrade_v0._TYPES)
+    every_v0 = "".join(f'layers {{ layer {{ type: "{kind}" {settings} }} }}' for kind in v0._TYPES)
     kinds = message_class("V1LayerParameter").LayerType.keys()
     every_v1 = "".join(f"layers {{ type: {kind} }}" for kind in kinds)
     # V1 runs alone: once any layer has data fields to move, Caffe adds empty blocks to every data layer.

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from caffec.compiler.options import Options
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 
 FILLERS = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" }'

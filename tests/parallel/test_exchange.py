@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from caffec.backends.cpu.exchange import Courier
-from caffec.compiler import exchange
-from caffec.compiler.options import Options
+from caffec.compiler.autodiff import exchange
 from caffec.compiler.unit import Mode, Unit
 from caffec.ir.graph import Section
 from caffec.ir.opset import AwaitSum, StartSum, View
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 from caffec.runtime.ranks import placement
 from caffec.runtime.ranks.group import Group

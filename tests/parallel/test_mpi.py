@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from caffec.runtime.formats.state import read_state
+from caffec.formats.state import read_state
 from tests.parallel.launching import (
     ENDLESS,
     LOOPBACK_TCP,

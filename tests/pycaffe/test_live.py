@@ -10,8 +10,8 @@ import pytest
 import caffe
 from caffe import _context
 from caffec.backends.cpu.memory import HostMemory
-from caffec.compiler.options import Options
 from caffec.compiler.unit import Mode
+from caffec.ir.options import Options
 from caffec.runtime.executor import Executor
 
 DENSE = 'inner_product_param { num_output: 4 weight_filler { type: "gaussian" } }'

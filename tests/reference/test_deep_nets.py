@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 from caffec import proto
-from caffec.compiler.options import Options
 from caffec.grammar import Document, parse_file, to_text
 from caffec.ir.net import NetState
+from caffec.ir.options import Options
 from caffec.runtime.net import Net
 from tests.reference.closeness import TOLERANCE, relative_error
 from tests.reference.experiments import Experiment, run_in_caffe

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from caffec.backends.cpu.cores import usable_memory
-from caffec.compiler import describe, filter_layers
+from caffec.compiler.net import describe, filter_layers
+from caffec.formats.weights import read_weights
 from caffec.runtime import footprint
-from caffec.runtime.formats.weights import read_weights
 from tests.compiler.nets import build, dense, given, layer
 from tests.training.samples import FIXED, make_solver, refusal
 

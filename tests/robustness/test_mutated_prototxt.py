@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from caffec.compiler.options import Options
 from caffec.compiler.unit import Mode
 from caffec.diagnostics import Diagnostic
+from caffec.ir.options import Options
 from caffec.ir.window import Window
 from caffec.runtime.training import Solver, read_settings
 from tests.compiler.nets import build, conv, dense, layer

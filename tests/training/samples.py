@@ -9,11 +9,11 @@ import numpy as np
 import pytest
 
 from caffec.cli.main import main
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic
+from caffec.formats.weights import read_weights
+from caffec.ir.options import Options
 from caffec.runtime.data.datums import serialize_array
 from caffec.runtime.data.writer import create_database
-from caffec.runtime.formats.weights import read_weights
 from caffec.runtime.training import Solver, read_settings
 
 CAFFEC = [sys.executable, "-m", "caffec"]

@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from caffec.formats import wire
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
-from caffec.runtime.formats import wire
 from caffec.runtime.loading import load_weights, save_weights, share_weights
 from caffec.runtime.net import Net
 from tests.training.samples import DEPLOY, PLAIN, assert_equal, caffec, dense, live_weights, refusal

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from caffec.compiler.options import Options
+from caffec.ir.options import Options
 from caffec.runtime.loading import save_weights
 from caffec.solvers import rate_policies, solver_types
 from tests.training import samples

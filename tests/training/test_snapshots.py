@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from caffec.diagnostics import Diagnostic
-from caffec.runtime.formats.state import read_state, write_state
-from caffec.runtime.formats.weights import read_net_message
+from caffec.formats.state import read_state, write_state
+from caffec.formats.weights import read_net_message
 from caffec.runtime.training import Solver, read_settings
 from tests.training import samples
 from tests.training.samples import FIXED, assert_close, assert_equal, live_weights, make_solver, refusal

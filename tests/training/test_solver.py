@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from caffec.compiler.options import Options
+from caffec.ir.options import Options
 from caffec.runtime.loading import save_weights
 from caffec.runtime.training import Solver, read_settings
 from tests.training import samples

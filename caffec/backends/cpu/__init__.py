@@ -1,8 +1,8 @@
 """The CPU backend: generated kernels (`native`), with plain NumPy (`reference`) for -O0 and for rare ops."""
 
 from caffec.backends.base import Backend, Device, backends
-from caffec.compiler.kernels import KernelTable
-from caffec.compiler.options import Options
+from caffec.ir.kernels import KernelTable
+from caffec.ir.options import Options
 
 # The engines are imported on first use, so that a run on another backend never loads LLVM.
 

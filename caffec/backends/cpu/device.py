@@ -14,10 +14,10 @@ from caffec.backends.cpu.cores import usable_cores
 from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import Slabs
 from caffec.backends.cpu.reference import python_step, reference
-from caffec.compiler.kernels import needs_kernel
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic
 from caffec.ir.graph import Graph, Node
+from caffec.ir.kernels import needs_kernel
+from caffec.ir.options import Options
 
 if TYPE_CHECKING:
     from caffec.backends.cpu.native.runner import Runner

@@ -8,8 +8,8 @@ from concurrent.futures import Future
 
 from caffec.backends.base import Locator, Peers
 from caffec.backends.cpu.memory import array_of
-from caffec.compiler.kernels import Engine, contiguous_vectors
 from caffec.ir.graph import Node
+from caffec.ir.kernels import Engine, contiguous_vectors
 from caffec.ir.opset import AwaitSum, StartSum
 from caffec.ir.types import Array
 

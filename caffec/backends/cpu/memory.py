@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from caffec.backends.base import Locator, Memory
-from caffec.compiler.memory import ALIGNMENT
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import Value
+from caffec.ir.layout import ALIGNMENT
 from caffec.ir.types import Array, Shape
 
 _HUGE_PAGE = 2 << 20

@@ -1,8 +1,8 @@
 """The CUDA backend: cuDNN for convolution (`cudnn`), and generated CUDA C with cuBLAS for every op (`caffe`)."""
 
 from caffec.backends.base import Backend, Device, backends
-from caffec.compiler.kernels import KernelTable
-from caffec.compiler.options import Options
+from caffec.ir.kernels import KernelTable
+from caffec.ir.options import Options
 
 # Nothing is imported until it is used, so that a run on the CPU pays for none of it.
 

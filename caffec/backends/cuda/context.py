@@ -8,7 +8,7 @@ from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.gpu import Gpu
 from caffec.backends.cuda.source import Launch
 from caffec.backends.cuda.tensor import Tensor
-from caffec.compiler.options import Options
+from caffec.ir.options import Options
 from caffec.ir.types import Shape
 
 # One of our kernels, or a function that has a library put work on the stream.

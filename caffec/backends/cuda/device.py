@@ -15,10 +15,10 @@ from caffec.backends.cuda.kernels.engines import nccl
 from caffec.backends.cuda.source import Launch
 from caffec.backends.cuda.staging import Staging
 from caffec.backends.cuda.tensor import Tensor
-from caffec.compiler.kernels import KernelTable, needs_kernel
-from caffec.compiler.options import Options
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import Graph, Node, Value
+from caffec.ir.kernels import KernelTable, needs_kernel
+from caffec.ir.options import Options
 from caffec.ir.types import Array
 
 # The lines of Caffe's device_query, and the properties that they show.

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from caffec import proto
-from caffec.compiler.upgrade import upgrade_net
 from caffec.diagnostics import Diagnostic, printable, quoted
 from caffec.grammar import Document
+from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.net import TEST, TRAIN
 from caffec.proto import Message
 

@@ -4,11 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from caffec.compiler.decompose import DECOMPOSITIONS
-from caffec.compiler.expand import expand
-from caffec.compiler.fold import fold
-from caffec.compiler.options import Options
-from caffec.compiler.simplify import simplify
+from caffec.compiler.lowering.decompose import DECOMPOSITIONS
+from caffec.compiler.net.expand import expand
+from caffec.compiler.optimisation.fold import fold
+from caffec.compiler.optimisation.simplify import simplify
 from caffec.compiler.unit import Job, Mode, Program, Unit
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.comparison import constant_sources, declared_inputs
@@ -20,6 +19,7 @@ from caffec.export.onnx.translate import label, translate
 from caffec.export.onnx.writer import Names, write_model
 from caffec.ir import opset
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
+from caffec.ir.options import Options
 from caffec.ir.types import Shape
 from caffec.runtime import segments
 from caffec.runtime.net import Net

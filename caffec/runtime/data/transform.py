@@ -5,6 +5,7 @@ from collections.abc import Callable
 import numpy as np
 
 from caffec.diagnostics import Diagnostic
+from caffec.formats.blobs import read_blob_file
 from caffec.ir.net import TRAIN, Layer
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.layers.host import HostContext
@@ -12,7 +13,6 @@ from caffec.log import logger
 from caffec.runtime.data.datums import Images
 from caffec.runtime.data.draws import Purpose, draw
 from caffec.runtime.data.stream import blamed_on, warn_ignored
-from caffec.runtime.formats.blobs import read_blob_file
 
 BLOCK = "transform_param"
 

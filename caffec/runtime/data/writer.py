@@ -7,9 +7,9 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.formats.files import FilePath
 from caffec.registry import Registry
 from caffec.runtime.data.databases import Record, import_plyvel
-from caffec.runtime.formats.files import FilePath
 
 _COMMIT_BYTES = 16 << 20
 _Commit = Callable[[list[Record]], None]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, warn
+from caffec.formats.state import SolverSnapshot
 from caffec.proto import Message
-from caffec.runtime.formats.state import SolverSnapshot
 from caffec.runtime.net import Net
 from caffec.runtime.ranks.group import Group
 from caffec.runtime.training import progress

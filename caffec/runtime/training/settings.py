@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from caffec import proto
-from caffec.compiler.upgrade_edit import blocks, present
 from caffec.diagnostics import Diagnostic, Span, quoted, suggest, warn
+from caffec.formats.files import FilePath
 from caffec.grammar import Document
+from caffec.grammar.editing import blocks, present
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.proto import Message
-from caffec.runtime.formats.files import FilePath
 from caffec.runtime.opening import read_net, read_solver
 from caffec.solvers import rate_policies, solver_types
 

@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from caffec import proto
-from caffec.compiler.params import Param
+from caffec.compiler.net.params import Param
 from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.formats.files import FilePath
+from caffec.formats.state import SolverSnapshot, write_state
 from caffec.ir.graph import Kind
 from caffec.ir.types import Array, shape_text
 from caffec.log import logger
-from caffec.runtime.formats.files import FilePath
-from caffec.runtime.formats.state import SolverSnapshot, write_state
 from caffec.runtime.loading import load_weights, save_weights
 from caffec.runtime.net import Net
 from caffec.runtime.tracing import spoilt_layer

@@ -6,13 +6,13 @@ import os
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from caffec.compiler.options import Options
 from caffec.diagnostics import Diagnostic, printable, quoted, warn
+from caffec.formats.files import FilePath
+from caffec.formats.state import SolverSnapshot, read_state
+from caffec.ir.options import Options
 from caffec.ir.types import Shape
 from caffec.log import logger
 from caffec.runtime import loading, tracing
-from caffec.runtime.formats.files import FilePath
-from caffec.runtime.formats.state import SolverSnapshot, read_state
 from caffec.runtime.loading import WeightsFile
 from caffec.runtime.net import Net, Result
 from caffec.runtime.ranks.group import Group

@@ -15,9 +15,9 @@ from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_bloc
 from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, round_up
 from caffec.backends.cpu.native.packing import Pack, filter_matrices
 from caffec.backends.cpu.native.target import Target
-from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, row_major
 from caffec.ir.opset import ConvWeightGrad, Op
 from caffec.ir.types import Shape

@@ -13,9 +13,9 @@ from caffec.backends.cpu.native.launch import Binder, Launch, offsets, pieces
 from caffec.backends.cpu.native.packing import filter_matrices, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product
 from caffec.backends.cpu.native.target import Target
-from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, channels_last, row_major
 from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad, Op
 from caffec.ir.types import Array, Shape

@@ -11,9 +11,9 @@ from caffec.backends.cpu.native.codegen.values import Val, maximum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, round_up
 from caffec.backends.cpu.native.loop_nest import Loop, Tasks
-from caffec.compiler.kernels import Needs
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Access, Need, Order, prevailing_order
 from caffec.ir.opset import Map, Reduce
 

@@ -6,7 +6,7 @@ Its kernels are functions `(node, binder)` that give launches, and its lowerings
 import functools
 
 from caffec.backends.cpu.native.target import Target
-from caffec.compiler.kernels import Engine
+from caffec.ir.kernels import Engine
 
 native = Engine("native")
 

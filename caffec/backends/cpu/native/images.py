@@ -9,8 +9,8 @@ import numpy as np
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.values import Val
 from caffec.backends.cpu.native.launch import Binder, Word, pieces, task_table
-from caffec.compiler.kernels import Needs
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, channels_last
 from caffec.ir.types import Array, Shape
 

@@ -13,9 +13,9 @@ from caffec.backends.cpu.native.packing import Pack, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, product_function
 from caffec.backends.cpu.native.target import Target
 from caffec.backends.cpu.native.tiles import bind_tiles, panel_width
-from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Kind, Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.opset import Matmul, Op, Transpose
 from caffec.ir.types import Shape

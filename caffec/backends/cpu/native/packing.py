@@ -11,9 +11,9 @@ from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, offsets, pieces, task_table
 from caffec.backends.cpu.native.target import Target
 from caffec.backends.cpu.native.tiles import panel_width
-from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.opset import Op
 from caffec.ir.types import Shape

@@ -15,7 +15,7 @@ from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.launch import Binder, Launch, round_up
 from caffec.backends.cpu.native.target import LINE_BYTES, host_target
-from caffec.compiler.memory import ALIGNMENT
+from caffec.ir.layout import ALIGNMENT
 
 
 class Scratch:

@@ -6,8 +6,8 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import I32, Val
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, pieces, task_table
-from caffec.compiler.kernels import Needs
 from caffec.ir.graph import Node
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.opset import Uniform
 from caffec.ir.random import FRACTION_BITS, MIX_ROUNDS

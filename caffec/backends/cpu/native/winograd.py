@@ -25,9 +25,9 @@ from caffec.backends.cpu.native.winograd_tiles import (
     list_pixels,
     spread_function,
 )
-from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, row_major
 from caffec.ir.window import Window
 

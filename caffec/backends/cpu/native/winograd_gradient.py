@@ -20,9 +20,9 @@ from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_input
 from caffec.backends.cpu.native.target import Target
 from caffec.backends.cpu.native.tiles import TileCall, Tiles, bind_tiles, panel_width
 from caffec.backends.cpu.native.winograd_tiles import MOST_POINTS, Spread, Tiling, list_pixels, spread_function
-from caffec.compiler.kernels import Needs
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, row_major
 from caffec.ir.opset import ConvWeightGrad
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from caffec.backends.base import Locator
 from caffec.backends.cpu.memory import array_of
-from caffec.compiler.kernels import Engine
 from caffec.ir.graph import Node
+from caffec.ir.kernels import Engine
 
 reference = Engine("reference")
 

@@ -1,8 +1,8 @@
 """The engines, and which of them a layer gets."""
 
 from caffec import proto
-from caffec.compiler.kernels import Engine, KernelTable, Needs
 from caffec.ir.graph import Node, Value
+from caffec.ir.kernels import Engine, KernelTable, Needs
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.net import Layer
 

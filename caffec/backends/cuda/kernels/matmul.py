@@ -6,9 +6,9 @@ from caffec.backends.cuda.context import Context, Step
 from caffec.backends.cuda.kernels.engines import caffe
 from caffec.backends.cuda.kernels.formulas import zeros
 from caffec.backends.cuda.tensor import Tensor
-from caffec.compiler.kernels import Needs
 from caffec.ir import opset
 from caffec.ir.graph import Node
+from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, row_major
 
 

@@ -1,10 +1,10 @@
 """Gives every value a layout that its kernels accept, adding copies where two kernels disagree."""
 
-from caffec.compiler.kernels import KernelTable, needs_kernel
 from caffec.compiler.passes import graph_pass, kernels_bound, layouts_assigned
 from caffec.compiler.unit import Job
 from caffec.ir.formula import IDENTITY
 from caffec.ir.graph import Graph, Node, Role, Value
+from caffec.ir.kernels import KernelTable, needs_kernel
 from caffec.ir.layout import ANY, Layout, Need, Order, prevailing_order, row_major
 from caffec.ir.opset import Concat, Map, Reduce, Reshape, Transpose, View
 

@@ -1,9 +1,9 @@
 """Adds the backward pass, by calling each layer's backward function in reverse order."""
 
-from caffec.compiler.expansion import ExpandedLayer
-from caffec.compiler.params import Param
+from caffec.compiler.autodiff.tape import read_from_tape, write_tape
+from caffec.compiler.net.expansion import ExpandedLayer
+from caffec.compiler.net.params import Param
 from caffec.compiler.passes import graph_pass
-from caffec.compiler.tape import read_from_tape, write_tape
 from caffec.compiler.unit import Job, Mode
 from caffec.ir import ops
 from caffec.ir.graph import Graph, Kind, Port, Role, Section, Value

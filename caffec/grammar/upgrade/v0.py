@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from caffec.compiler import upgrade_edit as edit
 from caffec.diagnostics import Diagnostic, quoted, suggest, warn
 from caffec.grammar import Document
+from caffec.grammar import editing as edit
 
 _RENAMED_TYPES = {
     "conv": "CONVOLUTION",

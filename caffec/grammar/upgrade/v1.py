@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from caffec.compiler import upgrade_edit as edit
 from caffec.diagnostics import Diagnostic
 from caffec.grammar import Document
+from caffec.grammar import editing as edit
 from caffec.proto import enum_name
 
 # Every other type is its enum name in CamelCase.

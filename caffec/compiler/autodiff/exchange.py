@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from caffec.compiler.params import Param
+from caffec.compiler.net.params import Param
 from caffec.compiler.unit import Job
 from caffec.ir import ops
 from caffec.ir.graph import Graph, Node, Role, Section, Value

@@ -10,10 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from caffec.diagnostics import Diagnostic, quoted, warn
-from caffec.grammar import unreadable_file
-from caffec.runtime.formats import wire
-from caffec.runtime.formats.atomic import replacing
+from caffec.diagnostics import Diagnostic, quoted, unreadable_file, warn
+from caffec.formats import wire
+from caffec.formats.atomic import replacing
 
 FilePath = str | os.PathLike[str]
 

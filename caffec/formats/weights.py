@@ -11,11 +11,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.formats import files, wire
+from caffec.formats.blobs import StoredBlob, decode_blob, encode_blob, read_numbered_datasets
+from caffec.formats.files import FilePath
 from caffec.ir.types import Array
 from caffec.proto import Message, message_class
-from caffec.runtime.formats import files, wire
-from caffec.runtime.formats.blobs import StoredBlob, decode_blob, encode_blob, read_numbered_datasets
-from caffec.runtime.formats.files import FilePath
 
 
 class _LayerFields(NamedTuple):

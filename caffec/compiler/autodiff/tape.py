@@ -3,7 +3,7 @@
 A value is named by its layer and its place in that layer's expansion, on which both programs agree.
 """
 
-from caffec.compiler.expansion import ExpandedLayer
+from caffec.compiler.net.expansion import ExpandedLayer
 from caffec.compiler.unit import Job
 from caffec.ir.graph import Graph, Kind, Port, Value
 from caffec.ir.opset import View

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.formats import files, wire
+from caffec.formats.blobs import decode_blob, encode_blob, read_numbered_datasets
+from caffec.formats.files import FilePath
 from caffec.ir.types import Array
-from caffec.runtime.formats import files, wire
-from caffec.runtime.formats.blobs import decode_blob, encode_blob, read_numbered_datasets
-from caffec.runtime.formats.files import FilePath
 
 _ITERATION, _LEARNED_NET, _HISTORY, _CURRENT_STEP, _EXTRA = 1, 2, 3, 4, 50_000
 _EXTRA_DATASET = "caffec_extra"

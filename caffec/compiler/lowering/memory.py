@@ -3,15 +3,12 @@
 import bisect
 from collections import defaultdict
 
-from caffec.compiler.layouts import add_copy
+from caffec.compiler.lowering.layouts import add_copy
 from caffec.compiler.passes import graph_pass, layouts_assigned
 from caffec.compiler.unit import Job
 from caffec.ir.graph import Graph, Node, Storage, Value
-from caffec.ir.layout import Layout
+from caffec.ir.layout import ALIGNMENT, Layout
 from caffec.ir.opset import AwaitSum, Concat, Map, View
-
-# Suits every vector width, and CUDA's libraries.
-ALIGNMENT = 256
 
 
 @graph_pass("memory", requires=[layouts_assigned])

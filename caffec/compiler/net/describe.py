@@ -4,9 +4,9 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from caffec.compiler.backward_needs import BackwardNeeds, find_backward_needs
-from caffec.compiler.expansion import expand_layer
-from caffec.compiler.params import Param, ParamTable, ParamUse
+from caffec.compiler.autodiff.backward_needs import BackwardNeeds, find_backward_needs
+from caffec.compiler.net.expansion import expand_layer
+from caffec.compiler.net.params import Param, ParamTable, ParamUse
 from caffec.garbage import collection_paused
 from caffec.ir.graph import Graph, Port
 from caffec.ir.net import LayerGraph

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from caffec.compiler import upgrade_edit as edit
-from caffec.compiler.upgrade_v0 import upgrade_v0_layers
-from caffec.compiler.upgrade_v1 import upgrade_v1_layers
 from caffec.diagnostics import Diagnostic, Origin, warn
 from caffec.grammar import Document
+from caffec.grammar import editing as edit
+from caffec.grammar.upgrade.v0 import upgrade_v0_layers
+from caffec.grammar.upgrade.v1 import upgrade_v1_layers
 from caffec.proto import enum_name
 
 _SOLVER_TYPES = {name.upper(): name for name in ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")}

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.compiler import upgrade_edit
-from caffec.compiler.filter_layers import filter_layers
-from caffec.compiler.upgrade import upgrade_net
+from caffec.compiler.net.filter_layers import filter_layers
 from caffec.diagnostics import Diagnostic, quoted
-from caffec.grammar import Document
+from caffec.formats.weights import StoredLayer
+from caffec.grammar import Document, editing
+from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.net import TEST, NetState
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.proto import Message, new
-from caffec.runtime.formats.weights import StoredLayer
 from caffec.runtime.net import Net
 
 STATE = NetState(TEST)
@@ -28,7 +27,7 @@ _OPTIONAL_BIAS = (*_CONVOLUTIONS, "DepthwiseConvolution", "Deconvolution", "Inne
 
 def single_assignment(document: Document) -> Document:
     """The net with a new name for each top that overwrites another, since OpenCV can give any layer's output."""
-    document = upgrade_edit.copy(document)
+    document = editing.copy(document)
     net = document.message
     if not net.input_shape and not net.input_dim:
         for _ in net.input:

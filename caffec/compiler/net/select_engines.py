@@ -1,7 +1,7 @@
 """Looks each layer's type up in the registry, holds the layer to it, and picks its engine."""
 
-from caffec.compiler.kernels import KernelTable
 from caffec.diagnostics import quoted, warn
+from caffec.ir.kernels import KernelTable
 from caffec.ir.net import Layer, LayerGraph
 from caffec.layers import LayerType, layer_types
 from caffec.layers.base import Count

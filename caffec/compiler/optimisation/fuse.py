@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from caffec.compiler.fusion_groups import Group, Grouping
+from caffec.compiler.optimisation.fusion_groups import Group, Grouping
 from caffec.compiler.passes import graph_pass, kernels_bound, no_dead_nodes
 from caffec.compiler.unit import Job
 from caffec.diagnostics import InternalError

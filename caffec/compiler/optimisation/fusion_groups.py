@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from caffec.compiler.kernels import KernelTable
 from caffec.ir.graph import Graph, Node, Value
+from caffec.ir.kernels import KernelTable
 from caffec.ir.opset import Broadcast, Map, Reduce, View
 
 # Bounds register pressure and compile time.

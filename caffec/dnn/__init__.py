@@ -10,17 +10,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.compiler.options import Options
 from caffec.compiler.unit import Mode
 from caffec.diagnostics import Diagnostic, quoted, suggest, warn
+from caffec.dnn.layers import STATE, Layer, as_matrix, list_layers, pad_detections, single_assignment
+from caffec.formats.files import FilePath
+from caffec.formats.weights import StoredLayer, decode_weights, read_weights
 from caffec.grammar import Document, parse_file, parse_text
 from caffec.ir import cost
 from caffec.ir.graph import Kind
+from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
 from caffec.runtime import net as runtime
-from caffec.runtime.formats.files import FilePath
-from caffec.runtime.formats.weights import StoredLayer, decode_weights, read_weights
-from caffec.runtime.opencv import STATE, Layer, as_matrix, list_layers, pad_detections, single_assignment
 
 __all__ = ["Layer", "Net", "readNet", "readNetFromCaffe"]
 

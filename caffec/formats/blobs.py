@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from caffec.formats import wire
+from caffec.formats.files import FilePath, reading_message
 from caffec.ir.types import Array
-from caffec.runtime.formats import wire
-from caffec.runtime.formats.files import FilePath, reading_message
 
 _LEGACY_AXES = (1, 2, 3, 4)
 _DATA, _DIFF, _SHAPE, _DOUBLE_DATA, _DOUBLE_DIFF = 5, 6, 7, 8, 9

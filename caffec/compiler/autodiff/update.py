@@ -3,8 +3,8 @@
 import math
 from collections import defaultdict
 
-from caffec.compiler.exchange import average_gradients
-from caffec.compiler.params import Param
+from caffec.compiler.autodiff.exchange import average_gradients
+from caffec.compiler.net.params import Param
 from caffec.compiler.passes import graph_pass
 from caffec.compiler.unit import Job, Mode
 from caffec.ir import ops

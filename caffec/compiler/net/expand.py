@@ -2,7 +2,7 @@
 
 import functools
 
-from caffec.compiler.expansion import ExpandedLayer, expand_layer
+from caffec.compiler.net.expansion import ExpandedLayer, expand_layer
 from caffec.compiler.passes import graph_pass
 from caffec.compiler.unit import Job, Mode
 from caffec.ir import ops

@@ -1,0 +1,1 @@
+"""The passes that add the backward pass and the update."""

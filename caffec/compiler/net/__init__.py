@@ -1,0 +1,1 @@
+"""The passes over layers, and their expansion into ops."""

@@ -1,0 +1,1 @@
+"""The passes that make a graph cheaper without changing its results."""
