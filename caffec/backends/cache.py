@@ -2,8 +2,6 @@
 
 import contextlib
 import hashlib
-import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
@@ -22,12 +20,14 @@ def cached(identity: str, make: Callable[[], bytes]) -> bytes:
         if digest == _digest(path, content):
             return content
     content = make()
-    # Written aside and renamed, so that a reader never sees part of an entry and writers need no lock.
-    with contextlib.suppress(OSError):
+    # The digest tells a reader that an entry is not whole, so writers need no lock and no temporary file.
+    with contextlib.suppress(OSError), contextlib.ExitStack() as on_failure:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as aside:
-            Path(aside, path.name).write_bytes(_digest(path, content) + b"\n" + content)
-            os.replace(Path(aside, path.name), path)
+        path.unlink(missing_ok=True)
+        with path.open("xb") as file:
+            on_failure.callback(path.unlink)
+            file.write(_digest(path, content) + b"\n" + content)
+        on_failure.pop_all()
     return content
 
 

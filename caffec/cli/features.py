@@ -27,6 +27,7 @@ _DATUM_AXES = 3
 )
 def extract_features(args: argparse.Namespace) -> None:
     from caffec import proto
+    from caffec.formats.atomic import all_or_none
     from caffec.runtime.data.writer import create_database
     from caffec.runtime.model import open_trained
     from caffec.runtime.planning import draft_plan
@@ -47,6 +48,8 @@ def extract_features(args: argparse.Namespace) -> None:
                 for item in blobs[name].reshape(count, channels * height * width).tolist():
                     datum = proto.new("Datum", channels=channels, height=height, width=width, float_data=item)
                     writer.put(f"{writer.count:010d}", datum.SerializeToString())
+        with all_or_none():
+            stack.close()
     for name, writer in zip(args.blobs, writers, strict=True):
         logger.info("Extracted features of %d query images for feature blob %s", writer.count, name)
     logger.info("Successfully extracted the features!")

@@ -9,6 +9,7 @@ import itertools
 import logging
 import os
 import pkgutil
+import signal
 import sys
 import time
 from collections.abc import Iterator, Sequence
@@ -17,8 +18,9 @@ from pathlib import Path
 import caffec.cli
 from caffec.cli import usage
 from caffec.cli.actions import ACTIONS, Action
-from caffec.diagnostics import Diagnostic, quoted, warn
-from caffec.log import GlogFormatter, log_to_stderr, logger
+from caffec.diagnostics import Diagnostic
+from caffec.fatal import report_fatal
+from caffec.log import LogFile, log_to_stderr, logger
 from caffec.runtime.ranks.launcher import launch
 from caffec.version import VERSION
 
@@ -26,7 +28,8 @@ CAFFE_VERSION = "1.0.0"
 
 _HELP_WORDS = {"-h", "-help", "--help", "-helpshort", "--helpshort"}
 _VERSION_WORDS = {"-version", "--version"}
-_INTERRUPTED = 130
+_INTERRUPTED = 128 + signal.SIGINT
+_TERMINATED = 128 + signal.SIGTERM
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,29 +49,41 @@ def _program_name() -> str:
 
 def _exit_status(program: str, command: str | None, argv: Sequence[str] | None) -> int:
     log_to_stderr()
+    # The log file stays open until a failure has been written to it.
+    with contextlib.ExitStack() as log_file:
+        try:
+            _dispatch(program, command, list(sys.argv[1:] if argv is None else argv), log_file)
+            sys.stdout.flush()
+            return 0
+        except KeyboardInterrupt:
+            return _INTERRUPTED
+        except SystemExit as request:
+            if request.code in (None, 0, _TERMINATED):
+                raise
+            report_fatal(request)
+            raise SystemExit(request.code if isinstance(request.code, int) else 1) from request
+        except Exception as error:
+            # The reader has gone, as `head` does.
+            if isinstance(error, BrokenPipeError) and not hasattr(error, "__notes__"):
+                return 1
+            report_fatal(error)
+            if isinstance(error, Diagnostic | OSError | MemoryError):
+                return 1
+            # A caller in this process still gets an exception, and Python prints no second traceback.
+            raise SystemExit(1) from error
+        finally:
+            _flush_stdout()
+
+
+def _flush_stdout() -> None:
+    """Drop what cannot be written, or Python would complain again when it flushes at exit."""
     try:
-        _dispatch(program, command, list(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
-        return 0
-    except KeyboardInterrupt:
-        return _INTERRUPTED
-    except BrokenPipeError:
-        # The reader has gone, as `head` does. Python would complain again when it flushes at exit.
+    except OSError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except Diagnostic as diagnostic:
-        problem = diagnostic
-    except OSError as error:
-        subject = f"{quoted(str(error.filename))}: " if error.filename else ""
-        problem = Diagnostic("system", f"{subject}{error.strerror or error}")
-    except MemoryError as error:
-        notes = [str(error)] if str(error) else []
-        problem = Diagnostic("out-of-memory", "out of memory", notes=notes, help="use a smaller batch or input")
-    print(problem.render(), file=sys.stderr)
-    return 1
 
 
-def _dispatch(program: str, command: str | None, words: list[str]) -> None:
+def _dispatch(program: str, command: str | None, words: list[str], log_file: contextlib.ExitStack) -> None:
     flag_words = set(itertools.takewhile(lambda word: word != "--", words))
     if flag_words & _VERSION_WORDS:
         caffe = f"version {CAFFE_VERSION}"
@@ -91,8 +106,8 @@ def _dispatch(program: str, command: str | None, words: list[str]) -> None:
     except Diagnostic as problem:
         problem.notes += (usage.synopsis(action, invocation),)
         raise
-    with _logging_flags(program, args):
-        action.run(args)
+    log_file.enter_context(_logging_flags(program, args))
+    action.run(args)
 
 
 def _take_command(program: str, words: list[str]) -> Action:
@@ -115,37 +130,32 @@ def _logging_flags(program: str, args: argparse.Namespace) -> Iterator[None]:
     if args.minloglevel is not None:
         logger.setLevel((logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)[args.minloglevel])
     folder = args.log_dir or os.environ.get("GLOG_log_dir")  # noqa: SIM112
-    # Only rank 0 logs, and another's empty file would take the link to its own.
-    handler = _open_log_file(Path(folder), program) if folder and not (args.logtostderr or launch().rank) else None
-    if handler is None:
+    if not folder or args.logtostderr:
         yield
         return
+    handler = _open_log_file(Path(folder), program)
     logger.addHandler(handler)
     try:
         yield
-    except Diagnostic as diagnostic:
-        handler.handle(logger.makeRecord(logger.name, logging.ERROR, __file__, 0, str(diagnostic), (), None))
-        raise
     finally:
         logger.removeHandler(handler)
         handler.close()
 
 
-def _open_log_file(folder: Path, program: str) -> logging.Handler | None:
+def _open_log_file(folder: Path, program: str) -> LogFile:
     """A file named as glog names it, and the link `caffe.INFO` to it, which scripts follow."""
     import platform
 
     user = os.environ.get("USER", "invalid-user")
     name = f"{program}.{platform.node()}.{user}.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}"
-    try:
-        handler = logging.FileHandler(folder / name, encoding="utf-8", errors="backslashreplace")
-    except OSError as error:
-        warn(Diagnostic("no-log-file", f"cannot write a log in {quoted(str(folder))}: {error.strerror}"))
-        return None
-    handler.setFormatter(GlogFormatter())
+    if launch().rank:
+        # Only rank 0 logs and takes the link. Another has a file only if it fails.
+        return LogFile(folder / name, logging.FATAL)
+    handler = LogFile(folder / name)
     link = folder / f"{program}.INFO"
-    with contextlib.suppress(OSError):
-        if link.is_symlink():
-            link.unlink()
-        link.symlink_to(name)
+    if handler.append(""):
+        with contextlib.suppress(OSError):
+            if link.is_symlink():
+                link.unlink()
+            link.symlink_to(name)
     return handler

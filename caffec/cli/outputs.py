@@ -17,8 +17,12 @@ def suffix_of(path: str, *allowed: str) -> str:
 
 
 def refuse_to_overwrite(targets: Iterable[str | Path], sources: Sequence[str]) -> None:
+    """Refuse, before any work is done, a target that is one of the sources or is write-protected."""
+    from caffec.formats.atomic import check_replaceable
+
     for target in filter(os.path.exists, targets):
         for source in filter(os.path.exists, sources):
             if os.path.samefile(source, target):
                 message = f"the output would overwrite {quoted(source)}"
                 raise Diagnostic("usage", message, help="name another file with -o")
+        check_replaceable(target)

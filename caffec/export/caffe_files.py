@@ -9,7 +9,7 @@ import numpy as np
 from caffec import proto
 from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
 from caffec.export.filters import scaled_filters
-from caffec.formats.atomic import replacing
+from caffec.formats.atomic import all_or_none, replacing
 from caffec.formats.weights import LayerWeights, write_weights
 from caffec.grammar import parse_text, to_text
 from caffec.ir.net import TRAIN, Layer, NetState
@@ -145,6 +145,7 @@ def check_folded(net: Net, folded: FoldedNet) -> float:
 
 
 def write_folded(folded: FoldedNet, prototxt: Path, caffemodel: Path) -> None:
-    with replacing(prototxt) as temporary:
-        temporary.write_bytes(folded.prototxt().encode())
+    with all_or_none():
         write_weights(caffemodel, folded.name, folded.layers)
+        with replacing(prototxt) as temporary:
+            temporary.write_bytes(folded.prototxt().encode())

@@ -20,8 +20,8 @@ _DTYPES: dict[int, np.dtype[Any]] = {_DATA: np.dtype("<f4"), _DOUBLE_DATA: np.dt
 # NVCaffe stores plain bytes and their type. OpenCV's half-precision face detector is such a file.
 _RAW_TYPE, _RAW_DATA = 10, 12
 _RAW_DTYPES = {0: "<f8", 1: "<f4", 2: "<f2"}
-_MOST_AXES = 32
-_MOST_ELEMENTS = 2**40
+_MAX_AXES = 32
+_MAX_ELEMENTS = 2**40
 
 
 @dataclass(frozen=True, eq=False)
@@ -64,7 +64,7 @@ def decode_blob(message: memoryview, where: str = "") -> StoredBlob:
         elif field.number == _RAW_DATA and field.kind == wire.LENGTH:
             raw = field
     shape = tuple(legacy_sizes.get(axis, 0) for axis in _LEGACY_AXES) if legacy_sizes else tuple(dims)
-    if len(shape) > _MOST_AXES or math.prod(size or 1 for size in shape) > _MOST_ELEMENTS:
+    if len(shape) > _MAX_AXES or math.prod(size or 1 for size in shape) > _MAX_ELEMENTS:
         raise wire.Malformed(f"has a blob of impossible shape{where}")
     found = pieces[_DOUBLE_DATA] or pieces[_DATA] or [_decode_raw(raw, raw_type)]
     values = found[0] if len(found) == 1 else np.concatenate(found)

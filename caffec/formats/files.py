@@ -6,15 +6,14 @@ import contextlib
 import io
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted, unreadable_file, warn
 from caffec.formats import wire
+from caffec.formats.atomic import FilePath as FilePath
 from caffec.formats.atomic import replacing
-
-FilePath = str | os.PathLike[str]
 
 _PROTOBUF_LIMIT = 2**31 - 1
 _HDF5_SIGNATURE = b"\x89HDF\r\n\x1a\n"
@@ -81,21 +80,34 @@ def _explain(label: str, head: bytes, error: wire.Malformed) -> Diagnostic:
 
 @contextlib.contextmanager
 def reading_hdf5(path: FilePath, kind: str) -> Iterator[Any]:
-    import h5py
-
     try:
-        with h5py.File(path, "r", locking=False) as file:
+        # Given a name, HDF5 would lock the file, and refuse one that this process has open with other settings.
+        with open(path, "rb") as stream, _opened_after_flush(stream) as file:
             _refuse_outside_data(file, path, kind)
             yield file
     except Diagnostic:
         raise
-    except (OSError, KeyError, ValueError, TypeError, RuntimeError) as error:
+    except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
         raise Diagnostic(
             "damaged-file",
             f"the HDF5 {kind} file {quoted(os.fspath(path))} is truncated or damaged",
             notes=[str(error)],
             help=_FETCH_AGAIN,
         ) from None
+
+
+def _opened_after_flush(stream: BinaryIO) -> Any:
+    """What the script has written through a handle that is still open counts as part of the file."""
+    import h5py
+
+    wanted = os.fstat(stream.fileno())
+    # Any open object keeps its file open, also after the script has dropped the File.
+    for handle in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET):
+        file = h5py.h5i.get_file_id(handle)
+        on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
+        if on_disk and os.path.samestat(os.fstat(file.get_vfd_handle()), wanted):
+            h5py.h5f.flush(file)
+    return h5py.File(stream, "r")
 
 
 def _refuse_outside_data(file: Any, path: FilePath, kind: str) -> None:

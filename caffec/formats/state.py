@@ -21,7 +21,7 @@ _ITERATION, _LEARNED_NET, _HISTORY, _CURRENT_STEP, _EXTRA = 1, 2, 3, 4, 50_000
 _EXTRA_DATASET = "caffec_extra"
 _EXTRA_VERSION = 1
 _ARRAY_KEY = "$array"
-_LARGEST_COUNT = 2**31 - 1
+_MAX_COUNT = 2**31 - 1
 
 
 @dataclass(eq=False)
@@ -79,7 +79,7 @@ def _decode(state: memoryview, path: FilePath) -> SolverSnapshot:
     # The oldest states have no `current_step`; they end with their history.
     if _CURRENT_STEP not in counts and (_EXTRA in nested or _HISTORY not in nested):
         raise wire.Truncated
-    if _HISTORY in counts or max(counts[_ITERATION], counts.get(_CURRENT_STEP, 0)) > _LARGEST_COUNT:
+    if _HISTORY in counts or max(counts[_ITERATION], counts.get(_CURRENT_STEP, 0)) > _MAX_COUNT:
         raise wire.Malformed("is not a solver state")
     try:
         extra = _unpack_extra(nested[_EXTRA], path) if _EXTRA in nested else {}

@@ -33,7 +33,7 @@ _V0 = _LayerFields(name=1, blobs=50)
 _GENERATIONS = {_NET_LAYERS: _MODERN, _NET_V1_LAYERS: _V1}
 
 _TRUE_NAME = "caffec_name"
-_MOST_HDF5_BLOBS = 10_000
+_MAX_HDF5_BLOBS = 10_000
 
 
 @dataclass(frozen=True, eq=False)
@@ -161,7 +161,7 @@ def _read_hdf5(file: Any, path: FilePath) -> list[StoredLayer]:
             return
         arrays = read_numbered_datasets(node)
         count = max(arrays, default=-1) + 1
-        if count > _MOST_HDF5_BLOBS:
+        if count > _MAX_HDF5_BLOBS:
             raise ValueError(f"layer {quoted(key)} has a blob numbered {count - 1}")
         name = json.loads(node.attrs[_TRUE_NAME]) if _TRUE_NAME in node.attrs else key
         blobs = [StoredBlob(arrays[index]) if index in arrays else None for index in range(count)]

@@ -119,7 +119,7 @@ def test_glog_flags(probe, tmp_path, monkeypatch, capsys):
     lines = (tmp_path / "caffec.INFO").read_text().splitlines()
     assert [(line[0], line.partition("] ")[2]) for line in lines] == [
         ("I", "probing"),
-        ("E", "error[bad]: it broke"),
+        ("F", "error[bad]: it broke"),
     ]
     assert main(["probe", "a", "-log_dir", str(tmp_path / "missing")]) == 0
     assert "cannot write a log" in capsys.readouterr().err

@@ -1,10 +1,14 @@
 """The HDF5Output layer: appends its two bottoms to the datasets `data` and `label` of a file."""
 
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from caffec.diagnostics import quoted
+from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.formats.files import writing_hdf5
+from caffec.formats.hdf5_update import updating_hdf5
+from caffec.formats.stopping import deferring_signals
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.layers.host import HostContext, HostLayer
@@ -21,7 +25,7 @@ def _stored_shape(shape: Shape) -> Shape:
 
 
 class HDF5Output(HostLayer):
-    """The file is touched only by a forward, so compiling loses nothing, and it is complete after each."""
+    """The first forward replaces the file, so compiling loses nothing. Each adds its whole batch or none of it."""
 
     def __init__(self, layer: Layer, context: HostContext) -> None:
         super().__init__(layer, context)
@@ -30,6 +34,8 @@ class HDF5Output(HostLayer):
             self._path += f".rank{context.rank}"
         self._folder = os.getcwd()
         self._rows = 0
+        # How many rows this object last left in the file. A resumed run has left none yet.
+        self._written = 0
 
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
         if not self._path:
@@ -43,22 +49,27 @@ class HDF5Output(HostLayer):
             raise self.layer.problem("shape-mismatch", f"needs bottoms with equal numbers of rows, not {shapes}")
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
-        import h5py
-
         self._check_rows([bottom.shape for bottom in bottoms])
         batches = [bottom.reshape(_stored_shape(bottom.shape)) for bottom in bottoms]
-        try:
-            with h5py.File(os.path.join(self._folder, self._path), "r+" if self._rows else "w") as file:
-                parts = zip(_DATASETS, self.layer.message.bottom, batches, strict=True)
-                datasets = [self._dataset(file, *part) for part in parts]
-                for dataset, batch in zip(datasets, batches, strict=True):
+        # A Ctrl-C must not come between the file's growing and the count's.
+        with deferring_signals():
+            with self._file(new=not self._rows) as file:
+                for name, blob, batch in zip(_DATASETS, self.layer.message.bottom, batches, strict=True):
+                    dataset = self._dataset(file, name, blob, batch)
                     dataset.resize(self._rows + len(batch), axis=0)
                     dataset[self._rows :] = batch
-        except OSError as error:
-            text = f"cannot write {quoted(self._path)}: {os.strerror(error.errno) if error.errno else error}"
-            raise self.layer.problem("cannot-write", text, *_FIELD) from None
-        self._rows += len(batches[0])
+            self._rows = self._written = self._rows + len(batches[0])
         return []
+
+    @contextlib.contextmanager
+    def _file(self, new: bool) -> Iterator[Any]:
+        """Whatever goes wrong in the block is told as this layer's problem."""
+        path = os.path.join(self._folder, self._path)
+        try:
+            with writing_hdf5(path) if new else updating_hdf5(path) as file:
+                yield file
+        except Diagnostic as problem:
+            raise self.layer.problem(problem.code, problem.message, *_FIELD, help=problem.help) from None
 
     def _dataset(self, file: Any, name: str, blob: str, batch: Array) -> Any:
         row = batch.shape[1:]
@@ -68,14 +79,26 @@ class HDF5Output(HostLayer):
             file[name].attrs["blob"] = blob
         if name not in file or len(file[name]) < self._rows or file[name].maxshape[0] is not None:
             text = f"cannot append to {quoted(self._path)}, which no longer holds its first {self._rows} rows"
-            raise self.layer.problem("cannot-write", text, *_FIELD)
+            raise Diagnostic("cannot-write", text)
         if file[name].shape[1:] != row:
             text = f"cannot append rows of {shape_text(row)} to rows of {shape_text(file[name].shape[1:])}"
-            raise self.layer.problem("mixed-sizes", text, *_FIELD)
+            raise Diagnostic("mixed-sizes", text)
         return file[name]
 
     def position(self) -> dict[str, Any]:
         return {"rows": self._rows}
 
     def seek(self, position: dict[str, Any]) -> None:
+        """Going back over its own batches takes them out of the file. A resumed run does that at its first forward."""
         self._rows = saved_count(self.layer, position, "rows")
+        if self._rows >= self._written:
+            return
+        try:
+            with self._file(new=False) as file:
+                for dataset in (file[name] for name in _DATASETS if name in file):
+                    if len(dataset) > self._rows and dataset.maxshape[0] is None:
+                        dataset.resize(self._rows, axis=0)
+            self._written = self._rows
+        except Diagnostic as problem:
+            # The failure that is being undone is the one to report, and the next forward drops these rows.
+            warn(problem)

@@ -1,23 +1,25 @@
 """Writes a new LMDB or LevelDB, which appears under its name only once it is complete."""
 
 import os
-import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.formats.atomic import staging, writing
 from caffec.formats.files import FilePath
 from caffec.registry import Registry
 from caffec.runtime.data.databases import Record, import_plyvel
 
 _COMMIT_BYTES = 16 << 20
+_PROBE_BYTES = 64 << 10
 _Commit = Callable[[list[Record]], None]
 
 
 class DatabaseWriter:
-    def __init__(self, commit: _Commit) -> None:
+    def __init__(self, path: FilePath, commit: _Commit) -> None:
         self.count = 0
+        self._path = path
         self._commit = commit
         self._pending: list[Record] = []
         self._pending_bytes = 0
@@ -30,7 +32,8 @@ class DatabaseWriter:
             self.flush()
 
     def flush(self) -> None:
-        self._commit(self._pending)
+        with writing(self._path):
+            self._commit(self._pending)
         self._pending, self._pending_bytes = [], 0
 
 
@@ -50,13 +53,32 @@ def _lmdb(folder: str) -> Iterator[_Commit]:
                 return
             except lmdb.MapFullError:
                 environment.set_mapsize(2 * environment.info()["map_size"])
+            except lmdb.Error as error:
+                raise _cause(error, Path(folder, "data.mdb")) from None
 
     try:
-        with lmdb.open(folder, map_size=4 * _COMMIT_BYTES, sync=False, mode=0o775) as environment:
+        # Nobody else knows the folder yet, and on a full disk LMDB's mapped lock file is a SIGBUS.
+        with lmdb.open(folder, map_size=4 * _COMMIT_BYTES, sync=False, mode=0o775, lock=False) as environment:
             yield commit
             environment.sync(True)
     except lmdb.Error as error:
-        raise OSError(str(error)) from None
+        raise _cause(error, Path(folder, "data.mdb")) from None
+    Path(folder, "lock.mdb").touch(0o664)
+
+
+def _cause(error: Exception, file: Path) -> OSError:
+    """LMDB calls a short write an I/O error. One more write to the file, which is lost anyway, gives the reason."""
+    try:
+        with file.open("ab") as stream:
+            stream.write(bytes(_PROBE_BYTES))
+    except OSError as cause:
+        return cause
+    return _without_path(error)
+
+
+def _without_path(error: Exception) -> OSError:
+    """The libraries' messages end in the system's, after the name of a hidden file."""
+    return OSError(os.fsdecode(error.args[0]).rpartition(": ")[2])
 
 
 @contextmanager
@@ -64,15 +86,19 @@ def _leveldb(folder: str) -> Iterator[_Commit]:
     plyvel = import_plyvel()
 
     def commit(records: list[Record]) -> None:
-        with database.write_batch(sync=True) as batch:
-            for key, value in records:
-                batch.put(key, value)
+        try:
+            with database.write_batch(sync=True) as batch:
+                for key, value in records:
+                    batch.put(key, value)
+        except plyvel.Error as error:
+            raise _without_path(error) from None
 
     try:
-        with plyvel.DB(folder, create_if_missing=True) as database:
-            yield commit
+        database = plyvel.DB(folder, create_if_missing=True)
     except plyvel.Error as error:
-        raise OSError(str(error)) from None
+        raise _without_path(error) from None
+    with database:
+        yield commit
 
 
 _backends: Registry[Callable[[str], AbstractContextManager[_Commit]]] = Registry("database backend")
@@ -89,16 +115,10 @@ def create_database(path: FilePath, backend: str = "lmdb") -> Iterator[DatabaseW
         raise Diagnostic(
             "database-exists", f"{quoted(str(path))} already exists", help="remove it or choose another name"
         )
-    try:
+    with writing(path):
         target.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=target.parent) as aside:
-            folder = os.path.join(aside, "database")
-            with open_backend(folder) as commit:
-                writer = DatabaseWriter(commit)
-                yield writer
-                writer.flush()
-            # This fails, and replaces nothing, if another database has appeared meanwhile.
-            os.rename(folder, target)
-    except OSError as error:
-        message = f"cannot write the database {quoted(str(path))}: {error.strerror or error}"
-        raise Diagnostic("cannot-write", message) from None
+        # The rename fails, and replaces nothing, if another database has appeared meanwhile.
+        with staging(path) as folder, open_backend(str(folder)) as commit:
+            writer = DatabaseWriter(path, commit)
+            yield writer
+            writer.flush()

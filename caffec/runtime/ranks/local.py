@@ -2,15 +2,17 @@
 
 import contextlib
 import multiprocessing
-import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from pathlib import Path
 from typing import NoReturn
 
 from caffec.diagnostics import Diagnostic
+from caffec.fatal import report_fatal
+from caffec.formats.stopping import remove_partials
+from caffec.log import LogFile, log_files, logger
 from caffec.runtime.ranks.group import Group, T, taking_part
 
 
@@ -46,6 +48,7 @@ class _PipeGroup(Group):
             child.kill()
         for child in self._children:
             child.join()
+        remove_partials()
         super().abort()
 
 
@@ -66,7 +69,7 @@ def started(size: int, work: Callable[[Group], object]) -> Iterator[Group]:
     pipes, children = [], []
     for rank in range(1, size):
         ours, theirs = context.Pipe()
-        children.append(context.Process(target=_follow, args=(rank, size, theirs, work)))
+        children.append(context.Process(target=_follow, args=(rank, size, theirs, work, log_files())))
         children[-1].start()
         theirs.close()
         pipes.append(ours)
@@ -89,12 +92,12 @@ def _watch_children(group: _PipeGroup, children: Sequence[BaseProcess]) -> None:
             try:
                 if child.exitcode < 0 and not group.aborting:
                     message = f"rank {rank} of {group.size} was killed by signal {-child.exitcode}"
-                    print(Diagnostic("rank-killed", message).render(), file=sys.stderr, flush=True)
+                    report_fatal(Diagnostic("rank-killed", message))
             finally:
                 group.abort()
 
 
-def _follow(rank: int, size: int, pipe: Connection, work: Callable[[Group], object]) -> None:
+def _follow(rank: int, size: int, pipe: Connection, work: Callable[[Group], object], logs: list[Path]) -> None:
     group = _PipeGroup(rank, size, [pipe])
     threading.Thread(target=_watch_parent, args=(group,), daemon=True).start()
     try:
@@ -103,8 +106,9 @@ def _follow(rank: int, size: int, pipe: Connection, work: Callable[[Group], obje
     except BaseException as error:
         try:
             if not isinstance(error, KeyboardInterrupt):
-                text = error.render() if isinstance(error, Diagnostic) else traceback.format_exc()
-                print(text, file=sys.stderr, flush=True)
+                for path in logs:
+                    logger.addHandler(LogFile(path))
+                report_fatal(error)
         finally:
             group.abort()
 

@@ -1,7 +1,8 @@
 """A snapshot's two files: their names, writing them, and checking that a state belongs to a solver."""
 
+import glob
 import os
-import tempfile
+import re
 import zlib
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,8 +13,10 @@ import numpy as np
 from caffec import proto
 from caffec.compiler.net.params import Param
 from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.formats.atomic import all_or_none, check_replaceable
 from caffec.formats.files import FilePath
 from caffec.formats.state import SolverSnapshot, write_state
+from caffec.formats.stopping import partial_path
 from caffec.ir.graph import Kind
 from caffec.ir.types import Array, shape_text
 from caffec.log import logger
@@ -29,12 +32,41 @@ _FINE_TUNE = "to keep only the weights, give the .caffemodel to -weights"
 def check_destination(settings: Settings) -> None:
     folder, name = os.path.split(settings.snapshot_prefix + _LONGEST_ENDING)
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder or os.curdir) as trial:
-            Path(trial, name).touch()
+        with partial_path(Path(folder)) as trial:
+            trial.mkdir()
+            Path(trial, name).write_bytes(b"\0")
     except (OSError, ValueError) as error:
         message = f"cannot write snapshots to {quoted(settings.snapshot_prefix)}: {getattr(error, 'strerror', error)}"
         advice = f"create the folder {quoted(folder)}" if isinstance(error, FileNotFoundError) else None
         raise settings.problem("cannot-write", message, "snapshot_prefix", help=advice) from None
+
+
+def check_overwrites(settings: Settings, start: int, last: int, interval: int) -> None:
+    """Refuse a write-protected file among the snapshots at multiples of `interval`, after `start` and up to `last`."""
+    if interval <= 0 or last // interval == start // interval:
+        return
+    stem = f"{settings.snapshot_prefix}_iter_"
+    numbers = (re.search(r"_iter_([0-9]+)\.[a-z5.]+$", path) for path in glob.iglob(glob.escape(stem) + "*"))
+    for iteration in sorted({int(number[1]) for number in numbers if number}):
+        if start < iteration <= last and iteration % interval == 0:
+            check_pair(settings, iteration)
+
+
+def check_pair(settings: Settings, iteration: int) -> None:
+    for path in _pair(settings, iteration):
+        try:
+            check_replaceable(path)
+        except Diagnostic as problem:
+            raise settings.problem(problem.code, problem.message, "snapshot_prefix", help=problem.help) from None
+
+
+def _is_hdf5(settings: Settings) -> bool:
+    return proto.enum_name(settings.message, "snapshot_format") == "HDF5"
+
+
+def _pair(settings: Settings, iteration: int) -> tuple[str, str]:
+    stem, suffix = f"{settings.snapshot_prefix}_iter_{iteration}", ".h5" if _is_hdf5(settings) else ""
+    return f"{stem}.caffemodel{suffix}", f"{stem}.solverstate{suffix}"
 
 
 def history_slots(settings: Settings, net: Net) -> list[tuple[Param, int]]:
@@ -58,17 +90,17 @@ def finite_history(settings: Settings, net: Net, iteration: int) -> list[Array]:
 
 
 def write_snapshot(settings: Settings, net: Net, iteration: int, history: list[Array], extra: dict[str, Any]) -> str:
-    """Gives the path of the state. The model comes first, so a state that exists can always be resumed."""
+    """Gives the path of the state. Both files are written or neither, so a state that exists can be resumed."""
     extra = extra | {"weights": _checksum(net)}
-    hdf5 = proto.enum_name(settings.message, "snapshot_format") == "HDF5"
-    kind, suffix = ("HDF5", ".h5") if hdf5 else ("binary proto", "")
-    model, state = (
-        f"{settings.snapshot_prefix}_iter_{iteration}.{each}{suffix}" for each in ("caffemodel", "solverstate")
-    )
+    hdf5 = _is_hdf5(settings)
+    kind = "HDF5" if hdf5 else "binary proto"
+    model, state = _pair(settings, iteration)
     logger.info("Snapshotting to %s file %s", kind, model)
-    save_weights(net, model, hdf5, settings.message.snapshot_diff)
+    with all_or_none():
+        save_weights(net, model, hdf5, settings.message.snapshot_diff)
+        write_state(state, SolverSnapshot(iteration, model, settings.rate_steps(iteration - 1), history, extra), hdf5)
+    # Only now: on this line, DIGITS looks for the model.
     logger.info("Snapshotting solver state to %s file %s", kind, state)
-    write_state(state, SolverSnapshot(iteration, model, settings.rate_steps(iteration - 1), history, extra), hdf5)
     return state
 
 

@@ -95,6 +95,7 @@ class Solver:
         saves = message.snapshot_after_train or until is not None
         if saves and self.group.leads:
             self._check_destination()
+            snapshots.check_pair(self.settings, max(last, self.iter))
         logger.info("Solving %s", printable(self.net.graph.name))
         logger.info("Learning Rate Policy: %s", message.lr_policy)
         start = self.iter
@@ -117,6 +118,7 @@ class Solver:
         message = self.message
         if message.snapshot and self.group.leads:
             self._check_destination()
+            snapshots.check_overwrites(self.settings, self.iter, self.iter + iterations, message.snapshot)
         self._agree()
         for _ in range(iterations):
             if self._is_due(message.test_interval) and (self.iter or message.test_initialization):
