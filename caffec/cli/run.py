@@ -103,6 +103,7 @@ def _read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array
 
 
 def _write_outputs(path: str, outputs: dict[str, Array]) -> None:
+    import io
     import zipfile
 
     import numpy as np
@@ -115,7 +116,10 @@ def _write_outputs(path: str, outputs: dict[str, Array]) -> None:
         raise Diagnostic("usage", message, help="write a .npz, or choose one with --blobs")
     with replacing(path) as temporary, open(temporary, "wb") as file:
         if single:
-            np.save(file, next(iter(outputs.values())))
+            # Given a real file, NumPy writes through C's stdio, and misses a full disk under the last buffer.
+            content = io.BytesIO()
+            np.save(content, next(iter(outputs.values())))
+            file.write(content.getbuffer())
             return
         # Not np.savez, whose own arguments would clash with a blob named "file".
         with zipfile.ZipFile(file, "w") as archive:

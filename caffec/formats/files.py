@@ -103,10 +103,12 @@ def _opened_after_flush(stream: BinaryIO) -> Any:
     wanted = os.fstat(stream.fileno())
     # Any open object keeps its file open, also after the script has dropped the File.
     for handle in h5py.h5f.get_obj_ids(types=h5py.h5f.OBJ_FILE | h5py.h5f.OBJ_GROUP | h5py.h5f.OBJ_DATASET):
-        file = h5py.h5i.get_file_id(handle)
-        on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
-        if on_disk and os.path.samestat(os.fstat(file.get_vfd_handle()), wanted):
-            h5py.h5f.flush(file)
+        # Another thread, such as a data layer's, may have closed it since.
+        with contextlib.suppress(ValueError, TypeError, RuntimeError, OSError):
+            file = h5py.h5i.get_file_id(handle)
+            on_disk = file.get_access_plist().get_driver() == h5py.h5fd.SEC2
+            if on_disk and os.path.samestat(os.fstat(file.get_vfd_handle()), wanted):
+                h5py.h5f.flush(file)
     return h5py.File(stream, "r")
 
 

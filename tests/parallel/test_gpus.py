@@ -1,8 +1,10 @@
 """One process for each GPU. The GPUs and NCCL are pretended; the processes and all of caffec's own code are real."""
 
 import os
+import re
 import signal
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,8 +55,11 @@ def test_one_gpu_s_failure_ends_both_with_its_message():
     rows[9] = np.nan
     samples.write_rows(rows)
     samples.write_solver(f"{ENDLESS} snapshot: 1")
-    log = finished(ON_BOTH, status=1)
+    log = finished([*ON_BOTH, "-log_dir=."], status=1)
     assert log.count("error[") == 1
+    [file] = Path().glob("*.log.INFO.*")
+    for text in (log, file.read_text()):
+        assert re.search(r"^F\d{4} .*\] error\[non-finite-loss\]", text, re.MULTILINE)
     assert "error[non-finite-loss]" in log and "on rank 1 of 2" in log
     assert snapshots() == ["run_iter_1.solverstate"]
 

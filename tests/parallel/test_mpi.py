@@ -140,10 +140,11 @@ def test_a_loss_that_is_not_finite_on_one_rank_ends_all_and_is_not_saved():
 )
 def test_a_rank_that_cannot_start_ends_them_all(flags, message):
     samples.write_solver(ENDLESS)
-    first, second = (["-n", "1", *samples.CAFFEC, *line.split()] for line in flags)
+    first, second = (["-n", "1", *samples.CAFFEC, *line.split(), "-log_dir=."] for line in flags)
     with Run([*mpiexec(), *first, ":", *second]) as run:
         assert run.finish() != 0
-    assert message in run.log
+    for log in (run.log, "".join(path.read_text() for path in Path().glob("*.log.INFO.*"))):
+        assert re.search(rf"^F\d{{4}} .*{message}", log, re.MULTILINE)
     assert "Traceback" not in run.log
 
 
