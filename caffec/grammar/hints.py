@@ -13,8 +13,12 @@ _OLD_LAYER_FIELDS = {
     "weight_decay": "param { decay_mult: ... }",
     "blob_share_mode": "param { share_mode: ... }",
 }
-_MOST_BLOCKS_NAMED = 4
+_MAX_BLOCKS_NAMED = 4
 _BLOCK_SUFFIX = "_param"
+_FROM_A_FORK = (
+    "it may come from a fork of Caffe, whose results depend on it; "
+    "a plugin can declare it with caffec.proto.extend, in a layer type that does what the fork does"
+)
 
 
 def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings: list[str]) -> Diagnostic:
@@ -30,7 +34,7 @@ def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings:
         or _right_place(name, enclosing)
         or _respelling(name, list(descriptor.fields_by_name))
         or _other_owner(name)
-        or "remove it; if it comes from a fork of Caffe, a plugin can declare it with caffec.proto.extend"
+        or _FROM_A_FORK
     )
     return Diagnostic("unknown-field", f"{descriptor.name} has no field {quoted(name)}", span, help=help)
 
@@ -47,8 +51,10 @@ def _other_file_kind(descriptor: Any, names: list[str]) -> str | None:
 
 
 def _unknown_layer_type(enclosing: Sequence[Message]) -> str | None:
+    # The registry is empty in a tool that only rewrites files, which cannot tell.
+    known = set(layer_types)
     for block in enclosing:
-        if block.DESCRIPTOR.name == "LayerParameter" and block.type and block.type not in layer_types:
+        if known and block.DESCRIPTOR.name == "LayerParameter" and block.type and block.type not in known:
             return (
                 f"caffec has no layer type {quoted(block.type)}; if it comes from a fork of Caffe, a plugin can add it"
             )
@@ -72,7 +78,7 @@ def _right_place(name: str, enclosing: Sequence[Message]) -> str | None:
         own = f"{message.type}param".casefold()
         blocks = [block for block in blocks if block.replace("_", "") == own] or blocks
     if blocks:
-        return "it belongs inside " + " or ".join(f"{block} {{ }}" for block in blocks[:_MOST_BLOCKS_NAMED])
+        return "it belongs inside " + " or ".join(f"{block} {{ }}" for block in blocks[:_MAX_BLOCKS_NAMED])
     return None
 
 
@@ -90,4 +96,4 @@ def _other_owner(name: str) -> str | None:
     blocks = [field.name for field in layer.fields if field.message_type and name in field.message_type.fields_by_name]
     if not blocks:
         return None
-    return "it is a field of " + " and ".join(blocks[:_MOST_BLOCKS_NAMED])
+    return "it is a field of " + " and ".join(blocks[:_MAX_BLOCKS_NAMED])

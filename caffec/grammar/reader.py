@@ -62,7 +62,7 @@ class _Reader:
                 f'"{name}" is given twice, but takes one value',
                 span_of(self.source, name),
                 notes=[f"first given at {earlier[0].span}"],
-                help="remove one of them",
+                help="Caffe reads one value here; a net that means a list needs the fork that it was written for",
             )
 
     def _store(self, message: Message, field: Any, name: Token, value: Value) -> Origin:

@@ -1,8 +1,7 @@
-"""Caffe's schema as real protobuf messages, built at first use so that layers can add to it."""
+"""Caffe's schema as real protobuf messages, built at first use so that plugins can add to it."""
 
 from __future__ import annotations
 
-import importlib
 import threading
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -15,7 +14,7 @@ Message: TypeAlias = Any
 
 
 class Schema:
-    """Caffe's own declarations and those added to them, in a descriptor pool that nothing else shares."""
+    """The declarations of Caffe, its forks and plugins, in a descriptor pool that nothing else shares."""
 
     def __init__(self) -> None:
         self._extensions: list[str] = []
@@ -32,8 +31,6 @@ class Schema:
 
     def file_descriptor(self) -> Any:
         if self._file is None:
-            # The built-in layers load like a plugin, so that the schema never depends on import order.
-            importlib.import_module("caffec.layers")
             load_plugins()
             with self._lock:
                 self._file = self._file or _build(self._extensions)
@@ -43,7 +40,10 @@ class Schema:
 def _build(extensions: list[str]) -> Any:
     from google.protobuf.descriptor_pool import DescriptorPool
 
-    file = describe([Path(__file__).with_name("caffe.schema").read_text(encoding="utf-8"), *extensions])
+    folder = Path(__file__).parent
+    paths = [folder / "caffe.schema", *sorted(folder.glob("forks/*.schema"))]
+    caffe, *forks = (path.read_text(encoding="utf-8") for path in paths)
+    file = describe(caffe, forks, extensions)
     try:
         return DescriptorPool().AddSerializedFile(file.SerializeToString())
     except TypeError as error:
@@ -57,12 +57,12 @@ def extend(declarations: str) -> None:
     """Declare messages, enums, and new fields or enum values of existing ones (see `notation`):
 
         extend('''
-            PermuteParameter
-                1 order: uint32[]
+            ReorgParameter
+                1 stride: uint32 = 2
             LayerParameter
-                202 permute_param: PermuteParameter
+                301 reorg_param: ReorgParameter
             PoolingParameter
-                ceil_mode: bool = true
+                count_padding: bool = true
         ''')
 
     Call it when your module is imported. A later call works too, but gives every message a new class:

@@ -27,8 +27,11 @@ _FIELD = re.compile(
     r"((?P<number>\d{1,9}) +)?(?P<name>\w+): *(?P<type>[\w.]+)(?P<repeated>\[\])?"
     r"( +(?P<option>packed|required))?( *= *(?P<default>.+))?"
 )
-# Chosen numbers lie above those that forks use and those that protobuf reserves.
+# Chosen numbers lie above those that most forks use and those that protobuf reserves.
 _CHOSEN_NUMBERS = range(20_000, 2**29)
+
+# The line of each field, by its message's name and its own.
+_Fields = dict[tuple[str, str], re.Match[str]]
 
 
 def schema_error(message: str) -> Diagnostic:
@@ -39,22 +42,37 @@ def schema_error(message: str) -> Diagnostic:
     )
 
 
-def describe(texts: Iterable[str]) -> Any:
-    """The FileDescriptorProto of everything that `texts` declare."""
+def describe(caffe: str, forks: Iterable[str], extensions: Iterable[str]) -> Any:
+    """The FileDescriptorProto of everything that the texts declare.
+
+    Forks reuse each other's numbers, and an extension may follow any fork. So it can renumber a field of `forks`,
+    or take that field's number for one of its own.
+    """
     from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
     file = FileDescriptorProto(name="caffe.proto", package=PACKAGE)
     messages: dict[str, Any] = {}
-    fields: dict[tuple[str, str], re.Match[str]] = {}
-    for text in texts:
-        _declare(text, file, messages, fields)
+    firm: _Fields = {}
+    movable: _Fields = {}
+    for texts, fields in (([caffe], firm), (forks, movable), (extensions, firm)):
+        for text in texts:
+            _declare(text, file, messages, fields)
+    for key in firm.keys() & movable.keys():
+        _require_agreement(key[0], movable[key], firm[key], ignored="number")
+    taken = {(owner, line["number"]) for (owner, _), line in firm.items()}
     # Fields come last, so that they may name a type declared anywhere.
-    for (owner, _), line in fields.items():
-        _add_field(file, messages, messages[owner], line)
+    for (owner, name), line in (firm | {key: line for key, line in movable.items() if key not in firm}).items():
+        displaced = (owner, name) not in firm and (owner, line["number"]) in taken
+        _add_field(file, messages, messages[owner], line, None if displaced else line["number"])
     return file
 
 
-def _declare(text: str, file: Any, messages: dict[str, Any], fields: dict[tuple[str, str], re.Match[str]]) -> None:
+def _require_agreement(owner: str, earlier: re.Match[str], later: re.Match[str], ignored: str = "") -> None:
+    if any(earlier[part] != later[part] for part in _FIELD.groupindex if part != ignored):
+        raise schema_error(f"{owner} already has the field {quoted(earlier.string)}")
+
+
+def _declare(text: str, file: Any, messages: dict[str, Any], fields: _Fields) -> None:
     message = None
     for indented in textwrap.dedent(text).splitlines():
         line = indented.partition("#")[0].strip()
@@ -69,9 +87,7 @@ def _declare(text: str, file: Any, messages: dict[str, Any], fields: dict[tuple[
         elif enum := _ENUM.fullmatch(line):
             _add_enum_values(file if message is None else message, enum["name"], enum["values"].split())
         elif message is not None and (field := _FIELD.fullmatch(line)):
-            earlier = fields.setdefault((message.name, field["name"]), field)
-            if earlier.groupdict() != field.groupdict():
-                raise schema_error(f"{message.name} already has the field {quoted(earlier.string)}")
+            _require_agreement(message.name, fields.setdefault((message.name, field["name"]), field), field)
         else:
             raise schema_error(f"{quoted(line)} is not a message name, an enum or an indented field")
 
@@ -92,11 +108,11 @@ def _add_enum_values(scope: Any, name: str, values: list[str]) -> None:
         enum.value.add(name=label, number=number)
 
 
-def _add_field(file: Any, messages: dict[str, Any], message: Any, line: re.Match[str]) -> None:
+def _add_field(file: Any, messages: dict[str, Any], message: Any, line: re.Match[str], number: str | None) -> None:
     name = line["name"]
     # A number taken from the name is the same whichever other extensions are installed.
     chosen = _CHOSEN_NUMBERS[zlib.crc32(name.encode()) % len(_CHOSEN_NUMBERS)]
-    field = message.field.add(name=name, number=int(line["number"] or chosen))
+    field = message.field.add(name=name, number=int(number or chosen))
     if line["repeated"]:
         field.label = field.LABEL_REPEATED
     else:

@@ -95,7 +95,7 @@ def _name_solver_type(solver: Document) -> None:
             "two-solver-types",
             "the solver sets both `type` and its old form, `solver_type`",
             origin.span,
-            help="remove `solver_type`",
+            help="decide which solver is meant, and name it in `type` alone",
         )
     edit.put(solver, "type", _SOLVER_TYPES[enum_name(solver.message, "solver_type")], origin)
     edit.remove(solver, "solver_type")

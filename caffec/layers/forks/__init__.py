@@ -1,1 +1,1 @@
-"""Layers from forks of Caffe that published models use. Each module declares its own prototxt fields."""
+"""Layers from forks of Caffe that published models use. Their prototxt fields are in `caffec/proto/forks`."""

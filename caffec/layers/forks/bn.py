@@ -11,23 +11,6 @@ from caffec.layers.base import Expansion, layer
 from caffec.layers.normalization import Groups
 from caffec.layers.site import LayerSite
 
-proto.extend("""
-    BNParameter
-        enum Engine: DEFAULT CAFFE CUDNN
-        enum BNMode: LEARN INFERENCE
-        1 slope_filler: FillerParameter
-        2 bias_filler: FillerParameter
-        3 momentum: float = 0.9
-        4 eps: float = 1e-5
-        5 frozen: bool = false
-        6 engine: Engine = DEFAULT
-        scale_filler: FillerParameter
-        shift_filler: FillerParameter
-        bn_mode: BNMode = LEARN
-    LayerParameter
-        bn_param: BNParameter
-""")
-
 _SEGNET, _PSPNET = "SegNet", "PSPNet"
 _SEGNET_FIELDS = ("scale_filler", "shift_filler", "bn_mode")
 _SEGNET_EPS = 1e-9

@@ -12,51 +12,6 @@ from caffec.layers.base import host_layer
 from caffec.layers.host import HostLayer
 from caffec.proto import Message
 
-# `clip` is OpenCV's addition, which its face detector uses.
-proto.extend("""
-    NonMaximumSuppressionParameter
-        1 nms_threshold: float = 0.3
-        2 top_k: int32
-        3 eta: float = 1
-    ResizeParameter
-        enum Resize_mode: WARP=1 FIT_SMALL_SIZE FIT_LARGE_SIZE_AND_PAD
-        enum Pad_mode: CONSTANT=1 MIRRORED REPEAT_NEAREST
-        enum Interp_mode: LINEAR=1 AREA NEAREST CUBIC LANCZOS4
-        1 prob: float = 1
-        2 resize_mode: Resize_mode = WARP
-        3 height: uint32 = 0
-        4 width: uint32 = 0
-        5 pad_mode: Pad_mode = CONSTANT
-        6 pad_value: float[]
-        7 interp_mode: Interp_mode[]
-        8 height_scale: uint32 = 0
-        9 width_scale: uint32 = 0
-    SaveOutputParameter
-        1 output_directory: string
-        2 output_name_prefix: string
-        3 output_format: string
-        4 label_map_file: string
-        5 name_size_file: string
-        6 num_test_image: uint32
-        7 resize_param: ResizeParameter
-    DetectionOutputParameter
-        1 num_classes: uint32
-        2 share_location: bool = true
-        3 background_label_id: int32 = 0
-        4 nms_param: NonMaximumSuppressionParameter
-        5 save_output_param: SaveOutputParameter
-        6 code_type: PriorBoxParameter.CodeType = CORNER
-        7 keep_top_k: int32 = -1
-        8 variance_encoded_in_target: bool = false
-        9 confidence_threshold: float
-        10 visualize: bool = false
-        11 visualize_threshold: float
-        12 save_file: string
-        clip: bool = false
-    LayerParameter
-        204 detection_output_param: DetectionOutputParameter
-""")
-
 _BLOCK = "detection_output_param"
 _ROW = 7
 

@@ -1,21 +1,11 @@
 """The small layers of MobileNet and SENet: depthwise convolution under two names, ReLU6 and Axpy."""
 
-from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
 from caffec.layers.base import Expansion, layer
 from caffec.layers.convolution import channel_axis, convolve
 from caffec.layers.site import LayerSite
-
-proto.extend("""
-    ReLU6Parameter
-        enum Engine: DEFAULT CAFFE CUDNN
-        1 negative_slope: float = 0
-        2 engine: Engine = DEFAULT
-    LayerParameter
-        relu6_param: ReLU6Parameter
-""")
 
 
 @layer("ConvolutionDepthwise", blocks=("convolution_param",))

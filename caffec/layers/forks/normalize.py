@@ -1,20 +1,9 @@
 """SSD's Normalize: L2 normalisation with a learned scale."""
 
-from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.layers.base import Expansion, layer
 from caffec.layers.site import LayerSite
-
-proto.extend("""
-    NormalizeParameter
-        1 across_spatial: bool = true
-        2 scale_filler: FillerParameter
-        3 channel_shared: bool = true
-        4 eps: float = 1e-10
-    LayerParameter
-        206 norm_param: NormalizeParameter
-""")
 
 
 @layer("Normalize", blocks=("norm_param",), in_place=True)

@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from caffec import proto
 from caffec.ir.graph import Value
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
@@ -13,28 +12,6 @@ from caffec.layers.forks.neighbours import nearest_convolutions
 from caffec.layers.shape_checks import require_images
 from caffec.layers.site import LayerSite
 from caffec.proto import Message
-
-# `faceboxes` is caffec's own field, for a net that does not show which fork it comes from.
-proto.extend("""
-    PriorBoxParameter
-        enum CodeType: CORNER=1 CENTER_SIZE CORNER_SIZE
-        1 min_size: float[]
-        2 max_size: float[]
-        3 aspect_ratio: float[]
-        4 flip: bool = true
-        5 clip: bool = false
-        6 variance: float[]
-        7 img_size: uint32
-        8 img_h: uint32
-        9 img_w: uint32
-        10 step: float
-        11 step_h: float
-        12 step_w: float
-        13 offset: float = 0.5
-        faceboxes: bool
-    LayerParameter
-        203 prior_box_param: PriorBoxParameter
-""")
 
 _BLOCK = "prior_box_param"
 # FaceBoxes repeats the square boxes of these sizes at each pair of these shifts, in pixels.

@@ -1,24 +1,10 @@
 """Layers that only move numbers: Permute, ShuffleChannel and CropCenter."""
 
-from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
 from caffec.layers.base import Expansion, layer
 from caffec.layers.site import LayerSite
-
-proto.extend("""
-    PermuteParameter
-        1 order: uint32[]
-    ShuffleChannelParameter
-        1 group: uint32 = 1
-    CropCenterParameter
-        1 crop_size: uint32[]
-    LayerParameter
-        202 permute_param: PermuteParameter
-        shuffle_channel_param: ShuffleChannelParameter
-        crop_center_param: CropCenterParameter
-""")
 
 
 @layer("Permute", blocks=("permute_param",))

@@ -6,7 +6,6 @@ A region is a row (image, left, top, right, bottom). Regions are data, so no op'
 import math
 from typing import NamedTuple
 
-from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Operand, Value
 from caffec.ir.types import shape_text
@@ -14,23 +13,6 @@ from caffec.layers.base import Expansion, layer
 from caffec.layers.forks.range_maxima import RangeMaxima, Ranges
 from caffec.layers.shape_checks import require_images, require_one_shape
 from caffec.layers.site import LayerSite
-
-proto.extend("""
-    ROIPoolingParameter
-        1 pooled_h: uint32 = 0
-        2 pooled_w: uint32 = 0
-        3 spatial_scale: float = 1
-    PSROIPoolingParameter
-        1 spatial_scale: float
-        2 output_dim: int32
-        3 group_size: int32
-    SmoothL1LossParameter
-        1 sigma: float = 1
-    LayerParameter
-        roi_pooling_param: ROIPoolingParameter
-        psroi_pooling_param: PSROIPoolingParameter
-        smooth_l1_loss_param: SmoothL1LossParameter
-""")
 
 
 class _Regions(NamedTuple):

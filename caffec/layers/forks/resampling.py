@@ -4,7 +4,6 @@ import math
 
 import numpy as np
 
-from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Array, Shape, shape_text
@@ -12,27 +11,6 @@ from caffec.layers.base import Expansion, layer
 from caffec.layers.forks.neighbours import writer
 from caffec.layers.shape_checks import require_images, require_one_shape
 from caffec.layers.site import LayerSite
-
-proto.extend("""
-    InterpParameter
-        1 height: int32 = 0
-        2 width: int32 = 0
-        3 zoom_factor: int32 = 1
-        4 shrink_factor: int32 = 1
-        5 pad_beg: int32 = 0
-        6 pad_end: int32 = 0
-    UpsampleParameter
-        1 scale: uint32 = 2
-        2 scale_h: uint32
-        3 scale_w: uint32
-        4 pad_out_h: bool = false
-        5 pad_out_w: bool = false
-        6 upsample_h: uint32
-        7 upsample_w: uint32
-    LayerParameter
-        interp_param: InterpParameter
-        upsample_param: UpsampleParameter
-""")
 
 _INTERP, _UPSAMPLE = "interp_param", "upsample_param"
 
