@@ -12,7 +12,15 @@ from numpy.typing import ArrayLike
 
 from caffec.compiler.unit import Mode
 from caffec.diagnostics import Diagnostic, quoted, suggest, warn
-from caffec.dnn.layers import STATE, Layer, as_matrix, list_layers, pad_detections, single_assignment
+from caffec.dnn.layers import (
+    STATE,
+    Layer,
+    as_matrix,
+    list_layers,
+    pad_detections,
+    single_assignment,
+    with_fractional_priors,
+)
 from caffec.formats.files import FilePath
 from caffec.formats.weights import StoredLayer, decode_weights, read_weights
 from caffec.grammar import Document, parse_file, parse_text
@@ -64,7 +72,7 @@ class Net:
     """Compiled at the first `forward`, since scripts supply input shapes and some weights only after reading."""
 
     def __init__(self, document: Document, stored: Sequence[StoredLayer]) -> None:
-        self._document = single_assignment(document)
+        self._document = with_fractional_priors(single_assignment(document))
         self._inputs, self._layers = list_layers(self._document, stored)
         self._feed: dict[str, Array] = {}
         self._shapes: dict[str, Shape] = {}

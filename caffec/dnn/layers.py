@@ -15,6 +15,7 @@ from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.net import TEST, NetState
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.proto import Message, new
+from caffec.runtime.loading import adapt_weights, has_fixed_weights
 from caffec.runtime.net import Net
 
 STATE = NetState(TEST)
@@ -42,6 +43,15 @@ def single_assignment(document: Document) -> Document:
         layer.message.bottom[:] = map(latest, layer.bottoms)
         writes.update(layer.tops)
         layer.message.top[:] = map(latest, layer.tops)
+    return document
+
+
+def with_fractional_priors(document: Document) -> Document:
+    """OpenCV keeps the fraction of a prior's size, which SSD drops."""
+    document = editing.copy(document)
+    for layer in document.message.layer:
+        if layer.HasField("prior_box_param") and not layer.prior_box_param.HasField("keep_fraction"):
+            layer.prior_box_param.keep_fraction = True
     return document
 
 
@@ -86,11 +96,13 @@ class Layer:
 
     def load_into(self, net: Net) -> None:
         index = self.index_in(net)
-        layer, uses, arrays = net.graph.layers[index], net.info.uses[index], self.arrays
+        layer, uses = net.graph.layers[index], net.info.uses[index]
+        arrays = adapt_weights(layer, uses, self.arrays)
         if self.message.type in _OPTIONAL_BIAS and (len(arrays), len(uses)) == (1, 2):
             # OpenCV goes by the blobs that there are, whatever `bias_term` says.
             arrays = [*arrays, np.zeros(uses[1].shape)]
-        if len(arrays) != len(uses) and (arrays or any(use.owned for use in uses)):
+        needs_arrays = any(use.owned for use in uses) and not has_fixed_weights(uses)
+        if len(arrays) != len(uses) and (arrays or needs_arrays):
             message = f"needs {len(uses)} blobs of weights, but has {len(arrays)}"
             advice = f"give the caffemodel that belongs to this net, or assign to getLayer({quoted(self.name)}).blobs"
             raise layer.problem("weights-mismatch", message, help=advice)

@@ -105,7 +105,7 @@ def _affine(layer: Layer, arrays: list[Array], axis: int, rank: int) -> tuple[Ar
     if layer.type == "BatchNorm":
         param = message.batch_norm_param
         stored = param.use_global_stats if param.HasField("use_global_stats") else layer.phase != TRAIN
-        if not stored or axis != 1:
+        if not stored or axis != 1 or len(blobs) != 3:
             return None
         mean, variance = (total / blobs[2] if blobs[2] else 0 * total for total in blobs[:2])
         with np.errstate(all="ignore"):

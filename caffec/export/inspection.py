@@ -29,7 +29,7 @@ from caffec.ir.types import Shape
 from caffec.layers import HostContext, layer_types
 from caffec.proto import Message
 from caffec.runtime.hosts import Hosts
-from caffec.runtime.loading import WeightsFile, match_weights
+from caffec.runtime.loading import WeightsFile, has_fixed_weights, match_weights
 from caffec.runtime.planning import check_shape_names
 
 _STAND_IN_SIZE = 128
@@ -184,5 +184,5 @@ def _match_weights(result: Inspection, files: Sequence[WeightsFile]) -> None:
                 result.problems.append(problem)
     for facts in result.layers:
         borrows_all = facts.uses and all(use.param in filled for use in facts.uses)
-        if facts.has_params and facts.layer not in named and not borrows_all:
+        if facts.has_params and facts.layer not in named and not borrows_all and not has_fixed_weights(facts.uses):
             result.without_weights.append(facts.layer)

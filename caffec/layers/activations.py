@@ -4,6 +4,7 @@ import math
 
 from caffec.ir import ops
 from caffec.ir.graph import Value
+from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.site import LayerSite
 
@@ -22,17 +23,19 @@ def relu(site: LayerSite, x: Value) -> Expansion:
 
 @layer("Dropout", blocks=("dropout_param",), in_place=True)
 def dropout(site: LayerSite, x: Value) -> Expansion:
-    ratio = site.message.dropout_param.dropout_ratio
+    """Faster R-CNN's `scale_train: false` moves the scaling from training to testing."""
+    ratio, scale_train = site.message.dropout_param.dropout_ratio, site.message.dropout_param.scale_train
     if not 0 <= ratio < 1:
         message = f"has dropout_ratio {ratio:g}, which must be at least 0 and below 1"
         raise site.error("bad-ratio", message, "dropout_param", "dropout_ratio")
     if not site.training:
-        return Expansion(x, lambda dy: dy)
-    gain = ops.where(site.uniform(x.shape) >= ratio, 1 / (1 - ratio), 0)
+        scale = 1 if scale_train else 1 - ratio
+        return Expansion(_affine(x, scale), lambda dy: _affine(dy, scale))
+    gain = ops.where(site.uniform(x.shape) >= ratio, 1 / (1 - ratio) if scale_train else 1, 0)
     return Expansion(x * gain, lambda dy: dy * gain)
 
 
-@layer("AbsVal")
+@layer("AbsVal", geometry=geometry.pointwise)
 def absolute_value(site: LayerSite, x: Value) -> Expansion:
     return Expansion(abs(x), lambda dy: dy * ops.sign(x))
 

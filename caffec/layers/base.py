@@ -8,7 +8,11 @@ from typing import Any, TypeVar
 
 from caffec import registry
 from caffec.ir.graph import Value
+from caffec.ir.net import Layer
+from caffec.ir.types import Array, Shape
+from caffec.layers.geometry import Geometry, pointwise
 from caffec.layers.host import HostLayer
+from caffec.proto import Message
 from caffec.registry import Registry
 
 Gradients = Value | Sequence[Value | None] | None
@@ -43,9 +47,30 @@ class LayerType:
     shares_storage: Callable[[int, int], bool] = lambda bottoms, tops: False
     # Whether an `lr_mult` on a blob that is not learnable counts as 0, where it would be an error.
     overrides_lr_mult: bool = False
+    # Where its tops' pixels lie over its first bottom's, given its message; None if they do not. Read `geometry_of`.
+    geometry: Callable[[Message], Geometry | None] | None = None
+    # Turns the arrays that a fork stored for a layer into those that it has here, given the shapes of those.
+    # Their number stays, and arrays that it does not recognise come back as they are.
+    adapt_weights: Callable[[Layer, Sequence[Array], Sequence[Shape]], Sequence[Array]] | None = None
     # One of these two says what it does. With neither it is a data source, which the runtime provides.
     expand: Callable[..., Expansion] | None = None
     host: type[HostLayer] | None = None
+
+    def geometry_of(self, message: Message) -> Geometry | None:
+        """A type whose ops can run in place keeps every pixel where it is, and need not say so."""
+        if self.geometry:
+            return self.geometry(message)
+        return pointwise(message) if self.in_place and self.expand else None
+
+
+def reshape_vectors(layer: Layer, arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:
+    """An `adapt_weights` for blobs with a number for each channel, which forks give 1, 2 or 4 axes."""
+    if len(arrays) != len(shapes):
+        return arrays
+    return [
+        array.reshape(shape) if array.squeeze().shape == tuple(size for size in shape if size != 1) else array
+        for array, shape in zip(arrays, shapes, strict=True)
+    ]
 
 
 layer_types: Registry[LayerType] = registry.layer_types

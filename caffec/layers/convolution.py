@@ -7,6 +7,7 @@ from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
+from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.shape_checks import require_one_shape, require_output
 from caffec.layers.site import LayerSite
@@ -111,11 +112,11 @@ def convolve(
     return Expansion([ops.reshape(y, (*shape[:axis], outputs, *top_size)) for y in responses], backward)
 
 
-@layer("Convolution", bottoms=(1, None), tops=(1, None), blocks=(_BLOCK,))
+@layer("Convolution", bottoms=(1, None), tops=(1, None), blocks=(_BLOCK,), geometry=geometry.convolved)
 def convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     return convolve(site, bottoms)
 
 
-@layer("Deconvolution", bottoms=(1, None), tops=(1, None), blocks=(_BLOCK,))
+@layer("Deconvolution", bottoms=(1, None), tops=(1, None), blocks=(_BLOCK,), geometry=geometry.deconvolved)
 def deconvolution(site: LayerSite, *bottoms: Value) -> Expansion:
     return convolve(site, bottoms, transposed=True)

@@ -4,6 +4,7 @@ from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
 from caffec.layers.base import Expansion, layer
+from caffec.layers.forks.aligned_crop import aligned_offsets
 from caffec.layers.site import LayerSite
 
 
@@ -14,7 +15,9 @@ def crop(site: LayerSite, x: Value, model: Value) -> Expansion:
         message = f"needs bottoms with as many axes, but gets {shape_text(x.shape)} and {shape_text(model.shape)}"
         raise site.error("shape-mismatch", message, "bottom", 1)
     axes = range(site.axis(param.axis, x, "crop_param", "axis"), x.rank)
-    offsets = list(param.offset) if len(param.offset) > 1 else list(param.offset or [0]) * len(axes)
+    aligned = aligned_offsets(site.layer) if x.rank == 4 or param.align else None
+    given = list(aligned or param.offset or [0])
+    offsets = given if len(given) > 1 else given * len(axes)
     if len(offsets) != len(axes):
         message = f"gives {len(offsets)} offsets for {len(axes)} cropped axes"
         raise site.error("bad-offset", message, "crop_param", "offset", help="give one, or one for each axis")

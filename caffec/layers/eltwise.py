@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
+from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.shape_checks import require_one_shape
 from caffec.layers.site import LayerSite
@@ -14,7 +15,7 @@ from caffec.layers.site import LayerSite
 _BLOCK = "eltwise_param"
 
 
-@layer("Eltwise", bottoms=(2, None), blocks=(_BLOCK,))
+@layer("Eltwise", bottoms=(2, None), blocks=(_BLOCK,), geometry=geometry.pointwise)
 def eltwise(site: LayerSite, *bottoms: Value) -> Expansion:
     param = site.message.eltwise_param
     operation = proto.enum_name(param, "operation")

@@ -78,4 +78,6 @@ def normalizer(site: LayerSite, batch: int, positions: int, valid: Value | None,
         mode = "VALID" if param.normalize else "BATCH_SIZE"
     if mode == "VALID" and valid is not None:
         return ops.maximum(ops.sum(valid), 1)
+    if mode == "PRE_FIXED":
+        return max(1.0, float(param.pre_fixed_normalizer))
     return max(1, {"VALID": positions, "FULL": positions, "BATCH_SIZE": batch, "NONE": 1}[mode])

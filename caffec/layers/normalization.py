@@ -8,7 +8,9 @@ from caffec.ir import ops, opset
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape
 from caffec.ir.window import Window
+from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
+from caffec.layers.forks import nvcaffe
 from caffec.layers.shape_checks import check_window, require_images
 from caffec.layers.site import LayerSite
 
@@ -46,11 +48,13 @@ class Groups:
         return (dy - self.spread(mean) - y * self.spread(slope)) * self.spread(inverse_deviation)
 
 
-@layer("BatchNorm", blocks=("batch_norm_param",), in_place=True)
+@layer("BatchNorm", blocks=("batch_norm_param",), in_place=True, adapt_weights=nvcaffe.adapt_batch_norm_weights)
 def batch_norm(site: LayerSite, x: Value) -> Expansion:
     param = site.message.batch_norm_param
     # A blob of one axis is one channel.
     groups = Groups(x.shape, () if x.rank == 1 else (site.axis(1, x, "bottom"),))
+    if nvcaffe.has_scale_and_bias(site.message):
+        return nvcaffe.scaled_batch_norm(site, x, groups)
     per_channel = x.shape[1:2]
     mean_sum, variance_sum = (site.param(per_channel or (1,), learnable=False) for _ in range(2))
     weight = site.param((1,), learnable=False)
@@ -83,7 +87,7 @@ def mvn(site: LayerSite, bottom: Value) -> Expansion:
     return Expansion(y, lambda dy: ops.reshape(groups.standardize_grad(y, dy, inverse), bottom.shape))
 
 
-@layer("LRN", blocks=("lrn_param",))
+@layer("LRN", blocks=("lrn_param",), geometry=geometry.pointwise)
 def lrn(site: LayerSite, x: Value) -> Expansion:
     param = site.message.lrn_param
     require_images(site, x)

@@ -11,6 +11,7 @@ from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
+from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.forks.ceil_mode import rounds_up
 from caffec.layers.patches import Patches, window_places
@@ -29,7 +30,7 @@ class _Pooled:
     places: Value | None = None
 
 
-@layer("Pooling", tops=(1, 2), blocks=(_BLOCK,))
+@layer("Pooling", tops=(1, 2), blocks=(_BLOCK,), geometry=geometry.pooled)
 def pooling(site: LayerSite, x: Value) -> Expansion:
     param = site.message.pooling_param
     method = proto.enum_name(param, "pool")

@@ -6,6 +6,7 @@ import math
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
+from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.site import LayerSite
 
@@ -22,12 +23,18 @@ def _axis_or_old_field(site: LayerSite, x: Value, block: str, old_field: str) ->
     return site.axis(getattr(param, field), x, block, field)
 
 
-@layer("Split", tops=(1, None), shares_storage=_always)
+@layer("Split", tops=(1, None), shares_storage=_always, geometry=geometry.pointwise)
 def split(site: LayerSite, x: Value) -> Expansion:
     return Expansion([x] * site.top_count, lambda *dys: ops.add_all(dys))
 
 
-@layer("Concat", bottoms=(1, None), blocks=("concat_param",), shares_storage=lambda bottoms, tops: bottoms == 1)
+@layer(
+    "Concat",
+    bottoms=(1, None),
+    blocks=("concat_param",),
+    shares_storage=lambda bottoms, tops: bottoms == 1,
+    geometry=geometry.pointwise,
+)
 def concat(site: LayerSite, *bottoms: Value) -> Expansion:
     first = bottoms[0]
     axis = _axis_or_old_field(site, first, "concat_param", "concat_dim")
@@ -39,7 +46,13 @@ def concat(site: LayerSite, *bottoms: Value) -> Expansion:
     return Expansion(ops.concat(bottoms, axis), lambda dy: ops.split(dy, axis, sizes))
 
 
-@layer("Slice", tops=(1, None), blocks=("slice_param",), shares_storage=lambda bottoms, tops: tops == 1)
+@layer(
+    "Slice",
+    tops=(1, None),
+    blocks=("slice_param",),
+    shares_storage=lambda bottoms, tops: tops == 1,
+    geometry=geometry.pointwise,
+)
 def slice_(site: LayerSite, x: Value) -> Expansion:
     axis = _axis_or_old_field(site, x, "slice_param", "slice_dim")
     sizes = _slice_sizes(site, x.shape[axis])

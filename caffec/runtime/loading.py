@@ -8,10 +8,12 @@ from typing import NamedTuple
 from caffec.compiler.net.describe import NetInfo
 from caffec.compiler.net.params import Param, ParamUse
 from caffec.diagnostics import Diagnostic, printable, quoted, suggest, warn
+from caffec.formats.blobs import StoredBlob
 from caffec.formats.files import FilePath
 from caffec.formats.weights import LayerWeights, StoredLayer, read_weights, write_weights
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, shape_text
+from caffec.layers import layer_types
 from caffec.log import logger
 from caffec.proto import Message
 from caffec.runtime.net import Net
@@ -48,21 +50,44 @@ def check_weights(info: NetInfo, files: Sequence[WeightsFile], complete: bool = 
     """What the files hold for each param, after saying what they lack."""
     arrays: dict[Param, Array] = {}
     names = {layer.name for layer in info.net.layers}
+    fixed = {use.param for uses in info.uses if has_fixed_weights(uses) for use in uses}
+    needed = [param for param in info.params if param not in fixed]
     for file in files:
         found = match_weights(info, file)
-        if info.params and not found:
+        if needed and not found:
             raise _nothing_matches(info, file)
         arrays.update(found)
         for stored in file.layers:
             if stored.name not in names:
                 logger.info("Ignoring source layer %s", printable(stored.name))
-    unfilled = list(dict.fromkeys(param.owner for param in info.params if param not in arrays))
+    unfilled = list(dict.fromkeys(param.owner for param in needed if param not in arrays))
     if files and unfilled:
         problem = _unfilled(unfilled, files)
         if complete:
             raise problem
         warn(problem)
     return arrays
+
+
+def has_fixed_weights(uses: Sequence[ParamUse]) -> bool:
+    """Whether a layer's fillers say all that there is to its weights, so that no file need hold them.
+
+    The bilinear filler does, unless the layer is told to learn. A constant does only in a frozen layer, and not 0,
+    which is what any unfilled layer has. A bias may be either, 0 included.
+    """
+    params = [use.param for use in uses]
+    fillers = [each.filler for each in params if not isinstance(each.filler, int | float)]
+    if not params or len(fillers) < len(params) or any(each.multipliers.get("lr_mult") for each in params):
+        return False
+    weights, *biases = fillers
+    is_frozen_constant = weights.type == "constant" and weights.value != 0 and params[0].lr_mult == 0
+    return (weights.type == "bilinear" or is_frozen_constant) and all(each.type == "constant" for each in biases)
+
+
+def adapt_weights(layer: Layer, uses: Sequence[ParamUse], arrays: Sequence[Array]) -> Sequence[Array]:
+    """Stored arrays, which may be a fork's, as the layer has them here."""
+    adapt = layer_types.get(layer.type).adapt_weights
+    return adapt(layer, arrays, [use.shape for use in uses]) if adapt else arrays
 
 
 def match_weights(info: NetInfo, file: WeightsFile) -> dict[Param, Array]:
@@ -92,10 +117,15 @@ def _layers_with_params(info: NetInfo) -> dict[str, deque[int]]:
 
 def _match_layer(layer: Layer, uses: list[ParamUse], stored: StoredLayer, file: str) -> Iterator[tuple[Param, Array]]:
     advice = "to train this layer afresh, rename it"
+    blobs: Sequence[StoredBlob | None] = stored.blobs
+    present = [blob for blob in blobs if blob]
+    if len(present) == len(blobs):
+        arrays = adapt_weights(layer, uses, [blob.array for blob in present])
+        blobs = [blob if new is blob.array else StoredBlob(new) for blob, new in zip(present, arrays, strict=True)]
     if len(stored.blobs) > len(uses) or (len(stored.blobs) < len(uses) and not stored.owned_only):
         message = f"has {len(uses)} blobs of weights, but {quoted(file)} holds {len(stored.blobs)} for it"
         raise layer.problem("weights-mismatch", message, help=advice)
-    for position, (use, blob) in enumerate(zip(uses, stored.blobs, strict=False)):
+    for position, (use, blob) in enumerate(zip(uses, blobs, strict=False)):
         if blob is None:
             continue
         # Caffe stores a scalar in HDF5 with one axis.

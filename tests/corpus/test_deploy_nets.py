@@ -29,8 +29,12 @@ REFUSED = {
     "chuckcho__video-caffe/c3d_ucf101_deploy.prototxt": ("unknown-field", 'no layer type "NdConvolution"'),
     "junhyukoh__caffe-lstm/deep_lstm_short.prototxt": ("unknown-field", 'no layer type "Lstm"'),
 }
-# OpenCV reads these, but has neither FaceBoxes' priors nor Caffe's order of an LSTM's weights.
-NOT_FOR_OPENCV = ("sfzhang15__FaceBoxes/deploy.prototxt", "LisaAnne__lisa-caffe-public/deploy_lstm.prototxt")
+# OpenCV reads these, but has neither FaceBoxes' priors, nor Caffe's order of an LSTM's weights, nor HED's Crop.
+NOT_FOR_OPENCV = (
+    "sfzhang15__FaceBoxes/deploy.prototxt",
+    "LisaAnne__lisa-caffe-public/deploy_lstm.prototxt",
+    "s9xie__hed/deploy.prototxt",
+)
 # Past either of these, a net is only compiled, unless the run is a full one.
 MOST_PRODUCTS, MOST_WEIGHTS = 5e9, 3e7
 NOISE = np.random.default_rng(0).normal(size=10007).astype(np.float32)

@@ -65,6 +65,9 @@ def _convert(old: Document, layer: Document) -> None:
             kind = enum_name(old.message, "type")
             modern = _IRREGULAR_TYPES.get(kind, kind.title().replace("_", ""))
             edit.put(layer, "type", modern, old.origin.at("type"))
+            if kind == "CROP":
+                # BVLC never had this name, and its later Crop means something else.
+                edit.put(edit.open_block(layer, "crop_param", old.origin.span), "align", True, old.origin.at("type"))
         elif name in _PARAM_SPEC_FIELDS:
             for position, (value, origin) in enumerate(edit.occurrences(old, name)):
                 if position == len(specs):

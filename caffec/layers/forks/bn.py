@@ -7,7 +7,8 @@ from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.net import Layer
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, layer, reshape_vectors
+from caffec.layers.forks.neighbours import of_same_type
 from caffec.layers.normalization import Groups
 from caffec.layers.site import LayerSite
 
@@ -21,10 +22,10 @@ class _Standardized(NamedTuple):
     backward: Callable[[Value], Value]
 
 
-@layer("BN", tops=(1, 3), blocks=("bn_param",), in_place=True, overrides_lr_mult=True)
+@layer("BN", tops=(1, 3), blocks=("bn_param",), in_place=True, overrides_lr_mult=True, adapt_weights=reshape_vectors)
 def bn(site: LayerSite, x: Value) -> Expansion:
     groups = Groups(x.shape, (site.axis(1, x, "bottom"),))
-    forks = _signs(site.layer) or {fork for each in site.layer.peers if each.type == "BN" for fork in _signs(each)}
+    forks = _signs(site.layer) or {fork for each in of_same_type(site.layer) for fork in _signs(each)}
     if len(forks) != 1:
         message = f"is ambiguous: it could be {_SEGNET}'s BN, with 2 blobs, or {_PSPNET}'s and TSN's, with 4"
         advice = "in bn_param, set bn_mode for the first or frozen for the second, and no field of the other"

@@ -3,21 +3,28 @@
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
+from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.convolution import channel_axis, convolve
 from caffec.layers.site import LayerSite
 
 
-@layer("ConvolutionDepthwise", blocks=("convolution_param",))
+@layer("ConvolutionDepthwise", blocks=("convolution_param",), geometry=geometry.convolved)
 def convolution_depthwise(site: LayerSite, x: Value) -> Expansion:
     param, channels = site.message.convolution_param, x.shape[channel_axis(site, x)]
     if param.group not in (1, channels):
-        message = f"has group {param.group}, but it makes a group of each of its {channels} channels"
-        raise site.error("bad-group", message, "convolution_param", "group", help="remove the field")
+        message = f"ignores group {param.group}, as its fork does: each of its {channels} channels is a group"
+        site.warn("ignored-field", message, "convolution_param", "group")
     return convolve(site, (x,), groups=channels)
 
 
-@layer("DepthwiseConvolution", bottoms=(1, None), tops=(1, None), blocks=("convolution_param",))
+@layer(
+    "DepthwiseConvolution",
+    bottoms=(1, None),
+    tops=(1, None),
+    blocks=("convolution_param",),
+    geometry=geometry.convolved,
+)
 def depthwise_convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     """In its fork this is Convolution with other GPU kernels, so a `group` counts."""
     channels = bottoms[0].shape[channel_axis(site, bottoms[0])]

@@ -5,6 +5,16 @@ from collections.abc import Iterator
 from caffec.ir.net import Layer
 
 
+def of_same_type(layer: Layer) -> list[Layer]:
+    """The net's layers of this one's type, itself included."""
+    return [each for each in layer.peers or [layer] if each.type == layer.type]
+
+
+def with_block(layer: Layer, block: str) -> list[Layer]:
+    """The net's layers that have this block of settings."""
+    return [each for each in layer.peers if each.message.HasField(block)]
+
+
 def writer(reader: Layer, position: int) -> Layer | None:
     """The layer that produces a bottom, as the file has it: Split layers are not yet inserted."""
     name = reader.message.bottom[position]

@@ -2,11 +2,11 @@
 
 from caffec.ir import ops
 from caffec.ir.graph import Value
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, layer, reshape_vectors
 from caffec.layers.site import LayerSite
 
 
-@layer("Normalize", blocks=("norm_param",), in_place=True)
+@layer("Normalize", blocks=("norm_param",), in_place=True, adapt_weights=reshape_vectors)
 def normalize(site: LayerSite, x: Value) -> Expansion:
     param = site.message.norm_param
     channels = x.shape[site.axis(1, x, "bottom")]

@@ -8,14 +8,14 @@ from caffec.ir.graph import Value
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
 from caffec.layers.base import Expansion, layer
-from caffec.layers.forks.neighbours import nearest_convolutions
+from caffec.layers.forks.neighbours import nearest_convolutions, of_same_type, with_block
 from caffec.layers.shape_checks import require_images
 from caffec.layers.site import LayerSite
 from caffec.proto import Message
 
 _BLOCK = "prior_box_param"
 # FaceBoxes repeats the square boxes of these sizes at each pair of these shifts, in pixels.
-_DENSE_SHIFTS = {32: (-16, -8, 0, 8), 64: (-16, 0)}
+_DENSE_SHIFTS: dict[float, tuple[int, ...]] = {32: (-16, -8, 0, 8), 64: (-16, 0)}
 
 
 @layer("PriorBox", bottoms=(1, 2), blocks=(_BLOCK,))
@@ -72,6 +72,11 @@ def _pair(site: LayerSite, both: str, vertical: str, horizontal: str) -> tuple[f
     return numbers * 2 if given == [both] else numbers
 
 
+def _sizes(param: Message, field: str) -> list[float]:
+    """SSD reads its sizes into integers. OpenCV does not."""
+    return [size if param.keep_fraction else size // 1 for size in getattr(param, field)]
+
+
 def _ratios(param: Message) -> list[float]:
     """The aspect ratios other than 1."""
     ratios = [1.0]
@@ -87,12 +92,12 @@ def _cell(param: Message, faceboxes: bool) -> Array:
     def box(width: float, height: float, x: float = 0, y: float = 0) -> list[float]:
         return [x - width / 2, y - height / 2, x + width / 2, y + height / 2]
 
-    boxes = []
-    for position, size in enumerate(param.min_size):
+    boxes, max_sizes = [], _sizes(param, "max_size")
+    for position, size in enumerate(_sizes(param, "min_size")):
         side, shifts = (size - 1, _DENSE_SHIFTS.get(size, (0,))) if faceboxes else (size, (0,))
         boxes += [box(side, side, x, y) for y in shifts for x in shifts]
-        if param.max_size:
-            side = math.sqrt(size * param.max_size[position])
+        if max_sizes:
+            side = math.sqrt(size * max_sizes[position])
             boxes.append(box(side, side))
         boxes += [box(size * math.sqrt(ratio), size / math.sqrt(ratio)) for ratio in _ratios(param)]
     return np.array(boxes)
@@ -100,7 +105,7 @@ def _cell(param: Message, faceboxes: bool) -> Array:
 
 def _is_faceboxes(layer: Layer) -> bool:
     """One layer with dense boxes shows the fork, and all of that fork's square boxes are a pixel smaller."""
-    return any(_is_dense(each) for each in layer.peers or [layer] if each.type == "PriorBox")
+    return any(map(_is_dense, of_same_type(layer)))
 
 
 def _is_dense(layer: Layer) -> bool:
@@ -108,7 +113,7 @@ def _is_dense(layer: Layer) -> bool:
     if param.HasField("faceboxes"):
         return bool(param.faceboxes)
     # FaceBoxes sizes its top for 32, 64 and one more size, in squares. Any other net with those would crash it.
-    dense_sizes = sorted(size for size in param.min_size if size in _DENSE_SHIFTS)
+    dense_sizes = sorted(size for size in _sizes(param, "min_size") if size in _DENSE_SHIFTS)
     if len(param.min_size) != 3 or dense_sizes != list(_DENSE_SHIFTS) or param.aspect_ratio:
         return False
     plain, dense = (3 + len(param.max_size), 21 + len(param.max_size))
@@ -125,9 +130,9 @@ def _is_dense(layer: Layer) -> bool:
 
 def _predicted_boxes(layer: Layer) -> set[float]:
     """The boxes to a cell of each convolution that may be this layer's location head."""
-    detectors = [each for each in layer.peers if each.type == "DetectionOutput" and each.message.bottom]
+    detectors = [each for each in with_block(layer, "detection_output_param") if each.message.bottom]
     heads = [head for each in detectors for head in nearest_convolutions(each, 0)]
-    convolutions = heads or [each for each in layer.peers if each.message.HasField("convolution_param")]
+    convolutions = heads or with_block(layer, "convolution_param")
     beside = [each for each in convolutions if each.message.bottom[:1] == layer.message.bottom[:1]]
     settings = [each.message.detection_output_param for each in detectors]
     sets = max([1, *(each.num_classes for each in settings if not each.share_location)])

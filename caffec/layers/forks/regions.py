@@ -1,4 +1,4 @@
-"""The layers of Fast R-CNN and R-FCN: ROIPooling, PSROIPooling and SmoothL1Loss.
+"""The region pooling of Fast R-CNN and R-FCN: ROIPooling and PSROIPooling.
 
 A region is a row (image, left, top, right, bottom). Regions are data, so no op's shape may depend on their sizes.
 """
@@ -7,11 +7,11 @@ import math
 from typing import NamedTuple
 
 from caffec.ir import ops
-from caffec.ir.graph import Operand, Value
+from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
 from caffec.layers.base import Expansion, layer
 from caffec.layers.forks.range_maxima import RangeMaxima, Ranges
-from caffec.layers.shape_checks import require_images, require_one_shape
+from caffec.layers.shape_checks import require_images
 from caffec.layers.site import LayerSite
 
 
@@ -115,23 +115,3 @@ def _ceil(x: Value) -> Value:
 
 def _clipped(start: Value, stop: Value, size: int) -> Ranges:
     return Ranges(*(ops.minimum(ops.maximum(each, 0), size) for each in (start, stop)))
-
-
-@layer("SmoothL1Loss", bottoms=(2, 4), blocks=("smooth_l1_loss_param",), loss=True)
-def smooth_l1_loss(site: LayerSite, *bottoms: Value) -> Expansion:
-    """A third bottom weighs the differences, and a fourth their losses."""
-    _require_positive(site, "smooth_l1_loss_param", "sigma")
-    require_one_shape(site, bottoms)
-    weights: list[Operand] = [*bottoms[2:], 1.0, 1.0]
-    inside, outside = weights[:2]
-    sharpness = site.message.smooth_l1_loss_param.sigma**2
-    items = max(bottoms[0].shape[site.axis(0, bottoms[0], "bottom")], 1)
-    error = (bottoms[0] - bottoms[1]) * inside
-    near = abs(error) < 1 / sharpness
-    losses = ops.where(near, 0.5 * sharpness * error * error, abs(error) - 0.5 / sharpness) * outside
-
-    def backward(dy: Value) -> list[Value]:
-        slope = ops.where(near, sharpness * error, ops.sign(error)) * inside * outside * (dy / items)
-        return [slope, -slope]
-
-    return Expansion(ops.sum(losses) / items, backward)

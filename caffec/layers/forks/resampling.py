@@ -7,7 +7,7 @@ import numpy as np
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Array, Shape, shape_text
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, layer, layer_types
 from caffec.layers.forks.neighbours import writer
 from caffec.layers.shape_checks import require_images, require_one_shape
 from caffec.layers.site import LayerSite
@@ -73,20 +73,49 @@ def upsample(site: LayerSite, x: Value, places: Value | None = None) -> Expansio
 
 
 def _repeat(site: LayerSite, x: Value) -> Expansion:
-    param = site.message.upsample_param
-    for field, _ in param.ListFields():
-        if field.name != "scale":
-            message = f"sets {field.name}, which only SegNet's Upsample has, but lacks its second bottom"
-            raise site.error("wrong-bottom-count", message, _UPSAMPLE, field.name, help="add the pooling layer's mask")
-    if not param.HasField("scale"):
-        message = "is ambiguous: without a scale, some forks keep the size and others double it"
-        raise site.error("ambiguous-layer", message, help="add `upsample_param { scale: 2 }`, or the scale you need")
-    (batch, channels, height, width), scale = x.shape, param.scale
-    if scale == 0:
-        raise site.error("bad-size", "needs a scale of 1 or more", _UPSAMPLE, "scale")
-    blocks, kept = (batch, channels, height, scale, width, scale), (0, 1, 2, 4)
-    y = ops.reshape(ops.broadcast(x, blocks, kept), (batch, channels, height * scale, width * scale))
+    (batch, channels, height, width), (down, across) = x.shape, _repeats(site, x.shape[2:])
+    blocks, kept = (batch, channels, height, down, width, across), (0, 1, 2, 4)
+    y = ops.reshape(ops.broadcast(x, blocks, kept), (batch, channels, height * down, width * across))
     return Expansion(y, lambda dy: ops.unbroadcast(ops.reshape(dy, blocks), kept))
+
+
+def _repeats(site: LayerSite, size: Shape) -> Shape:
+    """Converters from PyTorch write SegNet's fields here too: a scale, and beside it the size that they traced."""
+    param = site.message.upsample_param
+    for field in ("pad_out_h", "pad_out_w"):
+        if getattr(param, field):
+            message = f"sets {field}, which only SegNet's Upsample has, but lacks its second bottom"
+            raise site.error("wrong-bottom-count", message, _UPSAMPLE, field, help="add the pooling layer's mask")
+    scales, wanted = _scales(site), _both(site, "upsample")
+    if wanted is None:
+        if scales is None:
+            message = "is ambiguous: without a scale, some forks keep the size and others double it"
+            advice = "add `upsample_param { scale: 2 }`, or the scale you need"
+            raise site.error("ambiguous-layer", message, help=advice)
+        if min(scales) == 0:
+            raise site.error("bad-size", "needs a scale of 1 or more", _UPSAMPLE)
+        return scales
+    repeats = scales or tuple(after // max(before, 1) for before, after in zip(size, wanted, strict=True))
+    if min(wanted) == 0 or any(before * n != after for before, n, after in zip(size, repeats, wanted, strict=True)):
+        by = f"{shape_text(scales)} times" if scales else "a whole number of times"
+        message = f"cannot turn {shape_text(size)} into {shape_text(wanted)} by repeating each pixel {by}"
+        advice = "set upsample_h and upsample_w to the input's size times the scale"
+        raise site.error("bad-size", message, _UPSAMPLE, "upsample_h", help=advice)
+    return repeats
+
+
+def _both(site: LayerSite, stem: str) -> Shape | None:
+    param, names = site.message.upsample_param, (f"{stem}_h", f"{stem}_w")
+    if param.HasField(names[0]) != param.HasField(names[1]):
+        raise site.error("bad-size", f"needs both {names[0]} and {names[1]}, or neither", _UPSAMPLE)
+    return tuple(getattr(param, name) for name in names) if param.HasField(names[0]) else None
+
+
+def _scales(site: LayerSite) -> Shape | None:
+    param, scales = site.message.upsample_param, _both(site, "scale")
+    if scales and param.HasField("scale") and not param.HasField("upsample_h"):
+        raise site.error("conflicting-fields", "sets scale beside scale_h and scale_w", _UPSAMPLE, "scale")
+    return scales or ((param.scale, param.scale) if param.HasField("scale") else None)
 
 
 def _unpool(site: LayerSite, x: Value, places: Value) -> Expansion:
@@ -96,7 +125,7 @@ def _unpool(site: LayerSite, x: Value, places: Value) -> Expansion:
     site.check_indices(places, math.prod(size), "mask entry", ignored=-1)
     lines = (*x.shape[:2], math.prod(x.shape[2:]))
     targets = ops.reshape(places, lines)
-    written = ops.where(_is_last_to_write(site, places), x, 0)
+    written = ops.where(_is_last_to_write(site, places, math.prod(size)), x, 0)
     y = ops.scatter(ops.reshape(written, lines), targets, 2, math.prod(size))
 
     def backward(dy: Value) -> Value:
@@ -107,28 +136,40 @@ def _unpool(site: LayerSite, x: Value, places: Value) -> Expansion:
 
 def _unpooled_size(site: LayerSite, size: Shape) -> Shape:
     param = site.message.upsample_param
-    for stem in ("upsample", "scale"):
-        if param.HasField(f"{stem}_h") != param.HasField(f"{stem}_w"):
-            raise site.error("bad-size", f"needs both {stem}_h and {stem}_w, or neither", _UPSAMPLE)
-    if param.HasField("upsample_h"):
-        result = (param.upsample_h, param.upsample_w)
-    elif param.HasField("scale_h") and param.HasField("scale"):
-        raise site.error("conflicting-fields", "sets scale beside scale_h and scale_w", _UPSAMPLE, "scale")
-    else:
-        scales = (param.scale_h, param.scale_w) if param.HasField("scale_h") else (param.scale, param.scale)
-        result = (size[0] * scales[0] - param.pad_out_h, size[1] * scales[1] - param.pad_out_w)
+    down, across = _scales(site) or (param.scale, param.scale)
+    result = _both(site, "upsample") or (size[0] * down - param.pad_out_h, size[1] * across - param.pad_out_w)
     if min(result) < 1:
         raise site.error("empty-output", f"cannot resize {shape_text(size)} to {shape_text(result)}", _UPSAMPLE)
     return result
 
 
-def _is_last_to_write(site: LayerSite, places: Value) -> Value:
-    """Overlapping windows can name one pixel. SegNet keeps the last of their values, where a scatter would add."""
-    reach, pooling = 1, writer(site.layer, 1)
-    if pooling and pooling.type == "Pooling":
-        param = pooling.message.pooling_param
-        kernel = max(param.kernel_size, param.kernel_h, param.kernel_w, 1)
-        reach = (kernel - 1) // min(param.stride_h or param.stride, param.stride_w or param.stride)
+def _is_last_to_write(site: LayerSite, places: Value, pixels: int) -> Value:
+    """Several entries can name one pixel. SegNet keeps the last of their values, where a scatter would add."""
+    source = writer(site.layer, 1)
+    if source and list(source.message.top[1:]) == [site.message.bottom[1]] and source.message.HasField("pooling_param"):
+        geometry = layer_types.get(source.type).geometry_of(source.message)
+        if geometry:
+            overlaps = zip(geometry.window.extent, geometry.window.stride, strict=True)
+            return _is_last_of_neighbours(places, max((extent - 1) // stride for extent, stride in overlaps))
+    return _is_last_of_all(places, pixels)
+
+
+def _is_last_of_all(places: Value, pixels: int) -> Value:
+    """Finds the highest entry number for each pixel bit by bit, since sums are all that a scatter gives."""
+    entries = math.prod(places.shape[2:])
+    targets = ops.reshape(places, (*places.shape[:2], entries))
+    last, rest, bit = targets >= 0, ops.iota_like(targets, 2), 1
+    while 2 * bit < entries:
+        bit *= 2
+    while bit:
+        high = rest >= bit
+        high_rivals = ops.gather(ops.scatter(last * high, targets, 2, pixels), targets, 2)
+        last, rest, bit = ops.where(high_rivals > 0, last * high, last), rest - bit * high, bit // 2
+    return ops.reshape(last, places.shape)
+
+
+def _is_last_of_neighbours(places: Value, reach: int) -> Value:
+    """In a pooling layer's mask, only windows that overlap can name one pixel."""
     last = places >= 0
     padded = ops.pad(places + 1, [(0, reach), (reach, reach)])
     for down in range(reach + 1):

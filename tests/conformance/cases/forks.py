@@ -133,9 +133,21 @@ PRIOR_BOX = [
     prior_case(
         "given_image_and_steps",
         "prior_box_param { min_size: 8.5 aspect_ratio: 4 flip: false img_h: 30 img_w: 20 step_h: 9 step_w: 7 }",
-        [(0, 0, 8.5, 8.5), (0, 0, 17, 4.25)],
+        [(0, 0, 8, 8), (0, 0, 16, 4)],
         step=(9, 7),
         image=(30, 20),
+    ),
+    prior_case(
+        "both_sizes_drop_their_fraction",
+        "prior_box_param { min_size: 8.9 max_size: 18.9 }",
+        [(0, 0, 8, 8), (0, 0, 12, 12)],
+        (20, 30),
+    ),
+    prior_case(
+        "opencv_keeps_the_fraction",
+        "prior_box_param { min_size: 8.5 keep_fraction: true }",
+        [(0, 0, 8.5, 8.5)],
+        (20, 30),
     ),
     prior_case("small_head_means_ssd", with_head(12), PLAIN_CELL, (32, 32)),
     prior_case("large_head_means_faceboxes", with_head(84), DENSE_CELL, (32, 32)),
@@ -234,9 +246,46 @@ PSROI_POOLING = [
 ]
 
 PAIR, WEIGHTS = [normal(3, 7), normal(3, 7)], fixed(positive(3, 7))
+MAPS = [normal(2, 3, 4, 5), normal(2, 3, 4, 5)]
+
+
+def divided_by(name, text, divisor):
+    expected = fork(lambda a, b: formulas.smooth_l1(a, b) * len(a) / divisor)
+    return Case(name, text, MAPS, expected=expected)
+
+
+def unweighted_slopes(dy, a, b, weights):
+    slope = (weights * (a - b)).clip(-1, 1) * dy / len(a)
+    return slope, -slope
+
+
+def position_losses(a, b):
+    losses = np.where(abs(a - b) < 1, (a - b) ** 2 / 2, abs(a - b) - 0.5).sum(1, keepdims=True)
+    return [np.array(losses.mean()), losses]
+
+
 SMOOTH_L1_LOSS = [
     Case("plain", "", PAIR, expected=fork(formulas.smooth_l1)),
-    Case("inside_weights", "", [*PAIR, WEIGHTS], expected=fork(formulas.smooth_l1)),
+    Case(
+        "inside_weights",
+        "",
+        [*PAIR, WEIGHTS],
+        not_smooth="the forks leave the weights out of the gradient",
+        expected=fork(formulas.smooth_l1, unweighted_slopes),
+    ),
+    divided_by("batch_size_by_default", "", 2),
+    divided_by("rfcn_counts_positions", "loss_param { normalization: VALID }", 40),
+    divided_by("rfcn_old_flag", "loss_param { normalize: false }", 2),
+    divided_by("rfcn_not_normalised", "loss_param { normalization: NONE }", 1),
+    divided_by("rfcn_fixed_divisor", "loss_param { normalization: PRE_FIXED pre_fixed_normalizer: 7 }", 7),
+    Case("rfcn_loss_of_each_position", "", MAPS, tops=2, backward=False, expected=fork(position_losses)),
+    Case(
+        "faster_rcnn_ignores_loss_param",
+        "smooth_l1_loss_param { sigma: 1 } loss_param { normalization: NONE }",
+        PAIR,
+        warns=["ignored-field"],
+        expected=fork(formulas.smooth_l1),
+    ),
     Case(
         "both_weights",
         "smooth_l1_loss_param { sigma: 1.5 }",
@@ -292,6 +341,18 @@ UPSAMPLE = [
         [BLOB],
         expected=fork(lambda x: x.repeat(3, 2).repeat(3, 3)),
     ),
+    *(
+        Case(name, f"upsample_param {{ {fields} }}", [BLOB], expected=fork(lambda x: x.repeat(2, 2).repeat(3, 3)))
+        for name, fields in [("scale_for_each_axis", "scale_h: 2 scale_w: 3"), ("size", "upsample_h: 8 upsample_w: 15")]
+    ),
+    Case(
+        "last_of_distant_entries_stays",
+        "upsample_param { upsample_h: 3 upsample_w: 3 }",
+        [normal(1, 1, 3, 4), fixed(literal([4, 0, 8, 4, 1, 0, 2, 2, 8, 7, 0, 4], 1, 1, 3, 4))],
+        not_smooth="SegNet gives a gradient to overwritten values too",
+        reshaped=[(2, 1, 3, 4)] * 2,
+        expected=fork(lambda x, places: formulas.unpool(x, places, 3, 3)),
+    ),
     Case("two_bottoms_unpool", UNPOOLED, [distinct(2, 3, 4, 5)], expected=fork(only_maxima)),
     Case(
         "last_of_overlapping_windows_stays",
@@ -303,7 +364,9 @@ UPSAMPLE = [
     ),
     Rejects("mask_outside_the_top", "", [normal(1, 1, 2, 2), literal(16, 1, 1, 2, 2)], "index-out-of-range"),
     Rejects("no_scale", "", [BLOB], "ambiguous-layer"),
-    Rejects("segnet_field_without_mask", "upsample_param { upsample_h: 8 }", [BLOB], "wrong-bottom-count"),
+    Rejects("segnet_field_without_mask", "upsample_param { pad_out_h: true }", [BLOB], "wrong-bottom-count"),
+    Rejects("size_against_scale", "upsample_param { scale: 3 upsample_h: 8 upsample_w: 10 }", [BLOB], "bad-size"),
+    Rejects("size_not_a_multiple", "upsample_param { upsample_h: 9 upsample_w: 10 }", [BLOB], "bad-size"),
 ]
 
 
@@ -344,6 +407,41 @@ BN = [
     Rejects("fields_of_both_forks", "bn_param { bn_mode: LEARN frozen: true }", [BLOB], "ambiguous-layer"),
 ]
 
+
+def per_channel(*blobs):
+    return [each.reshape(1, -1, 1, 1) for each in blobs]
+
+
+BATCH_NORM = [
+    Case(
+        "nvcaffe_learns",
+        "batch_norm_param { scale_bias: true eps: 0.25 }",
+        [BLOB],
+        in_place=True,
+        expected=fork(
+            lambda x, *blobs: formulas.standardize(x, 0.25) * per_channel(*blobs)[3] + per_channel(*blobs)[4]
+        ),
+    ),
+    Case(
+        "nvcaffe_in_test",
+        "batch_norm_param { bias_filler { value: 1 } eps: 0.25 use_global_stats: false }",
+        [BLOB],
+        phase="TEST",
+        expected=fork(lambda x, mean, variance, _, *rest: stored_statistics(x, *per_channel(*rest, mean, variance))),
+    ),
+]
+
+
+def only_drops(y, x):
+    assert ((y == 0) | (y == x)).all() and 0.6 < (y != 0).mean() < 0.9
+
+
+UNSCALED = "dropout_param { dropout_ratio: 0.25 scale_train: false }"
+DROPOUT = [
+    Case("scales_in_test", UNSCALED, [BLOB], phase="TEST", expected=fork(lambda x: 0.75 * x)),
+    Case("does_not_scale_in_training", UNSCALED, [BLOB], expected=Expected(FORK, check=only_drops)),
+]
+
 POOL = "kernel_size: 3 stride: 2"
 POOLING = [
     Case(
@@ -363,9 +461,16 @@ POOLING = [
 CASES = {
     "Axpy": AXPY,
     "BN": BN,
+    "BatchNorm": BATCH_NORM,
     "ConvolutionDepthwise": [
         DEPTHWISE,
-        Rejects("other_group", f"convolution_param {{ {GROUPED} }}", [BLOB], "bad-group"),
+        Case(
+            "group_is_ignored",
+            "convolution_param { num_output: 6 kernel_size: 1 group: 2 bias_term: false }",
+            [BLOB],
+            warns=["ignored-field"],
+            expected=fork(lambda x, weights: x * weights[:, 0]),
+        ),
     ],
     "CropCenter": CROP_CENTER,
     "DepthwiseConvolution": [
@@ -373,6 +478,7 @@ CASES = {
         Case("group_counts", f"convolution_param {{ {GROUPED} }}", [BLOB], expected=like_convolution(GROUPED)),
     ],
     "DetectionOutput": DETECTION_OUTPUT,
+    "Dropout": DROPOUT,
     "Interp": INTERP,
     "Normalize": NORMALIZE,
     "PSROIPooling": PSROI_POOLING,
