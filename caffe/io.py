@@ -136,7 +136,9 @@ def load_image(filename: Any, color: bool = True) -> Array:
 
     with Image.open(filename) as file:
         if file.mode.startswith("I"):
-            pixels = np.asarray(file)[..., None] / 65535
+            # Older Pillows give 16-bit PNGs the mode of 32-bit integers too.
+            white = 2**31 - 1 if (file.format, file.mode) == ("TIFF", "I") else 65535
+            pixels = np.asarray(file)[..., None] / white
         elif file.mode == "F":
             pixels = np.asarray(file, np.float64)[..., None]
         else:

@@ -194,3 +194,11 @@ def test_caffe_train_runs_subclasses_of_layer(monkeypatch):
     assert not main(["train", "-solver", "plane.prototxt"])
     weights = caffe.Net("net.prototxt", "plane_iter_100.caffemodel", caffe.TEST).params["guess"][0].data
     np.testing.assert_allclose(weights, [[1, 0, -1], [0, 1, -1]], atol=1e-4)
+
+
+@pytest.mark.parametrize(("name", "dtype"), [("grey.png", np.uint16), ("grey.tif", np.uint16), ("grey.tif", np.int32)])
+def test_load_image_scales_deep_pixels_by_their_type(name, dtype, tmp_path):
+    from PIL import Image
+
+    Image.fromarray(np.array([[0, np.iinfo(dtype).max]], dtype)).save(tmp_path / name)
+    assert caffe.io.load_image(tmp_path / name, color=False).ravel().tolist() == [0, 1]

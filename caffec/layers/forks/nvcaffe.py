@@ -53,7 +53,7 @@ def scaled_batch_norm(site: LayerSite, x: Value, groups: Groups) -> Expansion:
             # A run's first batch replaces the statistics.
             started = site.state(())
             kept = kept * started
-            site.assign(started, site.constant(1.0))
+            site.assign(started, ops.maximum(started, 1))
         unbiased = groups.members / max(groups.members - 1, 1)
         site.assign(blobs["mean"], kept * mean + (1 - kept) * batch_mean)
         site.assign(blobs["variance"], kept * variance + (1 - kept) * unbiased * batch_variance)
