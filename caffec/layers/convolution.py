@@ -75,7 +75,11 @@ class _Filters:
 
 
 def convolve(
-    site: LayerSite, bottoms: tuple[Value, ...], transposed: bool = False, groups: int | None = None
+    site: LayerSite,
+    bottoms: tuple[Value, ...],
+    transposed: bool = False,
+    groups: int | None = None,
+    outputs: int | None = None,
 ) -> Expansion:
     param = site.message.convolution_param
     shape = bottoms[0].shape
@@ -83,7 +87,7 @@ def convolve(
         raise site.error("wrong-top-count", f"needs a top for each of its {len(bottoms)} bottoms", "top")
     require_one_shape(site, bottoms)
     axis = channel_axis(site, bottoms[0])
-    channels, size, outputs = shape[axis], shape[axis + 1 :], param.num_output
+    channels, size, outputs = shape[axis], shape[axis + 1 :], outputs or param.num_output
     groups = param.group if groups is None else groups
     if outputs == 0:
         raise site.error("missing-field", "needs a num_output of 1 or more", _BLOCK, "num_output")

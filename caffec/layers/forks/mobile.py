@@ -15,7 +15,9 @@ def convolution_depthwise(site: LayerSite, x: Value) -> Expansion:
     if param.group not in (1, channels):
         message = f"ignores group {param.group}, as its fork does: each of its {channels} channels is a group"
         site.warn("ignored-field", message, "convolution_param", "group")
-    return convolve(site, (x,), groups=channels)
+    # The fork never reads num_output. Other readers take a multiple of the channels as a depth multiplier.
+    is_multiple = param.num_output and channels and param.num_output % channels == 0
+    return convolve(site, (x,), groups=channels, outputs=None if is_multiple else channels)
 
 
 @layer(

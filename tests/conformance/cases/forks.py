@@ -465,8 +465,8 @@ CASES = {
     "ConvolutionDepthwise": [
         DEPTHWISE,
         Case(
-            "group_is_ignored",
-            "convolution_param { num_output: 6 kernel_size: 1 group: 2 bias_term: false }",
+            "group_and_num_output_are_ignored",
+            "convolution_param { num_output: 4 kernel_size: 1 group: 2 bias_term: false }",
             [BLOB],
             warns=["ignored-field"],
             expected=fork(lambda x, weights: x * weights[:, 0]),
