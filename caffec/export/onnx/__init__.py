@@ -3,6 +3,6 @@
 from caffec.export.onnx import detection
 from caffec.export.onnx.check import check_export
 from caffec.export.onnx.convert import Export, export_onnx
-from caffec.export.onnx.forms import onnx_form
+from caffec.export.onnx.rules import onnx_form
 
 __all__ = ["Export", "check_export", "detection", "export_onnx", "onnx_form"]

@@ -12,8 +12,7 @@ from caffec.compiler.unit import Job, Mode, Program, Unit
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.comparison import constant_sources, declared_inputs
 from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
-from caffec.export.onnx.forms import forms
-from caffec.export.onnx.steps import Operand, Step
+from caffec.export.onnx.rules import Operand, OpSite, forms
 from caffec.export.onnx.tensors import INPUT, Tensor, floats
 from caffec.export.onnx.translate import label, translate
 from caffec.export.onnx.writer import Names, write_model
@@ -133,9 +132,9 @@ class _Converter:
 
     def _host(self, index: int) -> None:
         layer = self.net.graph.layers[index]
-        step = Step([self.blobs[name] for name in layer.bottoms], (), self.batch)
-        self.export.host_bottoms[index] = [operand.whole(self.batch) for operand in step.operands]
-        tops = forms.get(layer.type)(self.net.hosts.layers[index], step)
+        site = OpSite([self.blobs[name] for name in layer.bottoms], (), self.batch)
+        self.export.host_bottoms[index] = [operand.whole(self.batch) for operand in site.operands]
+        tops = forms.get(layer.type)(self.net.hosts.layers[index], site)
         for name, top, shape in zip(layer.tops, tops, self.net.info.top_shapes[index], strict=True):
             label(top, layer)
             self.blobs.pop(name, None)

@@ -6,8 +6,7 @@ import numpy as np
 
 from caffec import proto
 from caffec.export.onnx.batch import Size, fixed
-from caffec.export.onnx.forms import onnx_form
-from caffec.export.onnx.steps import Step
+from caffec.export.onnx.rules import OpSite, onnx_form
 from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node, reshape
 from caffec.layers.forks.detection_output import DetectionOutput
 from caffec.proto import Message
@@ -16,9 +15,9 @@ _BLOCK = "detection_output_param"
 
 
 @onnx_form("DetectionOutput")
-def detection_output(host: DetectionOutput, step: Step) -> list[Tensor]:
+def detection_output(host: DetectionOutput, site: OpSite) -> list[Tensor]:
     param, nms = host.settings, host.settings.nms_param
-    priors = math.prod(fixed(step.operands[2].shape[2:])) // 4
+    priors = math.prod(fixed(site.operands[2].shape[2:])) // 4
     labels = np.array([label for label in range(param.num_classes) if label != param.background_label_id])
     top_k = min(nms.top_k, priors) if nms.HasField("top_k") and nms.top_k >= 0 else priors
     if nms.eta < 1 and nms.nms_threshold > 0.5:
@@ -30,13 +29,13 @@ def detection_output(host: DetectionOutput, step: Step) -> list[Tensor]:
         )
 
     # (image, label, prior), and then each label's best: (image, label, rank).
-    by_class = node("Transpose", reshape(step.whole(1), [0, priors, param.num_classes]), perm=(0, 2, 1))
+    by_class = node("Transpose", reshape(site.whole(1), [0, priors, param.num_classes]), perm=(0, 2, 1))
     foreground = node("Gather", by_class, integers(labels), axis=1)
     places = node("TopK", foreground, integers([top_k]), position=1, axis=2)
     scores = node("GatherElements", foreground, places, axis=2)
     if not param.share_location:
         places = places * integers(param.num_classes) + integers(labels[:, None])
-    boxes = node("GatherND", _decode(step, priors, param), reshape(places, [0, -1, 1]), batch_dims=1)
+    boxes = node("GatherND", _decode(site, priors, param), reshape(places, [0, -1, 1]), batch_dims=1)
 
     # From here on the candidates of an image lie along one axis.
     scores = reshape(scores, [0, -1])
@@ -44,14 +43,14 @@ def detection_output(host: DetectionOutput, step: Step) -> list[Tensor]:
     if 0 <= param.keep_top_k < labels.size * top_k:
         contenders = node("Where", node("Greater", kept, 0), scores, -math.inf)
         kept = kept * _marks(kept, node("TopK", contenders, integers([param.keep_top_k]), position=1, axis=1), 1)
-    return [_rows(step, step.operands[0].shape[0], floats(np.repeat(labels, top_k)), scores, boxes, kept)]
+    return [_rows(site, site.operands[0].shape[0], floats(np.repeat(labels, top_k)), scores, boxes, kept)]
 
 
-def _decode(step: Step, count: int, param: Message) -> Tensor:
+def _decode(site: OpSite, count: int, param: Message) -> Tensor:
     """Every box: (image, prior and set of boxes, corner)."""
-    table = reshape(narrow(step.whole(2), 0, 0, 1), [2, count, 1, 4])
+    table = reshape(narrow(site.whole(2), 0, 0, 1), [2, count, 1, 4])
     priors, variances = narrow(table, 0, 0, 1), narrow(table, 0, 1, 2)
-    offsets = reshape(step.whole(0), [0, count, -1, 4])
+    offsets = reshape(site.whole(0), [0, count, -1, 4])
     moves = offsets if param.variance_encoded_in_target else offsets * variances
     low, high = _halves(priors)
     code = proto.enum_name(param, "code_type")
@@ -90,13 +89,13 @@ def _marks(like: Tensor, places: Tensor, axis: int) -> Tensor:
     return node("ScatterElements", zeros, places, ones, axis=axis)
 
 
-def _rows(step: Step, batch: Size, labels: Tensor, scores: Tensor, boxes: Tensor, kept: Tensor) -> Tensor:
-    images = reshape(node("Range", 0, step.batch.number(batch), 1), [-1, 1])
+def _rows(site: OpSite, batch: Size, labels: Tensor, scores: Tensor, boxes: Tensor, kept: Tensor) -> Tensor:
+    images = reshape(node("Range", 0, site.batch.number(batch), 1), [-1, 1])
     columns = [reshape(node("Expand", each, node("Shape", scores)), [0, 0, 1]) for each in (images, labels, scores)]
     found = reshape(node("Concat", *columns, boxes, axis=2), [-1, 7])
     # With no detection at all, the layer gives a row of -1 for each image.
     blanks = node("Pad", images, integers([0, 0, 0, 6]), -1)
     flat = reshape(kept, [-1])
-    nothing = node("Expand", floats(1) - node("ReduceMax", flat), step.batch.sizes([batch]))
+    nothing = node("Expand", floats(1) - node("ReduceMax", flat), site.batch.sizes([batch]))
     wanted = reshape(node("NonZero", node("Concat", flat, nothing, axis=0)), [-1])
     return reshape(node("Gather", node("Concat", found, blanks, axis=0), wanted, axis=0), [1, 1, -1, 7])

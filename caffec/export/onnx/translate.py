@@ -9,7 +9,7 @@ from caffec.backends.cpu.reference import reference
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.onnx import generic, windows  # noqa: F401 (they register the rules)
 from caffec.export.onnx.batch import Batch, BatchIsFixed, fixed
-from caffec.export.onnx.steps import Operand, Step, rules
+from caffec.export.onnx.rules import Operand, OpSite, rules
 from caffec.export.onnx.tensors import Tensor, floats
 from caffec.ir import opset
 from caffec.ir.graph import Graph, Node, Port, Value
@@ -46,10 +46,10 @@ def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Bat
             operands = [read(values) for values in zip(*(each.inputs for each in nodes), strict=False)]
             if any(len(each.inputs) != len(operands) for each in nodes):
                 raise BatchIsFixed("does other work at another batch size")
-            step = Step(operands, batch.axis.merge([each.outputs[0].shape for each in nodes]), batch)
-            made = (_evaluated(op, step) if op == node.op else None) or rules.get(op.name)(op, step)
+            site = OpSite(operands, batch.axis.merge([each.outputs[0].shape for each in nodes]), batch)
+            made = (_evaluated(op, site) if op == node.op else None) or rules.get(op.name)(op, site)
         for values, result in zip(zip(*(each.outputs for each in nodes), strict=True), made, strict=True):
-            known[values] = result if isinstance(result, Operand) else Operand(result, step.shape, step.shape)
+            known[values] = result if isinstance(result, Operand) else Operand(result, site.shape, site.shape)
             known[values].tensor.shared |= len(users[values[0]]) > 1 or values[0] in results
             label(known[values].tensor, node.role.layer)
     return {port: read(tuple(each.outputs[port] for each in graphs)) for port in graph.outputs}
@@ -80,22 +80,22 @@ def _no_rule(node: Node) -> Diagnostic:
     return layer.problem("not-exportable", message, help=advice) if layer else Diagnostic("not-exportable", message)
 
 
-def _evaluated(op: opset.Op, step: Step) -> list[Operand] | None:
+def _evaluated(op: opset.Op, site: OpSite) -> list[Operand] | None:
     """The results of an op on constants. A broadcast is left to its rule, since stored it could be huge."""
-    arrays = [operand.tensor.array for operand in step.operands if operand.tensor.array is not None]
-    if len(arrays) < len(step.operands) or isinstance(op, opset.Broadcast):
+    arrays = [operand.tensor.array for operand in site.operands if operand.tensor.array is not None]
+    if len(arrays) < len(site.operands) or isinstance(op, opset.Broadcast):
         return None
     if isinstance(op, opset.Map):
-        stored = generic.stored_shape(step)
+        stored = generic.stored_shape(site)
         arrays = [np.broadcast_to(array, fixed(stored)) for array in arrays]
-    elif all(operand.is_constant for operand in step.operands):
-        stored = step.shape
-        arrays = [np.broadcast_to(x, fixed(each.shape)) for x, each in zip(arrays, step.operands, strict=True)]
+    elif all(operand.is_constant for operand in site.operands):
+        stored = site.shape
+        arrays = [np.broadcast_to(x, fixed(each.shape)) for x, each in zip(arrays, site.operands, strict=True)]
     else:
         return None
     with np.errstate(all="ignore"):
         results = _run(op, arrays)
-    return [Operand(floats(x), step.shape, stored) for x in (results if isinstance(results, list) else [results])]
+    return [Operand(floats(x), site.shape, stored) for x in (results if isinstance(results, list) else [results])]
 
 
 def _run(op: opset.Op, arrays: list[Array]) -> Array | list[Array]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from caffec.export.onnx.batch import fixed
-from caffec.export.onnx.steps import Step, rule
+from caffec.export.onnx.rules import OpSite, rule
 from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, node
 from caffec.ir import opset
 from caffec.ir.types import Shape
@@ -24,8 +24,8 @@ def _geometry(window: Window, pads_after: Shape) -> dict[str, Any]:
     return {"kernel_shape": fixed(window.kernel), "strides": window.stride, "pads": window.pad + pads_after}
 
 
-def _convolve(kind: str, op: opset.Conv | opset.ConvDataGrad, step: Step, pads_after: Shape, **more: Any) -> Tensor:
-    x, weights = step.whole(0), step.whole(1)
+def _convolve(kind: str, op: opset.Conv | opset.ConvDataGrad, site: OpSite, pads_after: Shape, **more: Any) -> Tensor:
+    x, weights = site.whole(0), site.whole(1)
     if op.window.kernel:
         geometry = _geometry(op.window, pads_after)
         return node(kind, x, weights, dilations=op.window.dilation, group=op.groups, **geometry, **more)
@@ -36,25 +36,25 @@ def _convolve(kind: str, op: opset.Conv | opset.ConvDataGrad, step: Step, pads_a
 
 
 @rule(opset.Conv)
-def conv(op: opset.Conv, step: Step) -> list[Tensor]:
-    size, positions = fixed(step.operands[0].shape[2:]), fixed(step.shape[2:])
-    return [_convolve("Conv", op, step, _pads_after(op.window, size, positions))]
+def conv(op: opset.Conv, site: OpSite) -> list[Tensor]:
+    size, positions = fixed(site.operands[0].shape[2:]), fixed(site.shape[2:])
+    return [_convolve("Conv", op, site, _pads_after(op.window, size, positions))]
 
 
 @rule(opset.ConvDataGrad)
-def conv_transpose(op: opset.ConvDataGrad, step: Step) -> list[Tensor]:
-    natural = op.window.deconvolved(fixed(step.operands[0].shape[2:]))
+def conv_transpose(op: opset.ConvDataGrad, site: OpSite) -> list[Tensor]:
+    natural = op.window.deconvolved(fixed(site.operands[0].shape[2:]))
     surplus = [n - wanted for n, wanted in zip(natural, fixed(op.size), strict=True)]
     pads_after = tuple(pad + max(extra, 0) for pad, extra in zip(op.window.pad, surplus, strict=True))
     more = {"output_padding": [max(-extra, 0) for extra in surplus]} if any(surplus) else {}
-    return [_convolve("ConvTranspose", op, step, pads_after, **more)]
+    return [_convolve("ConvTranspose", op, site, pads_after, **more)]
 
 
 class _Pooling:
     """ONNX has no window that misses the image, so those positions are left out and filled in afterwards."""
 
-    def __init__(self, op: opset.Pool, step: Step) -> None:
-        self.window, self.size = op.window, fixed(step.operands[0].shape[2:])
+    def __init__(self, op: opset.Pool, site: OpSite) -> None:
+        self.window, self.size = op.window, fixed(site.operands[0].shape[2:])
         axes = zip(fixed(op.size), self.size, op.window.pad, op.window.stride, strict=True)
         self.positions = tuple(min(count, -(-(n + p) // s)) for count, n, p, s in axes)
         self.missing = [count - inside for count, inside in zip(op.size, self.positions, strict=True)]
@@ -67,8 +67,8 @@ class _Pooling:
 
 
 @rule(opset.MaxPool)
-def max_pool(op: opset.MaxPool, step: Step) -> list[Tensor]:
-    x, pooling = step.whole(), _Pooling(op, step)
+def max_pool(op: opset.MaxPool, site: OpSite) -> list[Tensor]:
+    x, pooling = site.whole(), _Pooling(op, site)
     maxima = node("GlobalMaxPool", x) if pooling.is_global else node("MaxPool", x, **pooling.geometry)
     if not op.indexed:
         return [pooling.completed(maxima)]
@@ -78,8 +78,8 @@ def max_pool(op: opset.MaxPool, step: Step) -> list[Tensor]:
 
 
 @rule(opset.AvePool)
-def ave_pool(op: opset.AvePool, step: Step) -> list[Tensor]:
-    x, pooling, window = step.whole(), _Pooling(op, step), op.window
+def ave_pool(op: opset.AvePool, site: OpSite) -> list[Tensor]:
+    x, pooling, window = site.whole(), _Pooling(op, site), op.window
     if pooling.is_global:
         return [node("GlobalAveragePool", x)]
     y = node("AveragePool", x, count_include_pad=int(any(window.pad)), **pooling.geometry)

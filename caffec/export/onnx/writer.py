@@ -11,7 +11,7 @@ from caffec.version import VERSION
 
 OPSET, IR_VERSION = 17, 8
 # Protobuf's limit on a message, less room for the nodes.
-_MOST_BYTES = 2**31 - 2**24
+_MAX_BYTES = 2**31 - 2**24
 
 # With None for a size that depends on the data.
 Ends = Mapping[str, tuple[Tensor, Sequence[Size | None]]]
@@ -35,7 +35,7 @@ class Names:
 def write_model(title: str, inputs: Ends, outputs: Ends) -> Any:
     onnx = require("onnx", "onnx")
     tensors = needed_for([tensor for tensor, _ in outputs.values()])
-    if sum(tensor.array.nbytes for tensor in tensors if tensor.array is not None) > _MOST_BYTES:
+    if sum(tensor.array.nbytes for tensor in tensors if tensor.array is not None) > _MAX_BYTES:
         raise Diagnostic("model-too-large", "the weights exceed the 2 GB that an ONNX file can hold")
     model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="caffec", producer_version=VERSION)
     model.opset_import.add(domain="", version=OPSET)

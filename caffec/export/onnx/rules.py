@@ -1,4 +1,4 @@
-"""What the rule for an op is given and gives back."""
+"""The tables of ONNX rules, for ops, and of ONNX forms, for host layers; and what their entries are given."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -35,7 +35,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Step:
+class OpSite:
     """One node of the IR. Where a size in its op depends on the batch, a `Linear` stands for it."""
 
     operands: Sequence[Operand]
@@ -47,9 +47,13 @@ class Step:
         return self.operands[position].whole(self.batch)
 
 
-Rule = Callable[[Any, Step], Sequence[Tensor | Operand]]
+Rule = Callable[[Any, OpSite], Sequence[Tensor | Operand]]
+# From a `HostLayer`, which has no ops to export, and its bottoms to its tops.
+Form = Callable[[Any, OpSite], Sequence[Tensor]]
 
 rules: Registry[Rule] = Registry("ONNX rule")
+forms: Registry[Form] = Registry("ONNX form")
+onnx_form = forms.register
 
 
 def rule(op_type: type[Op]) -> Callable[[Rule], Rule]:
