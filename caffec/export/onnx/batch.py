@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, node
+from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node
 from caffec.ir.types import Array, Shape
 
 
@@ -116,14 +116,65 @@ def candidate_axes(declared: Mapping[str, Shape]) -> Iterator[BatchAxis]:
 
 
 class Batch:
-    """Computes, in ONNX, the numbers that follow from the batch size."""
+    """Computes, in ONNX, what follows from the batch size.
 
-    def __init__(self, axis: BatchAxis, inputs: Mapping[str, Tensor]) -> None:
+    OpenCV 4 evaluates Shape once, as it reads the file, and for a batch of one. So `sizes` is the last resort.
+    """
+
+    def __init__(self, axis: BatchAxis, inputs: Mapping[str, tuple[Tensor, Sequence[Size]]]) -> None:
         self.axis = axis
-        self._size = integers(1)
+        # The batch size as an integer, and a column with a 1 for each item.
+        self._size, self._ones = integers(1), floats([[1]])
         if axis.inputs:
             name, position = next(iter(axis.inputs.items()))
-            self._size = node("Gather", node("Shape", inputs[name]), integers(position))
+            x, shape = inputs[name]
+            self._size = node("Gather", node("Shape", x), integers(position))
+            if position:
+                x, shape = narrow(x, 0, 0, 1), (1, *shape[1:])
+            rows = self.reshape(x, tuple(shape), (BATCH, math.prod(fixed(shape[position + 1 :]))))
+            column = narrow(rows, 1, 0, 1)
+            # Nothing is less than itself, not even a NaN.
+            self._ones = cast(node("Less", column, column), FLOAT) + 1
+        self._count = node("ReduceSum", self._ones, integers([0]))
+
+    def reshape(self, x: Tensor, before: Sizes, after: Sizes) -> Tensor:
+        """Also in place of Squeeze and Unsqueeze, with which OpenCV 4 misplaces a free axis."""
+        x, before = x.view_of or (x, before)
+        if before == after:
+            return x
+        if x.array is not None:
+            return floats(x.array.reshape(fixed(after)))
+        if not before:
+            # OpenCV 4 reshapes neither from nor to a scalar.
+            view = x * floats(np.ones(fixed(after)))
+        elif not after:
+            view = node("ReduceMax", x, keepdims=0)
+        elif len(after) == 2 and len(before) > 2 and before[0] == after[0]:
+            view = node("Flatten", x, axis=1)
+        else:
+            view = node("Reshape", x, self._target(before, after))
+        view.view_of = x, before
+        return view
+
+    def _target(self, before: Sizes, after: Sizes) -> Tensor:
+        """Reshape's second input, where 0 copies a size and -1 infers one."""
+        target = list(after)
+        free = [axis for axis, size in enumerate(after) if isinstance(size, Linear)]
+        moved = [axis for axis in free if before[axis : axis + 1] != (after[axis],)]
+        for axis in set(free) - set(moved):
+            target[axis] = 0
+        if len(moved) == 1 or len(free) == 1:
+            target[(moved or free)[0]] = -1
+        return self.sizes(target)
+
+    def expand(self, x: Tensor, before: Sizes, after: Sizes) -> Tensor:
+        """Repeat the axes that have 1 for a size."""
+        repeats = [1 if old == new else new for old, new in zip(before, after, strict=True)]
+        while BATCH in repeats:
+            axis = repeats.index(BATCH)
+            line = tuple(BATCH if each == axis else 1 for each in range(len(after)))
+            x, repeats[axis] = self.reshape(self._ones, (BATCH, 1), line) * x, 1
+        return node("Expand", x, self.sizes(repeats)) if set(repeats) - {1} else x
 
     def sizes(self, sizes: Sequence[Size]) -> Tensor:
         if all(isinstance(size, int) for size in sizes):
@@ -135,17 +186,23 @@ class Batch:
         return result if divisor == 1 else result / integers(divisor)
 
     def number(self, number: float | Linear) -> Tensor:
+        """A constant without axes, or else of shape (1, 1)."""
         if not isinstance(number, Linear):
             return floats(number)
-        result = cast(self._size, FLOAT) * float(number.slope) + float(number.offset)
-        return node("Reciprocal", result) if number.inverted else result
+        result = self._count if number.slope == 1 else self._count * float(number.slope)
+        result = result + float(number.offset) if number.offset else result
+        return floats(1) / result if number.inverted else result
+
+    def arange(self, size: Size) -> Tensor:
+        stop = node("Gather", self.sizes([size]), integers(0))
+        return cast(node("Range", integers(0), stop, integers(1)), FLOAT)
 
     def constant(self, arrays: Sequence[Array]) -> Tensor:
         """One of the IR's constants, given as it is at each probe."""
         if all(np.array_equal(array, arrays[0], equal_nan=True) for array in arrays):
             return floats(arrays[0])
         if arrays[0].ndim == 0:
-            return self.number(self.axis.merge([float(array) for array in arrays]))
+            return self.reshape(self.number(self.axis.merge([float(array) for array in arrays])), (1, 1), ())
         if all(np.array_equal(array, np.arange(array.size)) for array in arrays):
-            return node("Range", 0, self.number(self.axis.merge([array.size for array in arrays])), 1)
+            return self.arange(self.axis.merge([array.size for array in arrays]))
         raise BatchIsFixed("uses a table made for one batch size")

@@ -72,7 +72,7 @@ class _Converter:
         # The blobs so far: their shapes at each probe, and their values.
         self.shapes = [axis.shapes(declared, size) for size in axis.probes]
         self.blobs = {name: self._input(name, [shapes[name] for shapes in self.shapes]) for name in declared}
-        self.batch = Batch(axis, {name: operand.tensor for name, operand in self.blobs.items()})
+        self.batch = Batch(axis, self.export.inputs)
         # The tops of host layers, whose sizes depend on the data.
         self.ragged: dict[str, tuple[Tensor, list[Size | None]]] = {}
 

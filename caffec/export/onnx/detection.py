@@ -7,7 +7,7 @@ import numpy as np
 from caffec import proto
 from caffec.export.onnx.batch import Size, fixed
 from caffec.export.onnx.rules import OpSite, onnx_form
-from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node, reshape
+from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node, reshape, top_places
 from caffec.layers.forks.detection_output import DetectionOutput
 from caffec.proto import Message
 
@@ -31,18 +31,19 @@ def detection_output(host: DetectionOutput, site: OpSite) -> list[Tensor]:
     # (image, label, prior), and then each label's best: (image, label, rank).
     by_class = node("Transpose", reshape(site.whole(1), [0, priors, param.num_classes]), perm=(0, 2, 1))
     foreground = node("Gather", by_class, integers(labels), axis=1)
-    places = node("TopK", foreground, integers([top_k]), position=1, axis=2)
+    places = top_places(foreground, top_k, 2)
     scores = node("GatherElements", foreground, places, axis=2)
     if not param.share_location:
         places = places * integers(param.num_classes) + integers(labels[:, None])
-    boxes = node("GatherND", _decode(site, priors, param), reshape(places, [0, -1, 1]), batch_dims=1)
+    corners = node("Expand", reshape(places, [0, -1, 1]), integers([1, 1, 4]))
+    boxes = node("GatherElements", _decode(site, priors, param), corners, axis=1)
 
     # From here on the candidates of an image lie along one axis.
     scores = reshape(scores, [0, -1])
     kept = _survivors(boxes, scores, top_k, param)
     if 0 <= param.keep_top_k < labels.size * top_k:
         contenders = node("Where", node("Greater", kept, 0), scores, -math.inf)
-        kept = kept * _marks(kept, node("TopK", contenders, integers([param.keep_top_k]), position=1, axis=1), 1)
+        kept = kept * _marks(kept, top_places(contenders, param.keep_top_k, 1), 1)
     return [_rows(site, site.operands[0].shape[0], floats(np.repeat(labels, top_k)), scores, boxes, kept)]
 
 
@@ -90,7 +91,7 @@ def _marks(like: Tensor, places: Tensor, axis: int) -> Tensor:
 
 
 def _rows(site: OpSite, batch: Size, labels: Tensor, scores: Tensor, boxes: Tensor, kept: Tensor) -> Tensor:
-    images = reshape(node("Range", 0, site.batch.number(batch), 1), [-1, 1])
+    images = reshape(site.batch.arange(batch), [-1, 1])
     columns = [reshape(node("Expand", each, node("Shape", scores)), [0, 0, 1]) for each in (images, labels, scores)]
     found = reshape(node("Concat", *columns, boxes, axis=2), [-1, 7])
     # With no detection at all, the layer gives a row of -1 for each image.

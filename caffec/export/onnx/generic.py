@@ -1,42 +1,43 @@
 """The ONNX for views, formulas, indexing and the matrix product."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
-from caffec.export.onnx.batch import Linear, Size, Sizes, fixed
+from caffec.export.onnx.batch import BatchIsFixed, Linear, Size, Sizes, fixed
 from caffec.export.onnx.elementwise import primitive
 from caffec.export.onnx.folding import fold_into
 from caffec.export.onnx.rules import Operand, OpSite, rule
-from caffec.export.onnx.tensors import FLOAT, INT64, Tensor, cast, floats, integers, narrow, node
+from caffec.export.onnx.tensors import FLOAT, INT64, Tensor, cast, floats, integers, narrow, node, top_places
 from caffec.ir import opset
 from caffec.ir.formula import Formula
 
 _GLOBAL_POOLS = {"ReduceMean": "GlobalAveragePool", "ReduceMax": "GlobalMaxPool"}
-_LOWEST = int(np.iinfo(np.int64).min)
+_END = int(np.iinfo(np.int32).max)
 
 
 @rule(opset.Reshape)
 def reshape(op: opset.Reshape, site: OpSite) -> list[Tensor]:
-    x, before, after = site.whole(), site.operands[0].shape, site.shape
-    if x.op == "Flatten" and x.inputs[0].op in _GLOBAL_POOLS.values() and after == (*before, 1, 1):
-        return [x.inputs[0]]
-    if len(after) == 2 and before[:1] == after[:1]:
-        return [node("Flatten", x, axis=1)]
-    if sum(isinstance(size, Linear) for size in after) == 1:
-        after = tuple(-1 if isinstance(size, Linear) else size for size in after)
-    return [node("Reshape", x, site.batch.sizes(after))]
+    return [site.batch.reshape(site.whole(), site.operands[0].shape, site.shape)]
 
 
 @rule(opset.Transpose)
 def transpose(op: opset.Transpose, site: OpSite) -> list[Tensor]:
-    return [node("Transpose", site.whole(), perm=op.axes)]
+    return [node("Transpose", site.whole(), perm=(*op.axes, *range(len(op.axes), len(site.shape))))]
 
 
 @rule(opset.Slice)
 def slice_(op: opset.Slice, site: OpSite) -> list[Tensor]:
     if isinstance(op.start, int) and isinstance(op.size, int):
-        return [narrow(site.whole(), op.axis, op.start, op.start + op.size * op.step, op.step)]
+        return [narrow(site.whole(), op.axis, op.start, op.start + (op.size - 1) * op.step + 1, op.step)]
+    length, size = site.operands[0].shape[op.axis], site.shape[op.axis]
+    if (
+        isinstance(op.start, int)
+        and isinstance(size, Linear)
+        and replace(size, offset=size.offset + op.start) == length
+    ):
+        return [narrow(site.whole(), op.axis, op.start, _END)]
     start = site.batch.sizes([op.start])
     stop = start + site.batch.sizes([op.size]) * integers(op.step)
     return [node("Slice", site.whole(), start, stop, integers([op.axis]), integers([op.step]))]
@@ -46,14 +47,11 @@ def slice_(op: opset.Slice, site: OpSite) -> list[Tensor]:
 def broadcast(op: opset.Broadcast, site: OpSite) -> list[Operand]:
     source, every = site.operands[0], range(len(site.shape))
     stored = tuple(source.stored[op.axes.index(axis)] if axis in op.axes else 1 for axis in every)
-    tensor = source.tensor
-    if tensor.array is not None:
-        # As PRelu's slope is usually written: (channels, 1, 1).
-        leading = next((axis for axis in every if stored[axis] != 1), len(stored))
-        tensor = floats(tensor.array.reshape(fixed(stored[leading:])))
-    elif new_axes := [axis for axis in every if axis not in op.axes]:
-        tensor = node("Unsqueeze", tensor, integers(new_axes))
-    return [Operand(tensor, site.shape, stored)]
+    # A constant goes without leading axes, as PRelu's slope is usually written: (channels, 1, 1).
+    leading = next((axis for axis in every if stored[axis] != 1), len(stored))
+    if (array := source.tensor.array) is not None:
+        return [Operand(floats(array.reshape(fixed(stored[leading:]))), site.shape, stored)]
+    return [Operand(site.batch.reshape(source.tensor, source.stored, stored), site.shape, stored)]
 
 
 @rule(opset.Concat)
@@ -63,7 +61,7 @@ def concat(op: opset.Concat, site: OpSite) -> list[Tensor]:
 
 @rule(opset.Pad)
 def pad(op: opset.Pad, site: OpSite) -> list[Tensor]:
-    before, after = zip(*op.widths, strict=True)
+    before, after = zip(*op.widths, *[(0, 0)] * (len(site.shape) - len(op.widths)), strict=True)
     return [node("Pad", site.whole(), site.batch.sizes(before + after))]
 
 
@@ -82,7 +80,7 @@ def _evaluate(formula: Formula, site: OpSite) -> list[Operand]:
     def apply(name: str, args: list[Tensor]) -> Tensor:
         x = site.operands[0]
         if len(args) == 2 and args[0] is x.tensor and x.stored == shape:
-            if name == "div" and (mean := _mean(args[0], args[1], len(shape))):
+            if name == "div" and (mean := _mean(args[0], args[1], shape, site)):
                 return mean
             channels = shape[1] if len(shape) > 1 else None
             if isinstance(channels, int) and (folded := fold_into(args[0], name, args[1], len(shape), channels)):
@@ -93,17 +91,25 @@ def _evaluate(formula: Formula, site: OpSite) -> list[Operand]:
     return [Operand(result, shape, stored) for result in results]
 
 
-def _reduced(kind: str, x: Tensor, axes: tuple[int, ...], result_rank: int) -> Tensor:
-    if axes == (2, 3) and result_rank == 2:
-        return node("Flatten", node(_GLOBAL_POOLS[kind], x), axis=1)
-    return node(kind, x, axes=axes, keepdims=0)
+def _reduced(kind: str, x: Tensor, shape: Sizes, axes: tuple[int, ...], after: Sizes, site: OpSite) -> Tensor:
+    """One axis at a time: OpenCV 4 is wrong about three at once, and crashes on all."""
+    if axes == (2, 3) and len(shape) == 4 and kind in _GLOBAL_POOLS:
+        x = node(_GLOBAL_POOLS[kind], x)
+    else:
+        for axis in reversed(axes):
+            x = node(kind, x, integers([axis])) if kind == "ReduceSum" else node(kind, x, axes=[axis])
+    return site.batch.reshape(x, tuple(1 if axis in axes else size for axis, size in enumerate(shape)), after)
 
 
-def _mean(total: Tensor, count: Tensor, rank: int) -> Tensor | None:
-    if total.op != "ReduceSum" or total.terms is None or count.scalar != total.terms:
+def _mean(total: Tensor, count: Tensor, after: Sizes, site: OpSite) -> Tensor | None:
+    summed = (total.view_of[0] if total.view_of else total).sum_of
+    if summed is None:
         return None
-    axes = tuple(np.asarray(total.inputs[1].array).tolist())
-    return _reduced("ReduceMean", total.inputs[0], axes, rank)
+    x, shape, axes = summed
+    sizes = [shape[axis] for axis in axes]
+    if any(isinstance(size, Linear) for size in sizes) or count.scalar != math.prod(fixed(sizes)):
+        return None
+    return _reduced("ReduceMean", x, shape, axes, after, site)
 
 
 @rule(opset.Map)
@@ -114,38 +120,42 @@ def map_(op: opset.Map, site: OpSite) -> list[Operand]:
 @rule(opset.Reduce)
 def reduce(op: opset.Reduce, site: OpSite) -> list[Tensor]:
     terms = [result.whole(site.batch) for result in _evaluate(op.formula, site)]
+    shape, axes = site.operands[0].shape, op.axes
     if op.fold == "max":
-        return [_reduced("ReduceMax", x, op.axes, len(site.shape)) for x in terms]
-    totals = [node("ReduceSum", x, integers(op.axes), keepdims=0) for x in terms]
-    sizes = [site.operands[0].shape[axis] for axis in op.axes]
-    if all(isinstance(size, int) for size in sizes):
-        for total in totals:
-            total.terms = math.prod(fixed(sizes))
+        return [_reduced("ReduceMax", x, shape, axes, site.shape, site) for x in terms]
+    totals = [_reduced("ReduceSum", x, shape, axes, site.shape, site) for x in terms]
+    for total, x in zip(totals, terms, strict=True):
+        if axes:
+            (total.view_of[0] if total.view_of else total).sum_of = x, shape, axes
     return totals
 
 
 def _places(indices: Tensor, size: Size, site: OpSite) -> Tensor:
-    """The IR's float indices as ONNX's: truncated and clamped, with 0 for NaN."""
+    """The IR's float indices as ONNX's: truncated and clamped, with 0 for NaN. OpenCV 4's Cast would round."""
     if indices.array is not None and isinstance(size, int):
         return integers(np.nan_to_num(indices.array.astype(np.float64)).clip(0, size - 1))
-    positive = node("Where", node("Greater", indices, 0), indices, 0)
-    return cast(node("Min", positive, site.batch.number(size) - 1), INT64)
+    positive = node("Where", node("Greater", indices, 0), node("Floor", indices), 0)
+    return cast(node("Min", positive, site.batch.number(_less_one(size))), INT64)
+
+
+def _less_one(size: Size) -> Size:
+    return size - 1 if isinstance(size, int) else replace(size, offset=size.offset - 1)
 
 
 @rule(opset.Gather)
 def gather(op: opset.Gather, site: OpSite) -> list[Tensor]:
     x, indices = site.operands
-    size = x.shape[op.axis]
-    if indices.stored == tuple(length if axis == op.axis else 1 for axis, length in enumerate(indices.shape)):
-        tensor = indices.tensor
-        flat = node("Reshape", tensor, integers([-1])) if tensor.array is None else floats(tensor.array.ravel())
-        return [node("Gather", site.whole(), _places(flat, size, site), axis=op.axis)]
-    return [node("GatherElements", site.whole(), _places(site.whole(1), size, site), axis=op.axis)]
+    size, count = x.shape[op.axis], indices.shape[op.axis]
+    if indices.stored != tuple(count if axis == op.axis else 1 for axis in range(len(x.shape))):
+        return [node("GatherElements", site.whole(), _places(site.whole(1), size, site), axis=op.axis)]
+    column = site.batch.reshape(indices.tensor, indices.stored, (count, 1))
+    taken = node("Gather", site.whole(), _places(column, size, site), axis=op.axis)
+    return [site.batch.reshape(taken, (*x.shape[: op.axis], count, 1, *x.shape[op.axis + 1 :]), site.shape)]
 
 
 @rule(opset.Scatter)
 def scatter(op: opset.Scatter, site: OpSite) -> list[Tensor]:
-    zeros = node("ConstantOfShape", site.batch.sizes(site.shape))
+    zeros = site.batch.expand(floats(0), (1,) * len(site.shape), site.shape)
     places = _places(site.whole(1), op.size, site)
     return [node("ScatterElements", zeros, places, site.whole(), axis=op.axis, reduction="add")]
 
@@ -153,9 +163,15 @@ def scatter(op: opset.Scatter, site: OpSite) -> list[Tensor]:
 @rule(opset.TopK)
 def top_k(op: opset.TopK, site: OpSite) -> list[Tensor]:
     # ONNX gives a tie to the lowest index and Caffe to the highest, so the axis is searched backwards.
-    backwards = narrow(site.whole(), op.axis, -1, _LOWEST, -1)
-    places = node("TopK", backwards, site.batch.sizes([op.k]), position=1, axis=op.axis)
-    return [site.batch.number(site.operands[0].shape[op.axis]) - 1 - cast(places, FLOAT)]
+    size = site.operands[0].shape[op.axis]
+    if isinstance(size, int):
+        backwards = node("Gather", site.whole(), integers(np.arange(size)[::-1]), axis=op.axis)
+    else:
+        backwards = narrow(site.whole(), op.axis, -1, -_END, -1)
+    if not isinstance(op.k, int):
+        raise BatchIsFixed("ranks as many values as the batch has")
+    places = top_places(backwards, op.k, op.axis)
+    return [site.batch.number(_less_one(size)) - cast(places, FLOAT)]
 
 
 @rule(opset.Matmul)

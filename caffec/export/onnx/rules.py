@@ -7,9 +7,13 @@ from typing import Any
 import numpy as np
 
 from caffec.export.onnx.batch import Batch, Sizes, fixed
-from caffec.export.onnx.tensors import Tensor, floats, node
+from caffec.export.onnx.tensors import Tensor, floats
 from caffec.ir.opset import Op
 from caffec.registry import Registry
+
+
+def padded(shape: Sizes, rank: int) -> Sizes:
+    return shape + (1,) * (rank - len(shape))
 
 
 @dataclass(frozen=True)
@@ -29,14 +33,24 @@ class Operand:
         """The tensor, repeated to its full shape."""
         if self.tensor.array is not None and self.is_constant:
             return floats(np.broadcast_to(self.tensor.array, fixed(self.shape)))
-        if self.stored == self.shape:
-            return self.tensor
-        return node("Expand", self.tensor, batch.sizes(self.shape))
+        return batch.expand(self.tensor, self.stored, self.shape)
+
+    def with_rank(self, rank: int, batch: Batch) -> "Operand":
+        """With axes of size 1 added at the end, or taken from there."""
+        if rank == len(self.shape):
+            return self
+        shape, stored = padded(self.shape, rank)[:rank], padded(self.stored, rank)[:rank]
+        is_scalar = self.tensor.scalar is not None
+        return Operand(self.tensor if is_scalar else batch.reshape(self.tensor, self.stored, stored), shape, stored)
 
 
 @dataclass(frozen=True)
 class OpSite:
-    """One node of the IR. Where a size in its op depends on the batch, a `Linear` stands for it."""
+    """One node of the IR. Where a size in its op depends on the batch, a `Linear` stands for it.
+
+    An op's rule sees scalars and vectors as matrices of one column: OpenCV 4 has no fewer than two axes, and takes a
+    vector now for a row and now for a column.
+    """
 
     operands: Sequence[Operand]
     # Of each of its outputs.

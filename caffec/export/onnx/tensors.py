@@ -5,16 +5,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.ir.types import Array
 
+if TYPE_CHECKING:
+    from caffec.export.onnx.batch import Sizes
+
 # The numbers of ONNX's element types.
 FLOAT, INT64, BOOL = 1, 7, 9
 INPUT, CONSTANT = "Input", "Constant"
+
+# TensorRT takes no larger k.
+_MAX_TOP_K = 3839
 
 _serials = itertools.count()
 
@@ -33,8 +39,10 @@ class Tensor:
     label: str = ""
     # Whether more than one op reads it, so that nothing may be folded into it.
     shared: bool = False
-    # For a sum over axes, how many numbers each result adds up.
-    terms: int | None = None
+    # If it only gives another shape to a tensor: that tensor, and the shape that it has.
+    view_of: tuple[Tensor, Sizes] | None = None
+    # If it is a sum: of what, the shape of that, and along which axes.
+    sum_of: tuple[Tensor, Sizes, tuple[int, ...]] | None = None
     serial: int = field(default_factory=_serials.__next__)
 
     @property
@@ -79,6 +87,18 @@ def reshape(x: Tensor, shape: Sequence[int]) -> Tensor:
 
 def narrow(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor:
     return node("Slice", x, *(integers([number]) for number in (start, stop, axis, step)))
+
+
+def top_places(x: Tensor, k: int, axis: int) -> Tensor:
+    """The places of the k largest, largest first. Where k is too much for one TopK, each takes what the last left."""
+    if k <= _MAX_TOP_K:
+        return node("TopK", x, integers([k]), position=1, axis=axis)
+    # Minus infinity is to mark only what has been taken.
+    left, parts = node("Max", x, float(np.finfo(np.float32).min)), []
+    for taken in range(0, k, _MAX_TOP_K):
+        parts.append(top_places(left, min(k - taken, _MAX_TOP_K), axis))
+        left = node("ScatterElements", left, parts[-1], cast(parts[-1], FLOAT) - np.inf, axis=axis)
+    return node("Concat", *parts, axis=axis)
 
 
 def needed_for(results: Sequence[Tensor]) -> list[Tensor]:

@@ -9,7 +9,7 @@ from caffec.backends.cpu.reference import reference
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.onnx import generic, windows  # noqa: F401 (they register the rules)
 from caffec.export.onnx.batch import Batch, BatchIsFixed, fixed
-from caffec.export.onnx.rules import Operand, OpSite, rules
+from caffec.export.onnx.rules import Operand, OpSite, padded, rules
 from caffec.export.onnx.tensors import Tensor, floats
 from caffec.ir import opset
 from caffec.ir.graph import Graph, Node, Port, Value
@@ -47,12 +47,20 @@ def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Bat
             if any(len(each.inputs) != len(operands) for each in nodes):
                 raise BatchIsFixed("does other work at another batch size")
             site = OpSite(operands, batch.axis.merge([each.outputs[0].shape for each in nodes]), batch)
-            made = (_evaluated(op, site) if op == node.op else None) or rules.get(op.name)(op, site)
+            made = (_evaluated(op, site) if op == node.op else None) or _by_rule(op, site)
         for values, result in zip(zip(*(each.outputs for each in nodes), strict=True), made, strict=True):
-            known[values] = result if isinstance(result, Operand) else Operand(result, site.shape, site.shape)
+            known[values] = result
             known[values].tensor.shared |= len(users[values[0]]) > 1 or values[0] in results
             label(known[values].tensor, node.role.layer)
     return {port: read(tuple(each.outputs[port] for each in graphs)) for port in graph.outputs}
+
+
+def _by_rule(op: opset.Op, site: OpSite) -> list[Operand]:
+    batch, shape = site.batch, padded(site.shape, 2)
+    operands = [operand.with_rank(max(len(operand.shape), 2), batch) for operand in site.operands]
+    made = rules.get(op.name)(op, OpSite(operands, shape, batch))
+    results = [each if isinstance(each, Operand) else Operand(each, shape, shape) for each in made]
+    return [result.with_rank(len(site.shape), batch) for result in results]
 
 
 def label(result: Tensor, layer: Layer | None) -> None:

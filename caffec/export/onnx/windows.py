@@ -1,15 +1,16 @@
 """The ONNX for convolution and pooling. Engines disagree on `ceil_mode`, so rounding up is written as padding."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from caffec.export.onnx.batch import fixed
-from caffec.export.onnx.rules import OpSite, rule
-from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, node
+from caffec.export.onnx.rules import OpSite, padded, rule
+from caffec.export.onnx.tensors import Tensor, floats, integers, node
 from caffec.ir import opset
-from caffec.ir.types import Shape
+from caffec.ir.types import Array, Shape
 from caffec.ir.window import Window
 
 
@@ -24,30 +25,39 @@ def _geometry(window: Window, pads_after: Shape) -> dict[str, Any]:
     return {"kernel_shape": fixed(window.kernel), "strides": window.stride, "pads": window.pad + pads_after}
 
 
-def _convolve(kind: str, op: opset.Conv | opset.ConvDataGrad, site: OpSite, pads_after: Shape, **more: Any) -> Tensor:
-    x, weights = site.whole(0), site.whole(1)
-    if op.window.kernel:
-        geometry = _geometry(op.window, pads_after)
-        return node(kind, x, weights, dilations=op.window.dilation, group=op.groups, **geometry, **more)
-    # ONNX needs a spatial axis.
-    last = integers([2])
-    images, filters = (node("Unsqueeze", each, last) for each in (x, weights))
-    return node("Squeeze", node(kind, images, filters, group=op.groups), last)
+def _convolve(kind: str, window: Window, site: OpSite, weights: Tensor, pads_after: Shape, **more: Any) -> Tensor:
+    """With at least two spatial axes, which is what engines have kernels for."""
+    x, filters = (operand.shape for operand in site.operands)
+    rank, ones = max(len(x), 4), (1,) * (4 - len(x))
+    zeros = (0,) * len(ones)
+    window = Window(window.kernel + ones, window.stride + ones, window.pad + zeros, window.dilation + ones)
+    images = site.batch.reshape(site.whole(), x, padded(x, rank))
+    filters = (*filters[:2], *window.kernel[: len(x) - 2])
+    weights = site.batch.reshape(weights, filters, padded(filters, rank))
+    y = node(kind, images, weights, dilations=window.dilation, **_geometry(window, pads_after + zeros), **more)
+    return site.batch.reshape(y, padded(site.shape, rank), site.shape)
 
 
 @rule(opset.Conv)
 def conv(op: opset.Conv, site: OpSite) -> list[Tensor]:
     size, positions = fixed(site.operands[0].shape[2:]), fixed(site.shape[2:])
-    return [_convolve("Conv", op, site, _pads_after(op.window, size, positions))]
+    return [_convolve("Conv", op.window, site, site.whole(1), _pads_after(op.window, size, positions), group=op.groups)]
 
 
 @rule(opset.ConvDataGrad)
 def conv_transpose(op: opset.ConvDataGrad, site: OpSite) -> list[Tensor]:
-    natural = op.window.deconvolved(fixed(site.operands[0].shape[2:]))
+    window, weights = op.window, site.whole(1)
+    if weights.array is not None and window.extent != window.kernel:
+        # OpenCV 4 ignores the dilation here, so the filters get zeros between their taps.
+        spread = np.zeros(weights.array.shape[:2] + window.extent, np.float32)
+        spread[(..., *(slice(None, None, gap) for gap in window.dilation))] = weights.array
+        window, weights = replace(window, kernel=window.extent, dilation=(1,) * len(window.kernel)), floats(spread)
+    natural = window.deconvolved(fixed(site.operands[0].shape[2:]))
     surplus = [n - wanted for n, wanted in zip(natural, fixed(op.size), strict=True)]
-    pads_after = tuple(pad + max(extra, 0) for pad, extra in zip(op.window.pad, surplus, strict=True))
-    more = {"output_padding": [max(-extra, 0) for extra in surplus]} if any(surplus) else {}
-    return [_convolve("ConvTranspose", op, site, pads_after, **more)]
+    pads_after = tuple(pad + max(extra, 0) for pad, extra in zip(window.pad, surplus, strict=True))
+    extras = [max(-extra, 0) for extra in surplus] + [0] * (2 - len(surplus))
+    more = {"output_padding": extras} if any(extras) else {}
+    return [_convolve("ConvTranspose", window, site, weights, pads_after, group=op.groups, **more)]
 
 
 class _Pooling:
@@ -58,9 +68,19 @@ class _Pooling:
         axes = zip(fixed(op.size), self.size, op.window.pad, op.window.stride, strict=True)
         self.positions = tuple(min(count, -(-(n + p) // s)) for count, n, p, s in axes)
         self.missing = [count - inside for count, inside in zip(op.size, self.positions, strict=True)]
-        self.pads_after = _pads_after(op.window, self.size, self.positions)
-        self.geometry = _geometry(op.window, self.pads_after)
         self.is_global = op.window.kernel == self.size and op.size == (1, 1) and not any(op.window.pad)
+
+    def geometry(self, window: Window, size: Shape) -> dict[str, Any]:
+        return _geometry(window, _pads_after(window, size, self.positions))
+
+    def window_places(self) -> Array:
+        """Each pixel's place in its plane: (tap, position). A tap in the padding repeats the nearest pixel."""
+        axes = zip(self.size, self.positions, self.window.pad, self.window.stride, self.window.kernel, strict=True)
+        rows, columns = (
+            np.add.outer(np.arange(k) - p, np.arange(count) * s).clip(0, n - 1) for n, count, p, s, k in axes
+        )
+        places: Array = rows[:, None, :, None] * self.size[1] + columns[None, :, None, :]
+        return places.reshape(-1, math.prod(self.positions))
 
     def completed(self, y: Tensor, fill: float = 0) -> Tensor:
         return node("Pad", y, integers([0] * 6 + self.missing), fill) if any(self.missing) else y
@@ -69,21 +89,26 @@ class _Pooling:
 @rule(opset.MaxPool)
 def max_pool(op: opset.MaxPool, site: OpSite) -> list[Tensor]:
     x, pooling = site.whole(), _Pooling(op, site)
-    maxima = node("GlobalMaxPool", x) if pooling.is_global else node("MaxPool", x, **pooling.geometry)
+    geometry = pooling.geometry(op.window, pooling.size)
+    maxima = node("GlobalMaxPool", x) if pooling.is_global else node("MaxPool", x, **geometry)
     if not op.indexed:
         return [pooling.completed(maxima)]
-    # ONNX counts through the whole tensor, and Caffe within a plane.
-    places = node("Mod", node("MaxPool", x, position=1, **pooling.geometry), integers(math.prod(pooling.size)))
-    return [pooling.completed(maxima), pooling.completed(cast(places, FLOAT), -1)]
+    # TensorRT's MaxPool gives no indices. A place is the first in its window whose pixel is not below the maximum.
+    planes, table, reshape = site.shape[:2], pooling.window_places(), site.batch.reshape
+    lines = reshape(x, site.operands[0].shape, (*planes, math.prod(pooling.size)))
+    pooled, row = (*planes, *pooling.positions), (*planes, 1, table.shape[1])
+    below = node("Less", node("Gather", lines, integers(table), axis=2), reshape(maxima, pooled, row))
+    places = node("ReduceMin", node("Where", below, floats(table[-1:]), floats(table)), axes=[2])
+    return [pooling.completed(maxima), pooling.completed(reshape(places, row, pooled), -1)]
 
 
 @rule(opset.AvePool)
 def ave_pool(op: opset.AvePool, site: OpSite) -> list[Tensor]:
-    x, pooling, window = site.whole(), _Pooling(op, site), op.window
+    x, pooling, pad = site.whole(), _Pooling(op, site), op.window.pad
     if pooling.is_global:
         return [node("GlobalAveragePool", x)]
-    y = node("AveragePool", x, count_include_pad=int(any(window.pad)), **pooling.geometry)
-    # Caffe counts the padding but not what overhangs it. ONNX counts both or neither.
-    axes = zip(pooling.size, pooling.positions, window.pad, window.stride, window.kernel, strict=True)
-    gains = np.outer(*(k / np.minimum(n + 2 * p - np.arange(count) * s, k) for n, count, p, s, k in axes))
-    return [pooling.completed(y * floats(gains) if any(window.pad) and (gains != 1).any() else y)]
+    # Caffe counts the padding but not what overhangs it. AveragePool counts both or neither, and in OpenCV 4 always
+    # neither. So the padding becomes part of the image.
+    x = node("Pad", x, integers((0, 0, *pad) * 2)) if any(pad) else x
+    size = tuple(n + 2 * p for n, p in zip(pooling.size, pad, strict=True))
+    return [pooling.completed(node("AveragePool", x, **pooling.geometry(replace(op.window, pad=(0, 0)), size)))]

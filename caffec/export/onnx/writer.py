@@ -43,6 +43,11 @@ def write_model(title: str, inputs: Ends, outputs: Ends) -> Any:
     graph.name = title or "net"
     named = {tensor: name for name, (tensor, _) in outputs.items() if tensor.inputs}
     named |= {tensor: name for name, (tensor, _) in inputs.items()}
+    # OpenCV 4 cannot be given an input that no node reads, such as one that only lends its shape to Crop.
+    for name, (tensor, _) in inputs.items():
+        if tensor not in tensors:
+            unread = names.fresh(f"{name}/unread")
+            graph.node.append(onnx.helper.make_node("Identity", [name], [unread], unread))
     for tensor in tensors:
         if tensor.op == INPUT:
             continue
