@@ -1,6 +1,7 @@
-"""Every case through ONNX: exported once, and run in ONNX Runtime at the case's batch size and at another."""
+"""Every case through ONNX: run in ONNX Runtime and OpenCV 4 at two batch sizes, and held to TensorRT's limits."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tests.conformance.oracle import expected_tops
 from tests.conformance.runner import Runner
 from tests.conformance.table import entries
 from tests.conformance.trial import draw_bottoms, trial_of
+from tests.export.engines import OpenCVSession, beyond_tensorrt
 from tests.reference.closeness import assert_close
 
 onnx = pytest.importorskip("onnx")
@@ -34,6 +36,24 @@ UNDEFINED = dict.fromkeys(
 )
 
 
+def _has_steps(entry):
+    return next(iter(entry.bottoms.values())).shape[0] > 1
+
+
+# What OpenCV 4 refuses, by how the case's name starts. It must refuse these, and get all others right.
+NOT_IN_OPENCV = {
+    "convolution.Deconvolution.three_spatial_axes": "its ConvTranspose has two spatial axes",
+    "forks.DetectionOutput.": "it has no NonMaxSuppression, and no output whose size depends on the data",
+    **dict.fromkeys(
+        [str(each) for each in entries(Case, ["recurrent"]) if each.group in ("LSTM", "RNN") and _has_steps(each)],
+        "the time steps are cut from rows of time x batch, at places that it cannot work out at run time",
+    ),
+    "shaping.Parameter.": "it runs no net without an input",
+}
+
+every_case = pytest.mark.parametrize("entry", [each for each in entries(Case) if str(each) not in UNDEFINED], ids=str)
+
+
 def run_passes(session, export, bottoms, batch, passes):
     feed = zero_states(export, batch) | {name: np.asarray(array, np.float32) for name, array in bottoms.items()}
     for _ in range(passes):
@@ -42,9 +62,10 @@ def run_passes(session, export, bottoms, batch, passes):
     return {blob: results[name] for blob, name in export.output_names.items()}
 
 
-@pytest.mark.parametrize("entry", [entry for entry in entries(Case) if str(entry) not in UNDEFINED], ids=str)
-def test_case_through_onnx(entry):
-    trial, passes = trial_of(entry), entry.case.passes
+@functools.cache
+def exported(entry):
+    """The export, its model, and runs of (batch size, inputs, expected tops). None if it is rightly refused."""
+    trial = trial_of(entry)
     runner = Runner(trial, REFERENCE, probed=False)
     for key, array in trial.params.items():
         runner.net.weights.assign(runner.params[key], array)
@@ -52,19 +73,41 @@ def test_case_through_onnx(entry):
         export = export_onnx(runner.net)
     except Diagnostic as refusal:
         assert refusal.code == "not-exportable" and any(words in refusal.message for words in EXEMPT), refusal
-        return
-    assert export.batch.inputs or entry.module != "recurrent", export.fixed_because
-    model, axis = export.model(), export.batch
-    onnx.checker.check_model(model, full_check=True)
-    session = Session(model)
-    declared = declared_inputs(runner.net)
+        return None
+    axis, declared = export.batch, declared_inputs(runner.net)
     batch = axis.size_in(declared)
     # What a data layer gives is an input of the export.
     runner.forward(trial)
-    inputs = {name: runner.net.last_batch[name] for name in declared}
-    assert_close(run_passes(session, export, inputs, batch, passes), expected_tops(entry), "through ONNX")
+    runs = [(batch, {name: np.array(runner.net.last_batch[name]) for name in declared}, expected_tops(entry))]
     if axis.inputs and declared.keys() == trial.bottoms.keys():
         larger = draw_bottoms(entry, list(axis.shapes(declared, batch + axis.step).values()))
-        expected = runner.forward(dataclasses.replace(trial, bottoms=larger))
-        results = run_passes(session, export, larger, batch + axis.step, passes)
-        assert_close({f"top {name}": top for name, top in results.items()}, expected, "at another batch size")
+        tops = runner.forward(dataclasses.replace(trial, bottoms=larger))
+        runs.append((batch + axis.step, larger, {name: tops[f"top {name}"] for name in export.output_names}))
+    return export, export.model(), runs
+
+
+def assert_right(session, entry):
+    export, _, runs = exported(entry)
+    for batch, bottoms, expected in runs:
+        assert_close(run_passes(session, export, bottoms, batch, entry.case.passes), expected, f"batch {batch}")
+
+
+@every_case
+def test_case_through_onnx(entry):
+    if exported(entry):
+        export, model, _ = exported(entry)
+        assert export.batch.inputs or entry.module != "recurrent", export.fixed_because
+        onnx.checker.check_model(model, full_check=True)
+        assert_right(Session(model), entry)
+        assert not beyond_tensorrt(model)
+
+
+@every_case
+def test_case_through_opencv(entry, cv2):
+    if exported(entry):
+        session = OpenCVSession(cv2, exported(entry)[1])
+        if str(entry).startswith(tuple(NOT_IN_OPENCV)):
+            with pytest.raises(cv2.error):
+                assert_right(session, entry)
+        else:
+            assert_right(session, entry)

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node
+from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node, zeros_like
 from caffec.ir.types import Array, Shape
 
 
@@ -115,10 +115,20 @@ def candidate_axes(declared: Mapping[str, Shape]) -> Iterator[BatchAxis]:
         yield BatchAxis(inputs, (2 * size, 3 * size, 5 * size), size)
 
 
+def reduce_axis(kind: str, x: Tensor, shape: Sizes, axis: int) -> Tensor:
+    """ReduceSum, ReduceMax or, along a fixed axis, ReduceMean. The axis stays, with 1 for its size."""
+    if isinstance(shape[axis], Linear):
+        # Once an axis has had 1 for its size, OpenCV 4 never reduces it again. So it gets an item that changes nothing.
+        widths = [0] * len(shape) + [int(each == axis) for each in range(len(shape))]
+        x = node("Pad", x, integers(widths), 0 if kind == "ReduceSum" else -math.inf)
+    return node(kind, x, integers([axis])) if kind == "ReduceSum" else node(kind, x, axes=[axis])
+
+
 class Batch:
     """Computes, in ONNX, what follows from the batch size.
 
-    OpenCV 4 evaluates Shape once, as it reads the file, and for a batch of one. So `sizes` is the last resort.
+    OpenCV 4 has no sizes that it works out at run time, so `sizes` is the last resort. That uses Size, which OpenCV 4
+    refuses, and never Shape, which it evaluates once and for a batch of one.
     """
 
     def __init__(self, axis: BatchAxis, inputs: Mapping[str, tuple[Tensor, Sequence[Size]]]) -> None:
@@ -128,14 +138,12 @@ class Batch:
         if axis.inputs:
             name, position = next(iter(axis.inputs.items()))
             x, shape = inputs[name]
-            self._size = node("Gather", node("Shape", x), integers(position))
             if position:
                 x, shape = narrow(x, 0, 0, 1), (1, *shape[1:])
             rows = self.reshape(x, tuple(shape), (BATCH, math.prod(fixed(shape[position + 1 :]))))
             column = narrow(rows, 1, 0, 1)
-            # Nothing is less than itself, not even a NaN.
-            self._ones = cast(node("Less", column, column), FLOAT) + 1
-        self._count = node("ReduceSum", self._ones, integers([0]))
+            self._size, self._ones = node("Size", column), zeros_like(column) + 1
+        self._count = reduce_axis("ReduceSum", self._ones, (BATCH, 1), 0)
 
     def reshape(self, x: Tensor, before: Sizes, after: Sizes) -> Tensor:
         """Also in place of Squeeze and Unsqueeze, with which OpenCV 4 misplaces a free axis."""
@@ -168,13 +176,17 @@ class Batch:
         return self.sizes(target)
 
     def expand(self, x: Tensor, before: Sizes, after: Sizes) -> Tensor:
-        """Repeat the axes that have 1 for a size."""
+        """Repeat the axes that have 1 for a size. Not by Expand, which OpenCV 4 ties to the first batch size."""
         repeats = [1 if old == new else new for old, new in zip(before, after, strict=True)]
         while BATCH in repeats:
             axis = repeats.index(BATCH)
             line = tuple(BATCH if each == axis else 1 for each in range(len(after)))
             x, repeats[axis] = self.reshape(self._ones, (BATCH, 1), line) * x, 1
-        return node("Expand", x, self.sizes(repeats)) if set(repeats) - {1} else x
+        if set(repeats) <= {1}:
+            return x
+        # A constant may lack leading axes, and Tile does not add them.
+        x = x if x.array is None else floats(x.array.reshape(fixed(before)))
+        return node("Tile", x, self.sizes(repeats))
 
     def sizes(self, sizes: Sequence[Size]) -> Tensor:
         if all(isinstance(size, int) for size in sizes):
@@ -194,6 +206,8 @@ class Batch:
         return floats(1) / result if number.inverted else result
 
     def arange(self, size: Size) -> Tensor:
+        if size == BATCH:
+            return self.reshape(node("CumSum", self._ones, integers(0)) - 1, (BATCH, 1), (BATCH,))
         stop = node("Gather", self.sizes([size]), integers(0))
         return cast(node("Range", integers(0), stop, integers(1)), FLOAT)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from caffec.export.onnx.batch import BatchIsFixed, Linear, Size, Sizes, fixed
+from caffec.export.onnx.batch import BatchIsFixed, Linear, Size, Sizes, fixed, reduce_axis
 from caffec.export.onnx.elementwise import primitive
 from caffec.export.onnx.folding import fold_into
 from caffec.export.onnx.rules import Operand, OpSite, rule
@@ -97,7 +97,7 @@ def _reduced(kind: str, x: Tensor, shape: Sizes, axes: tuple[int, ...], after: S
         x = node(_GLOBAL_POOLS[kind], x)
     else:
         for axis in reversed(axes):
-            x = node(kind, x, integers([axis])) if kind == "ReduceSum" else node(kind, x, axes=[axis])
+            x = reduce_axis(kind, x, shape, axis)
     return site.batch.reshape(x, tuple(1 if axis in axes else size for axis, size in enumerate(shape)), after)
 
 

@@ -89,6 +89,11 @@ def narrow(x: Tensor, axis: int, start: int, stop: int, step: int = 1) -> Tensor
     return node("Slice", x, *(integers([number]) for number in (start, stop, axis, step)))
 
 
+def zeros_like(x: Tensor) -> Tensor:
+    """Without asking for its shape. Nothing is less than itself, not even a NaN."""
+    return cast(node("Less", x, x), FLOAT)
+
+
 def top_places(x: Tensor, k: int, axis: int) -> Tensor:
     """The places of the k largest, largest first. Where k is too much for one TopK, each takes what the last left."""
     if k <= _MAX_TOP_K:

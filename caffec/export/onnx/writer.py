@@ -6,7 +6,7 @@ from typing import Any
 from caffec.diagnostics import Diagnostic
 from caffec.export.extras import require
 from caffec.export.onnx.batch import BATCH, Size
-from caffec.export.onnx.tensors import FLOAT, INPUT, Tensor, needed_for
+from caffec.export.onnx.tensors import FLOAT, INPUT, Tensor, narrow, needed_for, reshape, zeros_like
 from caffec.version import VERSION
 
 OPSET, IR_VERSION = 17, 8
@@ -34,6 +34,7 @@ class Names:
 
 def write_model(title: str, inputs: Ends, outputs: Ends) -> Any:
     onnx = require("onnx", "onnx")
+    outputs = {name: (_computed(tensor, inputs), shape) for name, (tensor, shape) in outputs.items()}
     tensors = needed_for([tensor for tensor, _ in outputs.values()])
     if sum(tensor.array.nbytes for tensor in tensors if tensor.array is not None) > _MAX_BYTES:
         raise Diagnostic("model-too-large", "the weights exceed the 2 GB that an ONNX file can hold")
@@ -62,8 +63,20 @@ def write_model(title: str, inputs: Ends, outputs: Ends) -> Any:
     for name, (tensor, _) in outputs.items():
         if named[tensor] != name:
             graph.node.append(onnx.helper.make_node("Identity", [named[tensor]], [name], names.fresh(name)))
+    # If the batch axis of a vector or a matrix has a name, OpenCV 4 takes every size for unknown, and loses track of
+    # them at the first pooling.
+    pools = any(tensor.op in ("MaxPool", "AveragePool") for tensor in tensors)
     for ends, declarations in ((inputs, graph.input), (outputs, graph.output)):
         for name, (_, shape) in ends.items():
-            sizes = [size if isinstance(size, int) else "batch" if size == BATCH else None for size in shape]
+            batch = None if pools and ends is inputs and len(shape) < 3 else "batch"
+            sizes = [size if isinstance(size, int) else batch if size == BATCH else None for size in shape]
             declarations.append(onnx.helper.make_tensor_value_info(name, FLOAT, sizes))
     return model
+
+
+def _computed(output: Tensor, inputs: Ends) -> Tensor:
+    """OpenCV 4 gives no output that is a constant, as SSD's priors are. So it gets a zero added, made from an input."""
+    sources = [tensor for tensor, shape in inputs.values() if shape and 0 not in shape]
+    if output.array is None or output.array.ndim < 2 or not sources:
+        return output
+    return output + zeros_like(narrow(reshape(sources[0], [1, -1]), 1, 0, 1))
