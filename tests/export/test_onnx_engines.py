@@ -105,6 +105,16 @@ def test_every_small_pooling_window(method, size, cv2):
     assert_right_everywhere(trained(*layers, shape=(2, 2, *size)), cv2, batches=[3])
 
 
+@pytest.mark.parametrize("size", [(1, 1), (1, 9), (9, 1), (5, 8)], ids=str)
+def test_depthwise_borders(size, cv2):
+    layers = [
+        conv(f"conv{stride}{pad}{dilation}", "data", f"group: 4 stride: {stride} pad: {pad} dilation: {dilation}")
+        for stride, pad, dilation in itertools.product((1, 2), (1, 2), (1, 2))
+        if min(size) + 2 * pad > 2 * dilation
+    ]
+    assert_right_everywhere(trained(*layers, shape=(2, 4, *size)), cv2)
+
+
 def test_opencv_refuses_a_size_that_it_would_take_for_a_batch_of_one(cv2):
     bank = layer("bank", "Parameter", "", None, "parameter_param { shape { dim: [40, 4, 7, 7] } }")
     net = trained(bank, layer("cut", "Crop", "bank data", None, "crop_param { axis: 0 }"))

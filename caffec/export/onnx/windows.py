@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from caffec.export.onnx.batch import fixed
-from caffec.export.onnx.rules import OpSite, padded, rule
+from caffec.export.onnx.rules import Operand, OpSite, padded, rule
 from caffec.export.onnx.tensors import Tensor, floats, integers, node
 from caffec.ir import opset
 from caffec.ir.types import Array, Shape
@@ -25,6 +25,15 @@ def _geometry(window: Window, pads_after: Shape) -> dict[str, Any]:
     return {"kernel_shape": fixed(window.kernel), "strides": window.stride, "pads": window.pad + pads_after}
 
 
+def _pad_first(x: Operand, window: Window, site: OpSite) -> tuple[Operand, Window]:
+    """The image with the window's padding made part of it, and the window without."""
+    if not any(window.pad):
+        return x, window
+    shape = (*x.shape[:2], *(n + 2 * p for n, p in zip(fixed(x.shape[2:]), window.pad, strict=True)))
+    image = node("Pad", x.whole(site.batch), integers((0, 0, *window.pad) * 2))
+    return Operand(image, shape, shape), replace(window, pad=(0,) * len(window.pad))
+
+
 def _convolve(kind: str, window: Window, site: OpSite, weights: Tensor, pads_after: Shape, **more: Any) -> Tensor:
     """With at least two spatial axes, which is what engines have kernels for."""
     x, filters = (operand.shape for operand in site.operands)
@@ -40,8 +49,13 @@ def _convolve(kind: str, window: Window, site: OpSite, weights: Tensor, pads_aft
 
 @rule(opset.Conv)
 def conv(op: opset.Conv, site: OpSite) -> list[Tensor]:
-    size, positions = fixed(site.operands[0].shape[2:]), fixed(site.shape[2:])
-    return [_convolve("Conv", op.window, site, site.whole(1), _pads_after(op.window, size, positions), group=op.groups)]
+    (x, filters), window = site.operands, op.window
+    is_depthwise = filters.shape == (op.groups, 1, 3, 3)
+    if is_depthwise and 1 in window.pad and (1 in x.shape[2:] or window.dilation != (1, 1)):
+        # OpenCV 4's kernel for these gets the border wrong.
+        x, window = _pad_first(x, window, site)
+    pads_after = _pads_after(window, fixed(x.shape[2:]), fixed(site.shape[2:]))
+    return [_convolve("Conv", window, replace(site, operands=[x, filters]), site.whole(1), pads_after, group=op.groups)]
 
 
 @rule(opset.ConvDataGrad)
@@ -104,11 +118,9 @@ def max_pool(op: opset.MaxPool, site: OpSite) -> list[Tensor]:
 
 @rule(opset.AvePool)
 def ave_pool(op: opset.AvePool, site: OpSite) -> list[Tensor]:
-    x, pooling, pad = site.whole(), _Pooling(op, site), op.window.pad
+    pooling = _Pooling(op, site)
     if pooling.is_global:
-        return [node("GlobalAveragePool", x)]
-    # Caffe counts the padding but not what overhangs it. AveragePool counts both or neither, and in OpenCV 4 always
-    # neither. So the padding becomes part of the image.
-    x = node("Pad", x, integers((0, 0, *pad) * 2)) if any(pad) else x
-    size = tuple(n + 2 * p for n, p in zip(pooling.size, pad, strict=True))
-    return [pooling.completed(node("AveragePool", x, **pooling.geometry(replace(op.window, pad=(0, 0)), size)))]
+        return [node("GlobalAveragePool", site.whole())]
+    # Caffe counts the padding but not what overhangs it. AveragePool counts both or neither, and OpenCV 4's neither.
+    x, window = _pad_first(site.operands[0], op.window, site)
+    return [pooling.completed(node("AveragePool", x.whole(site.batch), **pooling.geometry(window, fixed(x.shape[2:]))))]
