@@ -64,7 +64,7 @@ def conv_transpose(op: opset.ConvDataGrad, site: OpSite) -> list[Tensor]:
     if weights.array is not None and window.extent != window.kernel:
         # OpenCV 4 ignores the dilation here, so the filters get zeros between their taps.
         spread = np.zeros(weights.array.shape[:2] + window.extent, np.float32)
-        spread[(..., *(slice(None, None, gap) for gap in window.dilation))] = weights.array
+        spread[tuple(slice(None, None, gap) for gap in (1, 1, *window.dilation))] = weights.array
         window, weights = replace(window, kernel=window.extent, dilation=(1,) * len(window.kernel)), floats(spread)
     natural = window.deconvolved(fixed(site.operands[0].shape[2:]))
     surplus = [n - wanted for n, wanted in zip(natural, fixed(op.size), strict=True)]
