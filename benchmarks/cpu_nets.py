@@ -109,5 +109,5 @@ def _write_weights(document: Document, inputs: dict[str, Array], path: Path, bac
 
 def _count_flops(document: Document, training: bool) -> int:
     net = Net(document, NetState(TRAIN if training else TEST), Options(optimize=False))
-    (unit,) = net.declared_units(Mode.GRADIENTS if training else Mode.FORWARD)
-    return sum(cost.flops(node) for node in net.compiler.compile(unit).graph.nodes)
+    (graph,) = net.graphs(Mode.GRADIENTS if training else Mode.FORWARD)
+    return sum(cost.flops(node) for node in graph.nodes)

@@ -8,7 +8,7 @@ from pathlib import Path
 from caffec.backends.cpu.memory import HostMemory
 from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.target import host_target
+from caffec.backends.cpu.native.host import host_target
 
 # Enough independent chains to keep two pipelines full.
 _CHAINS = 12

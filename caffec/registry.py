@@ -58,6 +58,10 @@ class Registry(Generic[T]):
             )
         return self._entries[name]
 
+    def loaded(self) -> dict[str, T]:
+        """The entries so far, without looking for plugins, which is slow."""
+        return self._entries
+
     def find(self, name: str) -> T | None:
         return self._entries[name] if name in self else None
 

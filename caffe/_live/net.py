@@ -21,7 +21,7 @@ from caffe._live.views import Clock, Interest
 from caffec.backends import backends
 from caffec.compiler.autodiff.tape import blob_ports
 from caffec.compiler.net.expand import expand
-from caffec.compiler.unit import Job, Mode, Program, Unit
+from caffec.compiler.unit import Job, Mode, Unit
 from caffec.ir.graph import RANDOM_KEY, Graph, Kind, Port
 from caffec.ir.options import Options
 from caffec.ir.types import Array
@@ -116,9 +116,8 @@ class LiveNet(Net):
 
     def expanded(self, unit: Unit) -> Job:
         """The unit as ops, compiled no further."""
-        program = Program(Graph(self.options.dtype), Graph(self.options.dtype))
-        job = Job(self.info, unit, self.compiler.table, self.options, None, program)
-        expand.run(program.graph, job)
+        job = Job(self.info, unit, self.compiler.table, self.options, None)
+        expand.run(Graph(self.options.dtype), job)
         return job
 
     def settle_gradients(self) -> None:
@@ -293,8 +292,8 @@ class LiveNet(Net):
         return outputs
 
     def _show_data(self, unit: Unit, outputs: dict[Port, Array], replay: Replay | None) -> None:
-        program = self.executor.program(unit)
-        for name, shape in program.blob_shapes.items():
+        shapes = self.executor.shapes(unit)
+        for name, shape in shapes.blobs:
             if self.blobs[name].shape != shape:
                 self.blobs[name].resize(shape)
         for slot, name in self.blobs.forward_use(unit.layers).computed.items():
@@ -304,8 +303,8 @@ class LiveNet(Net):
             elif replay:
                 slot.owe(functools.partial(replay.data, name))
         if replay or unit.mode is Mode.RECORD:
-            self._tape.bottom_shapes.update(program.bottom_shapes)
-            needed = [index for index in program.bottom_shapes if self.info.backward.layers[index]]
+            self._tape.bottom_shapes.update(shapes.bottoms)
+            needed = [index for index, _ in shapes.bottoms if self.info.backward.layers[index]]
             self._taped_by.update(dict.fromkeys(needed, None if unit.mode is Mode.RECORD else replay))
 
     def _show_diffs(self, unit: Unit, outputs: dict[Port, Array], replay: Replay) -> None:

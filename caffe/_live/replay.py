@@ -77,7 +77,7 @@ class Replay:
     def _diffs(self) -> dict[Port, Array]:
         unit, inputs = self._unit, self._inputs
         if unit.mode is not Mode.BACKWARD:
-            shapes = self._stage.executor.program(dataclasses.replace(unit, mode=Mode.RECORD, observe=())).bottom_shapes
+            shapes = dict(self._stage.executor.shapes(dataclasses.replace(unit, mode=Mode.RECORD, observe=())).bottoms)
             unit = Unit(Mode.BACKWARD, unit.layers, (), (), tuple(shapes.get(index, ()) for index in unit.layers))
             inputs = self.tape()
         names = tuple(dict.fromkeys(name for layer in self._layers for name in layer.bottoms))

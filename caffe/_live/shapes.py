@@ -14,5 +14,5 @@ def propagate_shapes(net: LiveNet) -> None:
                 net.blobs[name].resize(tuple(shape))
         if not segment.on_host:
             unit = Unit(Mode.FORWARD, segment.layers, tuple((name, net.blobs[name].shape) for name in segment.reads))
-            for name, shape in net.expanded(unit).program.blob_shapes.items():
+            for name, shape in net.expanded(unit).blob_shapes.items():
                 net.blobs[name].resize(shape)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
-from caffec.ir.graph import Graph, Node, Storage
+from caffec.ir.graph import Node, Storage
 from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
@@ -41,7 +41,10 @@ Locator = Callable[[Storage], tuple[Memory, int]]
 
 
 class Executable(ABC):
-    """A graph bound to memory."""
+    """Nodes of a specialised graph, bound to memory."""
+
+    # What it holds of its own, such as tables of offsets.
+    nbytes = 0
 
     @abstractmethod
     def run(self) -> None:
@@ -73,7 +76,7 @@ class Device(ABC):
     def allocate(self, size: int) -> Memory: ...
 
     @abstractmethod
-    def load(self, graph: Graph, locate: Locator) -> Executable: ...
+    def load(self, nodes: Sequence[Node], locate: Locator) -> Executable: ...
 
     def stage(self, arrays: Sequence[Array]) -> None:  # noqa: B027
         """Start moving arrays that a later `Memory.write` may store. They must not change until the next call."""

@@ -55,7 +55,7 @@ def _check(graph: Graph, conditions: Sequence[Condition]) -> None:
 
 def no_dead_nodes(graph: Graph) -> bool:
     read = {value for node in graph.nodes for value in node.inputs} | set(graph.outputs.values())
-    return all(read.intersection(node.outputs) for node in graph.nodes)
+    return all(node.op.effects or read.intersection(node.outputs) for node in graph.nodes)
 
 
 def kernels_bound(graph: Graph) -> bool:

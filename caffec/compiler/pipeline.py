@@ -1,14 +1,15 @@
 """The order of the passes: from a parsed file to layers, and from a unit of layers to a program."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from caffec import grammar
 from caffec.compiler.autodiff.differentiate import differentiate
 from caffec.compiler.autodiff.update import add_update
+from caffec.compiler.lowering.in_place import update_in_place
 from caffec.compiler.lowering.layouts import assign_layouts
 from caffec.compiler.lowering.lower import lower
-from caffec.compiler.lowering.memory import plan_memory
+from caffec.compiler.lowering.partition import partition
 from caffec.compiler.net.describe import NetInfo
 from caffec.compiler.net.expand import expand
 from caffec.compiler.net.filter_layers import filter_layers
@@ -19,7 +20,8 @@ from caffec.compiler.optimisation.fold import fold
 from caffec.compiler.optimisation.fuse import fuse
 from caffec.compiler.optimisation.hoist import hoist
 from caffec.compiler.optimisation.simplify import simplify
-from caffec.compiler.unit import Job, Program, Unit
+from caffec.compiler.unit import Job, Unit
+from caffec.diagnostics import InternalError
 from caffec.garbage import collection_paused
 from caffec.grammar import Document
 from caffec.grammar.upgrade import upgrade_net
@@ -27,14 +29,16 @@ from caffec.ir.graph import Graph
 from caffec.ir.kernels import KernelTable
 from caffec.ir.net import LayerGraph, NetState
 from caffec.ir.options import Options
-from caffec.ir.printer import graph_text, net_text
-from caffec.ir.verifier import verify, verify_memory
+from caffec.ir.printer import net_text, program_text
+from caffec.ir.program import Function, Program, Shapes
+from caffec.ir.sizes import SizeTrace, symbolic
+from caffec.ir.specialise import preparation, specialise
 from caffec.proto import Message
 
 # These see the one graph that there is until `hoist` splits off the preparation...
 _WHOLE_PASSES = [expand, differentiate, add_update, simplify, fold, lower, hoist]
 # ...and these see each half.
-_HALF_PASSES = [fuse, assign_layouts, plan_memory]
+_HALF_PASSES = [fuse, partition, assign_layouts, update_in_place]
 
 PASS_NAMES = [
     "parse",
@@ -81,24 +85,36 @@ class Compiler:
     ranks: int = 1
 
     @collection_paused()
-    def compile(self, unit: Unit, observe: Observer = ignore_passes) -> Program:
-        program = Program(Graph(self.options.dtype), Graph(self.options.dtype))
-        job = Job(self.info, unit, self.table, self.options, self.solver, program, self.ranks)
-
-        def text() -> str:
-            return program_text(program, f"{self.info.net.state.phase} {unit.mode}")
-
+    def compile(self, unit: Unit, free: Container[int] = (), observe: Observer = ignore_passes) -> Program:
+        """A program for the unit. As far as it can, it also suits other sizes along the `free` axes of its shapes."""
+        trace, graph = SizeTrace(), Graph(self.options.dtype)
+        traced = unit.map_shapes(lambda shape: tuple(trace.input(n, axis in free) for axis, n in enumerate(shape)))
+        job = Job(self.info, traced, self.table, self.options, self.solver, self.ranks)
+        title = f"{self.info.net.state.phase} {unit.mode}"
         for each in _WHOLE_PASSES + _HALF_PASSES:
-            each.run(program.graph, job)
-            if each in _HALF_PASSES:
-                each.run(program.prepare, job)
-            observe(each.name, text)
-        for graph in (program.prepare, program.graph):
-            verify(graph)
-            verify_memory(graph)
+            each.run(graph, job)
+            if job.prepare and each in _HALF_PASSES:
+                each.run(job.prepare, job)
+            if each is not update_in_place:
+                observe(each.name, lambda: program_text(graph, job.prepare, title))
+        prepare = job.prepare or Graph(graph.dtype)
+        program = Program(
+            graph.dtype,
+            trace.rule(),
+            Function.of(graph),
+            Function.of(prepare),
+            graph.constants | prepare.constants,
+            symbolic(tuple(graph.checks.items())),
+            symbolic(Shapes(tuple(job.blob_shapes.items()), tuple(job.bottom_shapes.items()))),
+            self.options.optimize,
+        )
+        observe(update_in_place.name, lambda: listing(program, unit, title))
         return program
 
 
-def program_text(program: Program, title: str) -> str:
-    prepare = [graph_text(program.prepare, f"{title} prepare")] if program.prepare.nodes else []
-    return "\n".join([*prepare, graph_text(program.graph, title)])
+def listing(program: Program, unit: Unit, title: str) -> str:
+    """The program at the sizes of the unit that it was compiled for, with its buffers."""
+    specialised = specialise(program, unit.sizes)
+    if specialised is None:
+        raise InternalError("a program does not suit its own sizes")
+    return program_text(specialised.graph, preparation(program), title)

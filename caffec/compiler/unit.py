@@ -1,6 +1,7 @@
 """The unit of compilation, a range of layers at concrete shapes, and the program made from it."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 
 from caffec.compiler.net.describe import NetInfo
@@ -41,16 +42,17 @@ class Unit:
     # A param with lr_mult 0 can move only by momentum from a restored history, so it is usually skipped.
     update_frozen: bool = False
 
+    def map_shapes(self, change: Callable[[Shape], Shape]) -> "Unit":
+        return replace(
+            self,
+            shapes=tuple((name, change(shape)) for name, shape in self.shapes),
+            bottom_shapes=tuple(tuple(map(change, shapes)) for shapes in self.bottom_shapes),
+        )
 
-@dataclass(eq=False)
-class Program:
-    graph: Graph
-    # Computes the DERIVED inputs of `graph`. It runs again only when weights have changed.
-    prepare: Graph
-    # For each expanded layer, by index.
-    bottom_shapes: dict[int, tuple[Shape, ...]] = field(default_factory=dict)
-    # Every blob that the range reads or writes, as it is at the end.
-    blob_shapes: dict[str, Shape] = field(default_factory=dict)
+    @property
+    def sizes(self) -> list[int]:
+        shapes = [shape for _, shape in self.shapes] + [shape for each in self.bottom_shapes for shape in each]
+        return [size for shape in shapes for size in shape]
 
 
 @dataclass(eq=False)
@@ -62,7 +64,10 @@ class Job:
     table: KernelTable
     options: Options
     solver: Message | None
-    program: Program
     # How many processes average their gradients before each update.
     ranks: int = 1
     expanded: list[ExpandedLayer] = field(default_factory=list)
+    # What `hoist` has moved out of the graph.
+    prepare: Graph | None = None
+    bottom_shapes: dict[int, tuple[Shape, ...]] = field(default_factory=dict)
+    blob_shapes: dict[str, Shape] = field(default_factory=dict)

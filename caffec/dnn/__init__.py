@@ -184,8 +184,7 @@ class Net:
 
     def getFLOPS(self, netInputShape: _Shapes) -> int:
         net = self._describe(netInputShape, Options(optimize=False))
-        programs = map(net.compiler.compile, net.declared_units(Mode.FORWARD))
-        return sum(cost.flops(node) for program in programs for node in program.graph.nodes)
+        return sum(cost.flops(node) for graph in net.graphs(Mode.FORWARD) for node in graph.nodes)
 
     def getLayersShapes(self, netInputShape: _Shapes) -> tuple[Array, Any, Any]:
         """The layers' ids, the shapes of each one's inputs, and those of its outputs."""

@@ -4,41 +4,48 @@ import math
 
 from caffec.ir import opset
 from caffec.ir.graph import Node, Value
+from caffec.ir.types import Shape
 
 
 def flops(node: Node) -> int:
     """A multiply-add counts as two, and any other primitive, `exp` included, as one."""
-    epilogue = len(node.epilogue.primitives) * node.outputs[0].size if node.epilogue else 0
-    return _op_flops(node.op, node.operands, node.outputs[0]) + epilogue
+    shapes = [value.shape for value in node.inputs]
+    total, taken = 0, 0
+    passed: list[Shape] = []
+    for op, count in [(node.op, len(node.operands)), *node.tail]:
+        operands, taken = passed + shapes[taken : taken + count], taken + count
+        passed = op.infer(operands)[:1]
+        total += _op_flops(op, operands, passed[0])
+    return total
 
 
-def _op_flops(op: opset.Op, operands: list[Value], result: Value) -> int:
+def _op_flops(op: opset.Op, operands: list[Shape], result: Shape) -> int:
     # An engine's own ops, such as those on packed weights, say what they cost.
     if own := getattr(op, "flops", None):
-        return int(own([value.shape for value in operands]))
+        return int(own(operands))
     match op:
         case opset.Matmul():
-            return 2 * result.size * operands[0].shape[1]
+            return 2 * math.prod(result) * operands[0][1]
         case opset.Conv():
-            return 2 * result.size * math.prod(operands[1].shape[1:])
+            return 2 * math.prod(result) * math.prod(operands[1][1:])
         case opset.ConvDataGrad():
-            return 2 * operands[0].size * math.prod(operands[1].shape[1:])
+            return 2 * math.prod(operands[0]) * math.prod(operands[1][1:])
         case opset.ConvWeightGrad():
-            return 2 * operands[1].size * math.prod(result.shape[1:])
+            return 2 * math.prod(operands[1]) * math.prod(result[1:])
         case opset.Map():
-            return len(op.formula.primitives) * result.size
+            return len(op.formula.primitives) * math.prod(result)
         case opset.Reduce():
-            return (len(op.formula.primitives) + len(op.formula.results)) * operands[0].size
+            return (len(op.formula.primitives) + len(op.formula.results)) * math.prod(operands[0])
         case opset.MaxPool() | opset.AvePool():
-            return result.size * math.prod(op.window.kernel)
+            return math.prod(result) * math.prod(op.window.kernel)
         case opset.AvePoolGrad():
-            return operands[0].size * math.prod(op.window.kernel)
+            return math.prod(operands[0]) * math.prod(op.window.kernel)
         case opset.MaxPoolGrad() | opset.Scatter():
-            return operands[0].size
+            return math.prod(operands[0])
         case opset.Softmax():
-            return 5 * result.size
+            return 5 * math.prod(result)
         case opset.ChannelWindow():
-            return (2 * op.size + 4) * result.size * len(operands)
+            return (2 * op.size + 4) * math.prod(result) * len(operands)
     return 0
 
 

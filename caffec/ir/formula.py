@@ -6,10 +6,12 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from caffec.ir.sizes import Size
+
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
 
-# Name to number of arguments. There is one scalar type: a comparison gives 1 or 0, and `where` takes
+# Name to number of arguments. All terms have one real type: a comparison gives 1 or 0, and `where` takes
 # nonzero as true. `max` and `min` pass on a NaN in their first argument.
 PRIMITIVES = {
     **dict.fromkeys(["neg", "abs", "exp", "log", "sqrt", "tanh", "floor", "trunc"], 1),
@@ -46,6 +48,14 @@ class Formula:
                 values.append(apply(name, [values[arg] for arg in args]))
         return [values[result] for result in self.results]
 
+    def is_valid(self, operands: int) -> bool:
+        counts = {"operand": operands, "constant": len(self.constants)}
+        for position, (name, args) in enumerate(self.terms):
+            arity, limit = (1, counts[name]) if name in counts else (PRIMITIVES.get(name), position)
+            if len(args) != arity or not all(0 <= arg < limit for arg in args):
+                return False
+        return bool(self.results) and all(0 <= result < len(self.terms) for result in self.results)
+
     def code(self) -> Formula:
         """This formula with its constants zeroed. Formulas with equal code share a kernel."""
         return Formula(self.terms, self.results, (0.0,) * len(self.constants))
@@ -72,7 +82,7 @@ class FormulaBuilder(Generic[K]):
         return self._operands[key]
 
     def constant(self, number: float) -> int:
-        self._constants.append(float(number))
+        self._constants.append(number if isinstance(number, Size) else float(number))
         return self.apply("constant", [len(self._constants) - 1])
 
     def apply(self, name: str, args: Sequence[int]) -> int:

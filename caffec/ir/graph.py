@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.diagnostics import Diagnostic
+from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.formula import Formula, FormulaBuilder
 from caffec.ir.layout import Layout
 from caffec.ir.net import Layer
-from caffec.ir.opset import Broadcast, Map, Op
-from caffec.ir.types import Array, Shape
+from caffec.ir.opset import Broadcast, Cast, Map, Op
+from caffec.ir.types import ITEMSIZES, Array, Shape
 
 if TYPE_CHECKING:
     import typing_extensions
@@ -60,6 +60,11 @@ class Port(NamedTuple):
     def is_variable(self) -> bool:
         return self.kind not in _PER_RUN
 
+    @property
+    def keeps_order(self) -> bool:
+        """Whether only kernels see it, so that it need not be in row-major order."""
+        return self.kind is Kind.TAPE
+
 
 LOSS, RATE, ITERATION, RANDOM_KEY = (Port(Kind.CONTROL, name) for name in ("loss", "rate", "iteration", "key"))
 # Before clipping. Only an update that clips gives it.
@@ -79,7 +84,21 @@ class Role(NamedTuple):
     section: Section = Section.FORWARD
 
 
-@dataclass(eq=False)
+class IndexCheck(NamedTuple):
+    """What a CHECK output is about: indices, such as labels, that must lie below `limit`."""
+
+    layer: int
+    what: str
+    limit: int
+
+    def problem(self, layer: Layer, offender: float) -> Diagnostic:
+        shown = f"{offender:g}" if math.isfinite(offender) else "that is not a finite number"
+        message = f"got a {self.what} {shown}, outside the range 0 to {self.limit - 1}"
+        advice = f"check the data that reaches {', '.join(map(quoted, layer.bottoms))}, and the layer sizes"
+        return layer.problem("index-out-of-range", message, help=advice)
+
+
+@dataclass(eq=False, slots=True)
 class Storage:
     """A stretch of memory: a variable's own, or `size` bytes at `offset` in the arena."""
 
@@ -116,7 +135,7 @@ class Value:
 
     @property
     def nbytes(self) -> int:
-        return self.size * np.dtype(self.dtype).itemsize
+        return self.size * ITEMSIZES[self.dtype]
 
     def made_by(self, op_type: type[Op]) -> bool:
         return self.producer is not None and isinstance(self.producer.op, op_type)
@@ -167,25 +186,59 @@ class Value:
 Operand = Value | float
 
 
+class Member(NamedTuple):
+    """An op of a region after its first. It takes the result before it, and then `inputs` more of the node's inputs."""
+
+    op: Op
+    inputs: int
+
+
 @dataclass(eq=False, slots=True)
 class Node(Generic[OpT]):
+    """An op; or with a `tail`, a region: a chain of ops that one kernel runs, storing only the last one's results."""
+
     op: OpT
     inputs: list[Value]
     outputs: list[Value]
     role: Role
     engine: str = ""
-    # Elementwise work fused onto the op. Its operands are the op's result, then the last `extra` inputs.
-    epilogue: Formula | None = None
-    extra: int = 0
+    tail: tuple[Member, ...] = ()
+
+    @property
+    def pattern(self) -> str:
+        """The name of its kernel."""
+        return "+".join([self.op.name, *(member.op.name for member in self.tail)]) if self.tail else self.op.name
 
     @property
     def operands(self) -> list[Value]:
-        """The inputs of the op itself."""
-        return self.inputs[: len(self.inputs) - self.extra]
+        """The inputs of the first op."""
+        if not self.tail:
+            return self.inputs
+        return self.inputs[: len(self.inputs) - sum(member.inputs for member in self.tail)]
+
+    @property
+    def epilogue(self) -> Formula | None:
+        """The formula that a region ends in. Its operands are the result before it, then the `epilogue_inputs`."""
+        last = self.tail[-1].op if self.tail else None
+        return last.formula if isinstance(last, Map) else None
 
     @property
     def epilogue_inputs(self) -> list[Value]:
-        return self.inputs[len(self.inputs) - self.extra :]
+        return self.inputs[len(self.inputs) - self.tail[-1].inputs :] if self.epilogue else []
+
+    def infer(self) -> list[tuple[Shape, str]]:
+        """The shape and type that each output must have."""
+        op: Op = self.op
+        taken = len(self.operands)
+        shapes, dtypes = [x.shape for x in self.inputs[:taken]], [x.dtype for x in self.inputs[:taken]]
+        for member in self.tail:
+            shapes, dtypes = op.infer(shapes), op.infer_types(dtypes)
+            more = self.inputs[taken : taken + member.inputs]
+            op.require(len(shapes) == 1 and len(more) == member.inputs, shapes)
+            op, taken = member.op, taken + member.inputs
+            shapes, dtypes = shapes + [x.shape for x in more], dtypes[:1] + [x.dtype for x in more]
+        shapes, dtypes = op.infer(shapes), op.infer_types(dtypes)
+        return list(zip(shapes, dtypes + dtypes[-1:] * len(shapes), strict=False))
 
 
 class Graph:
@@ -195,8 +248,7 @@ class Graph:
         self.inputs: dict[Port, Value] = {}
         self.outputs: dict[Port, Value] = {}
         self.constants: dict[Port, Array] = {}
-        # For each CHECK output, the error to raise, given the offending number.
-        self.checks: dict[Port, Callable[[float], Diagnostic]] = {}
+        self.checks: dict[Port, IndexCheck] = {}
         # Given to the nodes added next.
         self.role = Role()
         self.arena_size = 0
@@ -209,23 +261,28 @@ class Graph:
             self.inputs[port] = self.value(shape, dtype, invariant)
         return self.inputs[port]
 
-    def constant(self, numbers: ArrayLike) -> Value:
-        array = np.array(numbers, dtype=self.dtype, order="C")
-        digest = hashlib.sha256(repr(array.shape).encode() + array.tobytes()).hexdigest()
+    def constant(self, numbers: ArrayLike, dtype: str | None = None) -> Value:
+        array = np.array(numbers, dtype=dtype or self.dtype, order="C")
+        digest = hashlib.sha256(f"{array.shape}{array.dtype.char}".encode() + array.tobytes()).hexdigest()
         port = Port(Kind.CONSTANT, digest[:24])
         self.constants[port] = array
-        return self.input(port, array.shape, invariant=True)
+        return self.input(port, array.shape, dtype, invariant=True)
 
     def add(self, op: Op, *inputs: Value) -> list[Value]:
-        node = Node(op, list(inputs), [], self.role)
-        invariant = all(value.invariant for value in inputs)
-        shapes = op.infer([value.shape for value in inputs])
-        node.outputs = [Value(self, shape, self.dtype, node, invariant) for shape in shapes]
+        return self.append(Node(op, list(inputs), [], self.role))
+
+    def append(self, node: Node) -> list[Value]:
+        """Add a node, and give it its outputs."""
+        invariant = not node.op.effects and all(value.invariant for value in node.inputs)
+        node.outputs = [Value(self, shape, dtype, node, invariant) for shape, dtype in node.infer()]
         self.nodes.append(node)
         return node.outputs
 
+    def cast(self, value: Value, dtype: str) -> Value:
+        return value if value.dtype == dtype else self.add(Cast(dtype), value)[0]
+
     def apply(self, primitive: str, *operands: Operand) -> Value:
-        """One scalar primitive, elementwise."""
+        """One scalar primitive, elementwise, in the graph's own type."""
         shape = max((operand.shape for operand in operands if isinstance(operand, Value)), key=len)
         builder: FormulaBuilder[Value] = FormulaBuilder()
         args = []
@@ -233,9 +290,9 @@ class Graph:
             if not isinstance(operand, Value):
                 args.append(builder.constant(operand))
             elif shape and not operand.shape:
-                args.append(builder.operand(self.add(Broadcast(shape, ()), operand)[0]))
+                args.append(builder.operand(self.add(Broadcast(shape, ()), self.cast(operand, self.dtype))[0]))
             else:
-                args.append(builder.operand(operand))
+                args.append(builder.operand(self.cast(operand, self.dtype)))
         formula, inputs = builder.finish([builder.apply(primitive, args)])
         return self.add(Map(formula), *inputs)[0]
 

@@ -1,4 +1,4 @@
-"""What a backend tells the compiler: which ops its engines run, and in which layouts."""
+"""What a backend tells the compiler: which ops and regions its engines run, and in which layouts."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any, TypeVar
 
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import Node, Value
-from caffec.ir.layout import ANY, Need
+from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.net import Layer
-from caffec.ir.opset import Concat, Op, View
+from caffec.ir.opset import Concat, Map, Op, Reshape, View
+from caffec.ir.target import Target
 from caffec.registry import Registry
 
-# One need for each operand, and one that all outputs share.
+# One need for each input but those of an epilogue, and one that all outputs share.
 Needs = tuple[Sequence[Need], Need]
 Lowering = Callable[[Node], Sequence[Value] | None]
 
@@ -36,8 +37,6 @@ class Kernel:
     bind: Callable[..., Any]
     accepts: Callable[[Node], bool] = lambda node: True
     needs: Callable[[Node], Needs] = any_layout
-    # Whether it can run a `Node.epilogue`. It must then read and write each position exactly once.
-    epilogue: bool = False
 
 
 class Engine:
@@ -48,10 +47,23 @@ class Engine:
         self.kernels: Registry[Kernel] = Registry(f"{name} kernel")
         self.lowerings: Registry[Lowering] = Registry(f"{name} lowering")
 
-    def kernel(self, *op_types: type[Op], **traits: Any) -> Callable[[F], F]:
+    def kernel(self, *op_types: type[Op], epilogue: bool = False, **traits: Any) -> Callable[[F], F]:
+        """With `epilogue`, it also claims the region of each op and a Map. The traits are those of `Kernel`."""
+
         def register(bind: F) -> F:
             for op_type in op_types:
-                self.kernels.add(op_type.name, Kernel(self.name, bind, **traits))
+                self.region(op_type, **traits)(bind)
+                if epilogue:
+                    self.region(op_type, Map, **traits)(bind)
+            return bind
+
+        return register
+
+    def region(self, *pattern: type[Op], **traits: Any) -> Callable[[F], F]:
+        """Claim chains of these ops. A kernel must read and write each position of an epilogue exactly once."""
+
+        def register(bind: F) -> F:
+            self.kernels.add("+".join(op_type.name for op_type in pattern), Kernel(self.name, bind, **traits))
             return bind
 
         return register
@@ -77,13 +89,15 @@ class KernelTable:
     choose_engine: Callable[[Layer], str]
     # Tried in order for the ops that the preferred engine lacks.
     fallbacks: tuple[str, ...]
+    # What the lowerings have been told of the processor, if they need to know.
+    target: Target | None = None
 
     def engines_for(self, node: Node) -> Iterator[Engine]:
         # A host layer has ops too, for its loss and for the update of its params.
         layer = node.role.layer
         preferred = [layer.engine] if layer and layer.engine != "host" else []
         for name in dict.fromkeys([*preferred, *self.fallbacks]):
-            yield self._engine(name)
+            yield self.engine(name)
 
     def bind(self, node: Node) -> None:
         for engine in self.engines_for(node):
@@ -95,7 +109,16 @@ class KernelTable:
 
     def kernel_of(self, node: Node) -> Kernel:
         """The kernel that a node is bound to."""
-        return self._engine(node.engine).kernels.get(node.op.name)
+        return self.engine(node.engine).kernels.get(node.pattern)
 
-    def _engine(self, name: str) -> Engine:
+    def needs(self, node: Node) -> Needs:
+        """With a need for every input."""
+        if isinstance(node.op, Reshape):
+            return [Need(row_major(node.inputs[0].rank), dense=True)], ANY
+        if not needs_kernel(node):
+            return [ANY] * len(node.inputs), ANY
+        needs, output_need = self.kernel_of(node).needs(node)
+        return [*needs, *[Need(output_need.order, splat=True)] * len(node.epilogue_inputs)], output_need
+
+    def engine(self, name: str) -> Engine:
         return next(engine for engine in self.engines if engine.name == name)

@@ -17,6 +17,10 @@ Order = tuple[int, ...]
 ALIGNMENT = 256
 
 
+def round_up(number: int, unit: int) -> int:
+    return -(-number // unit) * unit
+
+
 def row_major(rank: int) -> Order:
     return tuple(range(rank))
 
@@ -50,7 +54,7 @@ class Layout(NamedTuple):
         strides, stride = [0] * len(shape), 1
         for axis in reversed(order):
             strides[axis] = stride
-            stride *= max(shape[axis], 1)
+            stride *= shape[axis] or 1
         return cls(order, tuple(strides), 0, True)
 
     def access(self, axis: int) -> Access:

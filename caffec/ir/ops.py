@@ -25,6 +25,10 @@ def _apply(primitive: str, *operands: Operand) -> Value:
     return graph.apply(primitive, *operands)
 
 
+def cast(x: Value, dtype: str) -> Value:
+    return x.graph.cast(x, dtype)
+
+
 def exp(x: Value) -> Value:
     return _apply("exp", x)
 

@@ -1,40 +1,57 @@
-"""The ops. Each is a frozen record of its settings, with the rule for its output shapes.
+"""The ops. Each is a frozen record of its settings, with the rules for its results' shapes and types.
 
-Ops are pure. Images are (batch, channel, *spatial) whatever their layout in memory, and indices are
-floats, as in Caffe.
+Images are (batch, channel, *spatial) whatever their layout in memory. A plan may hold any settings, so `infer` derives
+the results from the operands, and rejects whatever would take a kernel outside them.
 """
 
 from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
 from caffec.diagnostics import InternalError
 from caffec.ir.formula import Formula
-from caffec.ir.types import Shape
+from caffec.ir.types import ITEMSIZES, REAL_TYPES, Shape
 from caffec.ir.window import Window
+
+# Every op by name, the engines' own included.
+op_types: dict[str, type[Op]] = {}
 
 
 @dataclass(frozen=True)
 class Op:
     name: ClassVar[str]
+    # Whether it must run even if nothing reads its results, and however like another it is.
+    effects: ClassVar[bool] = False
 
     def __init_subclass__(cls) -> None:
         cls.name = re.sub(r"(?<=[a-zA-Z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
+        op_types[cls.name] = cls
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        """The shapes of the outputs. Layers check the user's settings first, so a misfit here is a bug."""
+        """The shapes of the results. Layers check the user's settings first, so a misfit here is a bug."""
         raise NotImplementedError
 
-    def require(self, condition: bool, shapes: list[Shape]) -> None:
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        """The types of the results; the last serves for any further ones. Most ops compute in one real type."""
+        self.require(len(set(dtypes)) == 1 and dtypes[0] in REAL_TYPES, dtypes)
+        return dtypes[:1]
+
+    def require(self, condition: bool, operands: Sequence[Shape | str]) -> None:
         if not condition:
-            raise InternalError(f"{self} does not fit inputs of shapes {shapes}")
+            raise InternalError(f"{self} does not fit operands {operands}")
 
 
 def _replaced(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _are_axes(axes: Sequence[int], shape: Shape) -> bool:
+    """Whether they are axes of the shape, in rising order."""
+    return list(axes) == [axis for axis in range(len(shape)) if axis in axes]
 
 
 # Views: other ways to index the same memory. They need no kernel.
@@ -42,7 +59,9 @@ def _replaced(shape: Shape, axis: int, size: int) -> Shape:
 
 @dataclass(frozen=True)
 class View(Op):
-    pass
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(len(dtypes) == 1, dtypes)
+        return dtypes
 
 
 @dataclass(frozen=True)
@@ -73,7 +92,7 @@ class Slice(View):
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         last = self.start + (self.size - 1) * self.step
         self.require(self.start >= 0 and self.size >= 0 and self.step > 0, shapes)
-        self.require(last < shapes[0][self.axis], shapes)
+        self.require(0 <= self.axis < len(shapes[0]) and last < shapes[0][self.axis], shapes)
         return [_replaced(shapes[0], self.axis, self.size)]
 
 
@@ -85,8 +104,8 @@ class Broadcast(View):
     axes: tuple[int, ...]
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(_are_axes(self.axes, self.shape), shapes)
         self.require(tuple(self.shape[axis] for axis in self.axes) == shapes[0], shapes)
-        self.require(list(self.axes) == sorted(set(self.axes)), shapes)
         return [self.shape]
 
 
@@ -97,11 +116,33 @@ class Concat(Op):
     axis: int
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(0 <= self.axis < len(shapes[0]), shapes)
         self.require(len({_replaced(shape, self.axis, 0) for shape in shapes}) == 1, shapes)
         return [_replaced(shapes[0], self.axis, sum(shape[self.axis] for shape in shapes))]
 
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(len(set(dtypes)) == 1, dtypes)
+        return dtypes[:1]
+
 
 # Generic ops.
+
+
+@dataclass(frozen=True)
+class Cast(Op):
+    """Each element in another type; in its own, a copy.
+
+    A real number is rounded to the nearest, or to an integer is truncated and saturates, with 0 for NaN.
+    """
+
+    dtype: str
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return shapes
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(len(dtypes) == 1 and self.dtype in ITEMSIZES, dtypes)
+        return [self.dtype]
 
 
 @dataclass(frozen=True)
@@ -111,7 +152,7 @@ class Map(Op):
     formula: Formula
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(len(set(shapes)) == 1, shapes)
+        self.require(shapes.count(shapes[0]) == len(shapes), shapes)
         return [shapes[0]] * len(self.formula.results)
 
 
@@ -124,7 +165,8 @@ class Reduce(Op):
     axes: tuple[int, ...]
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(len(set(shapes)) == 1 and all(0 <= axis < len(shapes[0]) for axis in self.axes), shapes)
+        self.require(shapes.count(shapes[0]) == len(shapes) and self.fold in ("sum", "max"), shapes)
+        self.require(bool(self.axes) and _are_axes(self.axes, shapes[0]), shapes)
         kept = tuple(size for axis, size in enumerate(shapes[0]) if axis not in self.axes)
         return [kept] * len(self.formula.results)
 
@@ -171,10 +213,15 @@ class Uniform(Op):
 
     shape: Shape
     salt: int
+    dtype: str = "float32"
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         self.require(shapes == [(2,)], shapes)
         return [self.shape]
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(dtypes == ["uint32"] and self.dtype in REAL_TYPES, dtypes)
+        return [self.dtype]
 
 
 # Coarse ops, which tuned kernels and libraries need whole.

@@ -1,6 +1,5 @@
 """Readable text for nets and graphs, as `--dump-ir` shows it."""
 
-import dataclasses
 from collections import Counter
 from collections.abc import Sequence
 
@@ -8,6 +7,8 @@ from caffec.diagnostics import quoted
 from caffec.ir.formula import Formula
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.net import LayerGraph
+from caffec.ir.opset import Op
+from caffec.ir.sizes import shown
 from caffec.ir.types import shape_text
 from caffec.ir.window import Window
 
@@ -27,12 +28,18 @@ def net_text(net: LayerGraph) -> str:
     return "\n".join([*lines, "}"])
 
 
+def program_text(graph: Graph, prepare: Graph | None, title: str) -> str:
+    before = [graph_text(prepare, f"{title} prepare")] if prepare and prepare.nodes else []
+    return "\n".join([*before, graph_text(graph, title)])
+
+
 def graph_text(graph: Graph, title: str) -> str:
     names: dict[Value, str] = {}
 
     def define(value: Value) -> str:
         names[value] = f"%{len(names)}"
-        return f"{names[value]}: {shape_text(value.shape)}{_placement(value)}"
+        dtype = "" if value.dtype == graph.dtype else value.dtype
+        return f"{names[value]}: {dtype}{shape_text(value.shape)}{_placement(value)}"
 
     lines = [f"graph {title}" + (f" arena={graph.arena_size}" if graph.arena_size else "") + " {"]
     lines += [f"  {define(value)} = {_port_text(graph, port)}" for port, value in graph.inputs.items()]
@@ -62,30 +69,38 @@ def formula_text(formula: Formula, operands: Sequence[str]) -> str:
         bindings.append(f"t{len(bindings)} = {text}; ")
         return f"t{len(bindings) - 1}"
 
-    results = formula.evaluate(operands, [f"{number:g}" for number in formula.constants], apply)
+    results = formula.evaluate(operands, [f"{shown(number):g}" for number in formula.constants], apply)
     return "{" + "".join(bindings) + ", ".join(results) + "}"
 
 
 def _operation(node: Node, inputs: list[str]) -> str:
-    count = len(node.operands)
-    operands = ", ".join(inputs[:count])
+    taken = len(node.operands)
+    parts = [_op_text(node.op, inputs[:taken])]
+    for op, count in node.tail:
+        parts.append(_op_text(op, ["it", *inputs[taken : taken + count]]).removeprefix("map "))
+        taken += count
+    return " then ".join(parts)
+
+
+def _op_text(op: Op, inputs: list[str]) -> str:
+    operands = ", ".join(inputs)
     settings = []
-    for field in dataclasses.fields(node.op):
-        setting = getattr(node.op, field.name)
+    for name, setting in vars(op).items():
         if isinstance(setting, Formula):
-            operands = formula_text(setting, inputs[:count])
+            operands = formula_text(setting, inputs)
         elif isinstance(setting, Window):
-            settings += [f"{name}={_setting_text(sizes)}" for name, sizes in vars(setting).items()]
+            settings += [f"{field}={_setting_text(sizes)}" for field, sizes in vars(setting).items()]
         else:
-            settings.append(f"{field.name}={_setting_text(setting)}")
-    if node.epilogue:
-        settings.append("then " + formula_text(node.epilogue, ["it", *inputs[count:]]))
-    return " ".join([node.op.name, operands, *settings])
+            settings.append(f"{name}={_setting_text(setting)}")
+    return " ".join([op.name, operands, *settings])
 
 
 def _setting_text(setting: object) -> str:
+    setting = shown(setting)
     if isinstance(setting, tuple):
         return "[" + ",".join(map(_setting_text, setting)) + "]"
+    if isinstance(setting, str) and not setting.isidentifier():
+        return quoted(setting)
     return f"{setting:g}" if isinstance(setting, float) else str(setting)
 
 

@@ -5,11 +5,11 @@ import math
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.layers import geometry
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_blobs, all_bottoms, all_tops, layer, separate_bottoms
 from caffec.layers.site import LayerSite
 
 
-@layer("ReLU", blocks=("relu_param",), in_place=True)
+@layer("ReLU", blocks=("relu_param",), in_place=True, any_size=True, backward_reads=all_bottoms)
 def relu(site: LayerSite, x: Value) -> Expansion:
     slope = site.message.relu_param.negative_slope
     if slope == 0:
@@ -21,7 +21,7 @@ def relu(site: LayerSite, x: Value) -> Expansion:
     return Expansion(y, lambda dy: ops.where(witness > 0, dy, slope * dy))
 
 
-@layer("Dropout", blocks=("dropout_param",), in_place=True)
+@layer("Dropout", blocks=("dropout_param",), in_place=True, any_size=True)
 def dropout(site: LayerSite, x: Value) -> Expansion:
     """Faster R-CNN's `scale_train: false` moves the scaling from training to testing."""
     ratio, scale_train = site.message.dropout_param.dropout_ratio, site.message.dropout_param.scale_train
@@ -35,7 +35,7 @@ def dropout(site: LayerSite, x: Value) -> Expansion:
     return Expansion(x * gain, lambda dy: dy * gain)
 
 
-@layer("AbsVal", geometry=geometry.pointwise)
+@layer("AbsVal", geometry=geometry.pointwise, any_size=True, backward_reads=all_bottoms)
 def absolute_value(site: LayerSite, x: Value) -> Expansion:
     return Expansion(abs(x), lambda dy: dy * ops.sign(x))
 
@@ -45,12 +45,12 @@ def softplus(x: Value) -> Value:
     return ops.maximum(x, 0) + ops.log(1 + ops.exp(-abs(x)))
 
 
-@layer("BNLL", in_place=True)
+@layer("BNLL", in_place=True, any_size=True, backward_reads=separate_bottoms)
 def binomial_normal_log_likelihood(site: LayerSite, x: Value) -> Expansion:
     return Expansion(softplus(x), lambda dy: dy * ops.sigmoid(x))
 
 
-@layer("Clip", blocks=("clip_param",), in_place=True)
+@layer("Clip", blocks=("clip_param",), in_place=True, any_size=True, backward_reads=all_bottoms)
 def clip(site: LayerSite, x: Value) -> Expansion:
     param = site.message.clip_param
     if not (param.HasField("min") and param.HasField("max")):
@@ -61,7 +61,7 @@ def clip(site: LayerSite, x: Value) -> Expansion:
     return Expansion(y, lambda dy: ops.where((x >= param.min) * (x <= param.max), dy, 0))
 
 
-@layer("ELU", blocks=("elu_param",), in_place=True)
+@layer("ELU", blocks=("elu_param",), in_place=True, any_size=True, backward_reads=all_blobs)
 def elu(site: LayerSite, x: Value) -> Expansion:
     alpha = site.message.elu_param.alpha
     y = ops.where(x > 0, x, alpha * (ops.exp(ops.minimum(x, 0)) - 1))
@@ -82,14 +82,14 @@ def _log_of_base(site: LayerSite, block: str) -> float:
     return math.log(base)
 
 
-@layer("Exp", blocks=("exp_param",), in_place=True)
+@layer("Exp", blocks=("exp_param",), in_place=True, any_size=True, backward_reads=all_tops)
 def exp(site: LayerSite, x: Value) -> Expansion:
     param, log_base = site.message.exp_param, _log_of_base(site, "exp_param")
     y = ops.exp(_affine(x, param.scale * log_base, param.shift * log_base))
     return Expansion(y, lambda dy: _affine(dy * y, param.scale * log_base))
 
 
-@layer("Log", blocks=("log_param",), in_place=True)
+@layer("Log", blocks=("log_param",), in_place=True, any_size=True, backward_reads=separate_bottoms)
 def log(site: LayerSite, x: Value) -> Expansion:
     param, log_base = site.message.log_param, _log_of_base(site, "log_param")
     if log_base == 0:
@@ -98,7 +98,7 @@ def log(site: LayerSite, x: Value) -> Expansion:
     return Expansion(_affine(ops.log(inner), 1 / log_base), lambda dy: _affine(dy / inner, param.scale / log_base))
 
 
-@layer("Power", blocks=("power_param",), in_place=True)
+@layer("Power", blocks=("power_param",), in_place=True, any_size=True, backward_reads=separate_bottoms)
 def power(site: LayerSite, x: Value) -> Expansion:
     param = site.message.power_param
     slope = param.power * param.scale
@@ -115,13 +115,13 @@ def power(site: LayerSite, x: Value) -> Expansion:
     return Expansion(ops.power(inner, param.power), backward)
 
 
-@layer("Sigmoid", blocks=("sigmoid_param",), in_place=True)
+@layer("Sigmoid", blocks=("sigmoid_param",), in_place=True, any_size=True, backward_reads=all_tops)
 def sigmoid(site: LayerSite, x: Value) -> Expansion:
     y = ops.sigmoid(x)
     return Expansion(y, lambda dy: dy * y * (1 - y))
 
 
-@layer("Swish", blocks=("swish_param",), in_place=True)
+@layer("Swish", blocks=("swish_param",), in_place=True, any_size=True, backward_reads=all_tops)
 def swish(site: LayerSite, x: Value) -> Expansion:
     beta = site.message.swish_param.beta
     gate = ops.sigmoid(_affine(x, beta))
@@ -129,12 +129,12 @@ def swish(site: LayerSite, x: Value) -> Expansion:
     return Expansion(y, lambda dy: dy * (gate + _affine(y, beta) * (1 - gate)))
 
 
-@layer("TanH", blocks=("tanh_param",), in_place=True)
+@layer("TanH", blocks=("tanh_param",), in_place=True, any_size=True, backward_reads=all_tops)
 def tanh(site: LayerSite, x: Value) -> Expansion:
     y = ops.tanh(x)
     return Expansion(y, lambda dy: dy * (1 - y * y))
 
 
-@layer("Threshold", blocks=("threshold_param",), in_place=True)
+@layer("Threshold", blocks=("threshold_param",), in_place=True, any_size=True)
 def threshold(site: LayerSite, x: Value) -> Expansion:
     return Expansion(x > site.message.threshold_param.threshold)

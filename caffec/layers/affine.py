@@ -3,7 +3,7 @@
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, layer, separate_bottoms
 from caffec.layers.site import LayerSite
 
 
@@ -28,7 +28,7 @@ def _sizes(x: Value, axes: range) -> Shape:
     return x.shape[axes.start : axes.stop]
 
 
-@layer("Scale", bottoms=(1, 2), blocks=("scale_param",), in_place=True)
+@layer("Scale", bottoms=(1, 2), blocks=("scale_param",), in_place=True, any_size=True, backward_reads=separate_bottoms)
 def scale(site: LayerSite, x: Value, given: Value | None = None) -> Expansion:
     param = site.message.scale_param
     axes = _operand_axes(site, "scale_param", x, given)
@@ -45,14 +45,14 @@ def scale(site: LayerSite, x: Value, given: Value | None = None) -> Expansion:
     return Expansion(y, backward)
 
 
-@layer("Bias", bottoms=(1, 2), blocks=("bias_param",), in_place=True)
+@layer("Bias", bottoms=(1, 2), blocks=("bias_param",), in_place=True, any_size=True)
 def bias(site: LayerSite, x: Value, given: Value | None = None) -> Expansion:
     axes = _operand_axes(site, "bias_param", x, given)
     shift = given or site.param(_sizes(x, axes), site.message.bias_param.filler)
     return Expansion(x + ops.broadcast(shift, x.shape, axes), lambda dy: [dy, ops.unbroadcast(dy, axes)])
 
 
-@layer("PReLU", blocks=("prelu_param",), in_place=True)
+@layer("PReLU", blocks=("prelu_param",), in_place=True, any_size=True, backward_reads=separate_bottoms)
 def prelu(site: LayerSite, x: Value) -> Expansion:
     param = site.message.prelu_param
     axes = range(0) if param.channel_shared else range(site.axis(1, x, "bottom"), 2)

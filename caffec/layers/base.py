@@ -52,6 +52,15 @@ class LayerType:
     # Turns the arrays that a fork stored for a layer into those that it has here, given the shapes of those.
     # Their number stays, and arrays that it does not recognise come back as they are.
     adapt_weights: Callable[[Layer, Sequence[Array], Sequence[Shape]], Sequence[Array]] | None = None
+    # Whether its function can be run on sizes that are left free (`ir.sizes`): it uses them only through Python's
+    # operators and `math`. One program then serves many input shapes; otherwise each new shape is compiled again.
+    any_size: bool = False
+    # The blobs that Caffe's backward pass reads as they are by then, and so sees edits to. For all else it goes by
+    # what it put aside going forward.
+    backward_reads: Callable[[Layer], Sequence[str]] = lambda layer: ()
+    # Whether Caffe runs it as a net of its own. Its backward pass then keeps every intermediate result, whatever is
+    # edited, and gives even frozen params their gradients.
+    is_subnet: bool = False
     # One of these two says what it does. With neither it is a data source, which the runtime provides.
     expand: Callable[..., Expansion] | None = None
     host: type[HostLayer] | None = None
@@ -61,6 +70,31 @@ class LayerType:
         if self.geometry:
             return self.geometry(message)
         return pointwise(message) if self.in_place and self.expand else None
+
+
+# The usual values of `backward_reads`.
+
+
+def all_bottoms(layer: Layer) -> Sequence[str]:
+    return layer.bottoms
+
+
+def all_tops(layer: Layer) -> Sequence[str]:
+    return layer.tops
+
+
+def all_blobs(layer: Layer) -> Sequence[str]:
+    return list(dict.fromkeys([*layer.bottoms, *layer.tops]))
+
+
+def later_bottoms(layer: Layer) -> Sequence[str]:
+    """A loss reads its labels again, but not its scores."""
+    return layer.bottoms[1:]
+
+
+def separate_bottoms(layer: Layer) -> Sequence[str]:
+    """For layers that keep a copy of a bottom that they overwrite."""
+    return [name for name in layer.bottoms if name not in layer.tops]
 
 
 def reshape_vectors(layer: Layer, arrays: Sequence[Array], shapes: Sequence[Shape]) -> Sequence[Array]:

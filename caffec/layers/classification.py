@@ -7,7 +7,7 @@ import numpy as np
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_tops, later_bottoms, layer
 from caffec.layers.loss_support import ignored_label, normalizer, read_labels
 from caffec.layers.site import LayerSite
 
@@ -24,14 +24,22 @@ def _softmax_grad(y: Value, dy: Value, axis: int) -> Value:
     return (dy - ops.broadcast(expected, y.shape, ops.other_axes(y, [axis]))) * y
 
 
-@layer("Softmax", blocks=("softmax_param",), in_place=True)
+@layer("Softmax", blocks=("softmax_param",), in_place=True, any_size=True, backward_reads=all_tops)
 def softmax(site: LayerSite, x: Value) -> Expansion:
     axis = _class_axis(site, x)
     y = ops.softmax(x, axis)
     return Expansion(y, lambda dy: _softmax_grad(y, dy, axis))
 
 
-@layer("SoftmaxWithLoss", bottoms=2, tops=(1, 2), blocks=("softmax_param", "loss_param"), loss=True)
+@layer(
+    "SoftmaxWithLoss",
+    bottoms=2,
+    tops=(1, 2),
+    blocks=("softmax_param", "loss_param"),
+    loss=True,
+    any_size=True,
+    backward_reads=later_bottoms,
+)
 def softmax_with_loss(site: LayerSite, x: Value, label: Value) -> Expansion:
     axis = _class_axis(site, x)
     labels = read_labels(site, x, label, axis, ignored_label(site.message.loss_param))
@@ -50,7 +58,7 @@ def softmax_with_loss(site: LayerSite, x: Value, label: Value) -> Expansion:
     return Expansion([loss, probabilities][: site.top_count], backward)
 
 
-@layer("Accuracy", bottoms=2, tops=(1, 2), blocks=("accuracy_param",))
+@layer("Accuracy", bottoms=2, tops=(1, 2), blocks=("accuracy_param",), any_size=True)
 def accuracy(site: LayerSite, x: Value, label: Value) -> Expansion:
     param = site.message.accuracy_param
     axis = site.axis(param.axis, x, "accuracy_param", "axis")

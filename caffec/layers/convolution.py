@@ -8,7 +8,7 @@ from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
 from caffec.layers import geometry
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.shape_checks import require_one_shape, require_output
 from caffec.layers.site import LayerSite
 
@@ -116,11 +116,27 @@ def convolve(
     return Expansion([ops.reshape(y, (*shape[:axis], outputs, *top_size)) for y in responses], backward)
 
 
-@layer("Convolution", bottoms=(1, None), tops=(1, None), blocks=(_BLOCK,), geometry=geometry.convolved)
+@layer(
+    "Convolution",
+    bottoms=(1, None),
+    tops=(1, None),
+    blocks=(_BLOCK,),
+    geometry=geometry.convolved,
+    any_size=True,
+    backward_reads=all_bottoms,
+)
 def convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     return convolve(site, bottoms)
 
 
-@layer("Deconvolution", bottoms=(1, None), tops=(1, None), blocks=(_BLOCK,), geometry=geometry.deconvolved)
+@layer(
+    "Deconvolution",
+    bottoms=(1, None),
+    tops=(1, None),
+    blocks=(_BLOCK,),
+    geometry=geometry.deconvolved,
+    any_size=True,
+    backward_reads=all_bottoms,
+)
 def deconvolution(site: LayerSite, *bottoms: Value) -> Expansion:
     return convolve(site, bottoms, transposed=True)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
+from caffec.ir.net import Layer
 from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.shape_checks import require_one_shape
@@ -15,7 +16,13 @@ from caffec.layers.site import LayerSite
 _BLOCK = "eltwise_param"
 
 
-@layer("Eltwise", bottoms=(2, None), blocks=(_BLOCK,), geometry=geometry.pointwise)
+def _factors(layer: Layer) -> Sequence[str]:
+    return layer.bottoms if proto.enum_name(layer.message.eltwise_param, "operation") == "PROD" else ()
+
+
+@layer(
+    "Eltwise", bottoms=(2, None), blocks=(_BLOCK,), geometry=geometry.pointwise, any_size=True, backward_reads=_factors
+)
 def eltwise(site: LayerSite, *bottoms: Value) -> Expansion:
     param = site.message.eltwise_param
     operation = proto.enum_name(param, "operation")

@@ -4,11 +4,11 @@ import math
 
 from caffec.ir import ops
 from caffec.ir.graph import Value
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.site import LayerSite
 
 
-@layer("InnerProduct", blocks=("inner_product_param",))
+@layer("InnerProduct", blocks=("inner_product_param",), any_size=True, backward_reads=all_bottoms)
 def inner_product(site: LayerSite, x: Value) -> Expansion:
     param = site.message.inner_product_param
     axis = site.axis(param.axis, x, "inner_product_param", "axis")
@@ -30,7 +30,7 @@ def inner_product(site: LayerSite, x: Value) -> Expansion:
     return Expansion(ops.reshape(y, (*x.shape[:axis], outputs)), backward)
 
 
-@layer("Embed", blocks=("embed_param",))
+@layer("Embed", blocks=("embed_param",), any_size=True, backward_reads=all_bottoms)
 def embed(site: LayerSite, indices: Value) -> Expansion:
     param = site.message.embed_param
     for field in ("num_output", "input_dim"):
@@ -49,7 +49,7 @@ def embed(site: LayerSite, indices: Value) -> Expansion:
     return Expansion(ops.reshape(y, (*indices.shape, param.num_output)), backward)
 
 
-@layer("Parameter", bottoms=0, blocks=("parameter_param",))
+@layer("Parameter", bottoms=0, blocks=("parameter_param",), any_size=True)
 def parameter(site: LayerSite) -> Expansion:
     shape = tuple(site.message.parameter_param.shape.dim)
     if any(size < 0 for size in shape):

@@ -13,7 +13,7 @@ from caffec.ir.graph import Value
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, shape_text
 from caffec.layers.activations import softplus
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_bottoms, later_bottoms, layer
 from caffec.layers.loss_support import ignored_label, normalizer, read_labels
 from caffec.layers.site import LayerSite
 
@@ -39,7 +39,7 @@ def _batch(x: Value) -> int:
     return max(x.shape[0], 1)
 
 
-@layer("EuclideanLoss", bottoms=2, blocks=("loss_param",), loss=True)
+@layer("EuclideanLoss", bottoms=2, blocks=("loss_param",), loss=True, any_size=True)
 def euclidean_loss(site: LayerSite, a: Value, b: Value) -> Expansion:
     first, second = _paired_rows(site, a, b)
     difference = first - second
@@ -51,7 +51,14 @@ def euclidean_loss(site: LayerSite, a: Value, b: Value) -> Expansion:
     return Expansion(ops.sum(difference * difference) / (2 * _batch(a)), backward)
 
 
-@layer("ContrastiveLoss", bottoms=3, blocks=("contrastive_loss_param", "loss_param"), loss=True)
+@layer(
+    "ContrastiveLoss",
+    bottoms=3,
+    blocks=("contrastive_loss_param", "loss_param"),
+    loss=True,
+    any_size=True,
+    backward_reads=lambda layer: layer.bottoms[2:],
+)
 def contrastive_loss(site: LayerSite, a: Value, b: Value, labels: Value) -> Expansion:
     param = site.message.contrastive_loss_param
     first, second = _paired_rows(site, a, b)
@@ -74,7 +81,7 @@ def contrastive_loss(site: LayerSite, a: Value, b: Value, labels: Value) -> Expa
     return Expansion(ops.sum(ops.where(similar, squared, penalty)) / (2 * _batch(a)), backward)
 
 
-@layer("HingeLoss", bottoms=2, blocks=("hinge_loss_param", "loss_param"), loss=True)
+@layer("HingeLoss", bottoms=2, blocks=("hinge_loss_param", "loss_param"), loss=True, any_size=True)
 def hinge_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
     scores = _rows(site, x)
     signs = ops.where(read_labels(site, scores, labels, 1).one_hot, -1, 1)
@@ -87,7 +94,9 @@ def hinge_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
     return Expansion(ops.sum(excess * excess if squared else excess) / _batch(x), backward)
 
 
-@layer("MultinomialLogisticLoss", bottoms=2, blocks=("loss_param",), loss=True)
+@layer(
+    "MultinomialLogisticLoss", bottoms=2, blocks=("loss_param",), loss=True, any_size=True, backward_reads=all_bottoms
+)
 def multinomial_logistic_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
     probabilities = _rows(site, x)
     classes = read_labels(site, probabilities, labels, 1)
@@ -99,7 +108,14 @@ def multinomial_logistic_loss(site: LayerSite, x: Value, labels: Value) -> Expan
     return Expansion(ops.sum(ops.log(chosen)) / -_batch(x), backward)
 
 
-@layer("SigmoidCrossEntropyLoss", bottoms=2, blocks=("loss_param", "sigmoid_param"), loss=True)
+@layer(
+    "SigmoidCrossEntropyLoss",
+    bottoms=2,
+    blocks=("loss_param", "sigmoid_param"),
+    loss=True,
+    any_size=True,
+    backward_reads=later_bottoms,
+)
 def sigmoid_cross_entropy_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
     logits, targets = _paired_rows(site, x, labels)
     ignored = ignored_label(site.message.loss_param)
@@ -117,7 +133,15 @@ def sigmoid_cross_entropy_loss(site: LayerSite, x: Value, labels: Value) -> Expa
     return Expansion(ops.sum(masked(losses)) / divisor, backward)
 
 
-@layer("InfogainLoss", bottoms=(2, 3), tops=(1, 2), blocks=("infogain_loss_param", "loss_param"), loss=True)
+@layer(
+    "InfogainLoss",
+    bottoms=(2, 3),
+    tops=(1, 2),
+    blocks=("infogain_loss_param", "loss_param"),
+    loss=True,
+    any_size=True,
+    backward_reads=later_bottoms,
+)
 def infogain_loss(site: LayerSite, scores: Value, labels: Value, matrix: Value | None = None) -> Expansion:
     axis = site.axis(site.message.infogain_loss_param.axis, scores, "infogain_loss_param", "axis")
     count = scores.shape[axis]

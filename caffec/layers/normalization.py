@@ -9,7 +9,7 @@ from caffec.ir.graph import Value
 from caffec.ir.types import Shape
 from caffec.ir.window import Window
 from caffec.layers import geometry
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_tops, layer
 from caffec.layers.forks import nvcaffe
 from caffec.layers.shape_checks import check_window, require_images
 from caffec.layers.site import LayerSite
@@ -48,7 +48,13 @@ class Groups:
         return (dy - self.spread(mean) - y * self.spread(slope)) * self.spread(inverse_deviation)
 
 
-@layer("BatchNorm", blocks=("batch_norm_param",), in_place=True, adapt_weights=nvcaffe.adapt_batch_norm_weights)
+@layer(
+    "BatchNorm",
+    blocks=("batch_norm_param",),
+    in_place=True,
+    adapt_weights=nvcaffe.adapt_batch_norm_weights,
+    any_size=True,
+)
 def batch_norm(site: LayerSite, x: Value) -> Expansion:
     param = site.message.batch_norm_param
     # A blob of one axis is one channel.
@@ -73,7 +79,7 @@ def batch_norm(site: LayerSite, x: Value) -> Expansion:
     return Expansion(y, lambda dy: groups.standardize_grad(y, dy, inverse))
 
 
-@layer("MVN", blocks=("mvn_param",), in_place=True)
+@layer("MVN", blocks=("mvn_param",), in_place=True, any_size=True, backward_reads=all_tops)
 def mvn(site: LayerSite, bottom: Value) -> Expansion:
     param = site.message.mvn_param
     x = ops.reshape(bottom, bottom.shape + (1,) * (4 - bottom.rank))
@@ -87,7 +93,7 @@ def mvn(site: LayerSite, bottom: Value) -> Expansion:
     return Expansion(y, lambda dy: ops.reshape(groups.standardize_grad(y, dy, inverse), bottom.shape))
 
 
-@layer("LRN", blocks=("lrn_param",), geometry=geometry.pointwise)
+@layer("LRN", blocks=("lrn_param",), geometry=geometry.pointwise, any_size=True)
 def lrn(site: LayerSite, x: Value) -> Expansion:
     param = site.message.lrn_param
     require_images(site, x)

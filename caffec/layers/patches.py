@@ -42,7 +42,7 @@ class Patches:
         return ops.reshape(ops.scatter(inside, places, 1, self._planes.shape[1]), self._image_shape)
 
 
-@layer("Im2col", blocks=("convolution_param",))
+@layer("Im2col", blocks=("convolution_param",), any_size=True)
 def im2col(site: LayerSite, x: Value) -> Expansion:
     axis = channel_axis(site, x)
     channels, size = x.shape[axis], x.shape[axis + 1 :]

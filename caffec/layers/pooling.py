@@ -30,7 +30,7 @@ class _Pooled:
     places: Value | None = None
 
 
-@layer("Pooling", tops=(1, 2), blocks=(_BLOCK,), geometry=geometry.pooled)
+@layer("Pooling", tops=(1, 2), blocks=(_BLOCK,), geometry=geometry.pooled, any_size=True)
 def pooling(site: LayerSite, x: Value) -> Expansion:
     param = site.message.pooling_param
     method = proto.enum_name(param, "pool")
@@ -52,7 +52,7 @@ def pooling(site: LayerSite, x: Value) -> Expansion:
     return Expansion([pooled.result, pooled.places], lambda dy, _: pooled.backward(dy))
 
 
-@layer("SPP", blocks=("spp_param",))
+@layer("SPP", blocks=("spp_param",), any_size=True)
 def spatial_pyramid(site: LayerSite, x: Value) -> Expansion:
     param = site.message.spp_param
     method = proto.enum_name(param, "pool")

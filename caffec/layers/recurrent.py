@@ -11,7 +11,7 @@ from typing import Any
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.site import LayerSite
 
 _BLOCK = "recurrent_param"
@@ -61,7 +61,7 @@ class _Cell:
         return total * self.f, ops.concat(gates, 1)
 
 
-@layer("LSTMUnit", bottoms=3, tops=2)
+@layer("LSTMUnit", bottoms=3, tops=2, any_size=True)
 def lstm_unit(site: LayerSite, previous: Value, gate_inputs: Value, cont: Value) -> Expansion:
     if previous.rank != 3 or previous.shape[0] != 1:
         message = f"needs a cell state of shape (1, streams, size), not {shape_text(previous.shape)}"
@@ -174,7 +174,7 @@ class _Recurrence:
             _require_shape(site, position, bottoms[position], (1, x.shape[1], self.param.num_output), "a state")
 
 
-@layer("LSTM", bottoms=(2, 5), tops=(1, 3), blocks=(_BLOCK,))
+@layer("LSTM", bottoms=(2, 5), tops=(1, 3), blocks=(_BLOCK,), any_size=True, backward_reads=all_bottoms, is_subnet=True)
 def lstm(site: LayerSite, *bottoms: Value) -> Expansion:
     net = _Recurrence(site, bottoms, states=2, gates=4)
     h, c = net.initial
@@ -197,7 +197,7 @@ def lstm(site: LayerSite, *bottoms: Value) -> Expansion:
     return Expansion(net.tops(output, [h, c]), backward)
 
 
-@layer("RNN", bottoms=(2, 4), tops=(1, 2), blocks=(_BLOCK,))
+@layer("RNN", bottoms=(2, 4), tops=(1, 2), blocks=(_BLOCK,), any_size=True, backward_reads=all_bottoms, is_subnet=True)
 def rnn(site: LayerSite, *bottoms: Value) -> Expansion:
     net = _Recurrence(site, bottoms, states=1, gates=1)
     weights = site.param((net.size, net.size), net.param.weight_filler)

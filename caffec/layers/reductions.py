@@ -5,11 +5,11 @@ import math
 from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.site import LayerSite
 
 
-@layer("Reduction", blocks=("reduction_param",))
+@layer("Reduction", blocks=("reduction_param",), any_size=True, backward_reads=all_bottoms)
 def reduction(site: LayerSite, x: Value) -> Expansion:
     param = site.message.reduction_param
     axis = site.axis(param.axis, x, "reduction_param", "axis")
@@ -24,7 +24,7 @@ def reduction(site: LayerSite, x: Value) -> Expansion:
     return Expansion(ops.sum(terms, range(axis, x.rank)) * coeff, backward)
 
 
-@layer("ArgMax", blocks=("argmax_param",))
+@layer("ArgMax", blocks=("argmax_param",), any_size=True)
 def argmax(site: LayerSite, x: Value) -> Expansion:
     param = site.message.argmax_param
     if param.HasField("axis"):

@@ -7,7 +7,7 @@ from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
 from caffec.layers import geometry
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.site import LayerSite
 
 
@@ -23,7 +23,7 @@ def _axis_or_old_field(site: LayerSite, x: Value, block: str, old_field: str) ->
     return site.axis(getattr(param, field), x, block, field)
 
 
-@layer("Split", tops=(1, None), shares_storage=_always, geometry=geometry.pointwise)
+@layer("Split", tops=(1, None), shares_storage=_always, geometry=geometry.pointwise, any_size=True)
 def split(site: LayerSite, x: Value) -> Expansion:
     return Expansion([x] * site.top_count, lambda *dys: ops.add_all(dys))
 
@@ -34,6 +34,7 @@ def split(site: LayerSite, x: Value) -> Expansion:
     blocks=("concat_param",),
     shares_storage=lambda bottoms, tops: bottoms == 1,
     geometry=geometry.pointwise,
+    any_size=True,
 )
 def concat(site: LayerSite, *bottoms: Value) -> Expansion:
     first = bottoms[0]
@@ -52,6 +53,7 @@ def concat(site: LayerSite, *bottoms: Value) -> Expansion:
     blocks=("slice_param",),
     shares_storage=lambda bottoms, tops: tops == 1,
     geometry=geometry.pointwise,
+    any_size=True,
 )
 def slice_(site: LayerSite, x: Value) -> Expansion:
     axis = _axis_or_old_field(site, x, "slice_param", "slice_dim")
@@ -81,7 +83,7 @@ def _reshaped(x: Value, shape: Shape) -> Expansion:
     return Expansion(ops.reshape(x, shape), lambda dy: ops.reshape(dy, x.shape))
 
 
-@layer("Flatten", blocks=("flatten_param",), shares_storage=_always)
+@layer("Flatten", blocks=("flatten_param",), shares_storage=_always, any_size=True)
 def flatten(site: LayerSite, x: Value) -> Expansion:
     param = site.message.flatten_param
     first = site.axis(param.axis, x, "flatten_param", "axis")
@@ -91,7 +93,7 @@ def flatten(site: LayerSite, x: Value) -> Expansion:
     return _reshaped(x, (*x.shape[:first], math.prod(x.shape[first:stop]), *x.shape[stop:]))
 
 
-@layer("Reshape", blocks=("reshape_param",), shares_storage=_always)
+@layer("Reshape", blocks=("reshape_param",), shares_storage=_always, any_size=True)
 def reshape(site: LayerSite, x: Value) -> Expansion:
     param = site.message.reshape_param
     # The axis counts the gaps between axes, so -1 is after the last.
@@ -124,7 +126,7 @@ def _new_axes(site: LayerSite, old: Shape) -> list[int]:
     return [dim or old[index] for index, dim in enumerate(dims)]
 
 
-@layer("Tile", blocks=("tile_param",))
+@layer("Tile", blocks=("tile_param",), any_size=True)
 def tile(site: LayerSite, x: Value) -> Expansion:
     param = site.message.tile_param
     axis = site.axis(param.axis, x, "tile_param", "axis")
@@ -136,7 +138,7 @@ def tile(site: LayerSite, x: Value) -> Expansion:
     return Expansion(y, lambda dy: ops.reshape(ops.sum(ops.reshape(dy, tiles.shape), [1]), x.shape))
 
 
-@layer("BatchReindex", bottoms=2)
+@layer("BatchReindex", bottoms=2, any_size=True, backward_reads=all_bottoms)
 def batch_reindex(site: LayerSite, x: Value, indices: Value) -> Expansion:
     if x.rank == 0 or indices.rank != 1:
         message = f"needs a batch and a list of indices, not {shape_text(x.shape)} and {shape_text(indices.shape)}"
@@ -146,6 +148,6 @@ def batch_reindex(site: LayerSite, x: Value, indices: Value) -> Expansion:
     return Expansion(ops.gather(x, places, 0), lambda dy: ops.scatter(dy, places, 0, x.shape[0]))
 
 
-@layer("Silence", bottoms=(1, None), tops=0)
+@layer("Silence", bottoms=(1, None), tops=0, any_size=True)
 def silence(site: LayerSite, *bottoms: Value) -> Expansion:
     return Expansion()

@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.diagnostics import Diagnostic, warn
 from caffec.ir import ops, opset
-from caffec.ir.graph import RANDOM_KEY, Graph, Kind, Port, Value
+from caffec.ir.graph import RANDOM_KEY, Graph, IndexCheck, Kind, Port, Value
 from caffec.ir.net import TRAIN, Layer
 from caffec.ir.types import Shape, shape_text
 from caffec.proto import Message
@@ -67,7 +67,7 @@ class LayerSite:
 
     def state(self, shape: Shape) -> Value:
         """A variable that starts at zero and carries over from one forward pass to the next."""
-        port = Port(Kind.STATE, f"{self._index}/{len(self.states)}/{shape_text(shape)}")
+        port = Port(Kind.STATE, f"{self._index}/{len(self.states)}/{shape_text(tuple(map(int, shape)))}")
         self.graph.input(port, shape)
         self.states.append(self._read(port, shape))
         return self.states[-1]
@@ -81,7 +81,7 @@ class LayerSite:
         """Random numbers in [0, 1), new on each forward pass."""
         salt = zlib.crc32(f"{self._index}/{self._draws}".encode())
         self._draws += 1
-        return ops.emit(opset.Uniform(shape, salt), self.graph.input(RANDOM_KEY, (2,), "uint32"))
+        return ops.emit(opset.Uniform(shape, salt, self.graph.dtype), self.graph.input(RANDOM_KEY, (2,), "uint32"))
 
     def check_indices(self, indices: Value, limit: int, what: str, ignored: int | None = None) -> None:
         """Make the run fail if an index, once truncated, is neither in [0, limit) nor `ignored`."""
@@ -93,15 +93,7 @@ class LayerSite:
         reportable = ops.where(ops.equal(indices, indices), ops.maximum(indices, lowest), math.inf)
         port = Port(Kind.CHECK, f"{self._index}/{what}")
         self.graph.outputs[port] = ops.max(ops.where(good, -math.inf, reportable))
-        layer = self.layer
-
-        def complain(value: float) -> Diagnostic:
-            shown = f"{value:g}" if math.isfinite(value) else "that is not a finite number"
-            message = f"got a {what} {shown}, outside the range 0 to {limit - 1}"
-            advice = f"check the data that reaches {', '.join(map(quoted, layer.bottoms))}, and the layer sizes"
-            return layer.problem("index-out-of-range", message, help=advice)
-
-        self.graph.checks[port] = complain
+        self.graph.checks[port] = IndexCheck(self._index, what, limit)
 
     def _read(self, port: Port, shape: Shape) -> Value:
         # An earlier layer that shares the variable may already have assigned to it.

@@ -10,10 +10,14 @@ from numpy.typing import ArrayLike
 
 from caffec.backends import Device, Executable, Memory
 from caffec.compiler.pipeline import Compiler
-from caffec.compiler.unit import Program, Unit
+from caffec.compiler.unit import Unit
+from caffec.diagnostics import InternalError
 from caffec.garbage import collection_paused
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
+from caffec.ir.program import Program, Shapes
+from caffec.ir.specialise import preparation, specialise
 from caffec.ir.types import Array, Shape
+from caffec.ir.verifier import verify_kernels, verify_memory
 from caffec.runtime.footprint import check_memory
 from caffec.runtime.variables import Clock, Variable
 
@@ -48,7 +52,9 @@ class _Bound:
 
 @dataclass(eq=False)
 class _Entry:
-    program: Program
+    graph: Graph
+    preparation: Graph
+    shapes: Shapes
     main: _Bound | None = None
     prepare: _Bound | None = None
     # Keeps the program's constant and derived variables alive, even while it is not bound.
@@ -62,14 +68,28 @@ class Executor:
         # While this is a dict, each run adds its kernels' seconds to it.
         self.timings: dict[Node, float] | None = None
         self._variable = variable
+        self._programs: dict[Unit, list[Program]] = {}
         self._entries: OrderedDict[Unit, _Entry] = OrderedDict()
         # Named by content, so that programs share them; they go with the last program that uses them.
         self._by_content: weakref.WeakValueDictionary[Port, Variable] = weakref.WeakValueDictionary()
         # Programs run one at a time and keep nothing in the arena, so one serves them all.
         self._arena = device.allocate(0)
 
-    def program(self, unit: Unit) -> Program:
-        return self._entry(unit).program
+    def shapes(self, unit: Unit) -> Shapes:
+        return self._entry(unit).shapes
+
+    def _specialised(self, unit: Unit) -> _Entry:
+        programs = self._programs.setdefault(unit.map_shapes(lambda shape: (0,) * len(shape)), [])
+        for program in [*programs, None]:
+            if program is None:
+                programs.append(program := self.compiler.compile(unit, (0, *range(2, 32)) if programs else ()))
+            if found := specialise(program, unit.sizes):
+                entry = _Entry(found.graph, preparation(program), found.shapes)
+                for graph in (entry.graph, entry.preparation) if self.compiler.options.verify_passes else ():
+                    verify_kernels(graph, self.compiler.table)
+                    verify_memory(graph)
+                return entry
+        raise InternalError("a program does not suit its own sizes")
 
     def run(
         self, unit: Unit, inputs: Mapping[Port, ArrayLike], meanwhile: Callable[[], None] | None = None
@@ -107,7 +127,7 @@ class Executor:
 
     def _entry(self, unit: Unit) -> _Entry:
         if unit not in self._entries:
-            self._entries[unit] = _Entry(self.compiler.compile(unit))
+            self._entries[unit] = self._specialised(unit)
             if len(self._entries) > _PROGRAMS_KEPT:
                 self._entries.popitem(last=False)
         self._entries.move_to_end(unit)
@@ -115,16 +135,15 @@ class Executor:
 
     @collection_paused()
     def _bind_entry(self, entry: _Entry) -> _Bound:
-        program = entry.program
-        check_memory(self.compiler, program)
-        size = max(program.graph.arena_size, program.prepare.arena_size)
+        check_memory(self.compiler, (entry.preparation, entry.graph))
+        size = max(entry.graph.arena_size, entry.preparation.arena_size)
         if size > self._arena.size:
             self.unbind()
             # The old arena goes first, so that the two never exist together.
             self._arena = self.device.allocate(0)
             self._arena = self.device.allocate(size)
-        entry.prepare = self._bind(entry, program.prepare) if program.prepare.nodes else None
-        entry.main = self._bind(entry, program.graph)
+        entry.prepare = self._bind(entry, entry.preparation) if entry.preparation.nodes else None
+        entry.main = self._bind(entry, entry.graph)
         return entry.main
 
     def _bind(self, entry: _Entry, graph: Graph) -> _Bound:
@@ -135,7 +154,7 @@ class Executor:
 
         reads, writes = variables(graph.inputs), variables(graph.outputs)
         fed = [(port, value) for port, value in graph.inputs.items() if not port.is_variable]
-        return _Bound(self.device.load(graph, lambda storage: self._locate(entry, storage)), reads, writes, fed)
+        return _Bound(self.device.load(graph.nodes, lambda storage: self._locate(entry, storage)), reads, writes, fed)
 
     def _locate(self, entry: _Entry, storage: Storage) -> tuple[Memory, int]:
         return (entry.variables[storage.variable].memory, 0) if storage.variable else (self._arena, storage.offset)
@@ -151,7 +170,7 @@ class Executor:
         return variable
 
     def _outputs(self, entry: _Entry) -> dict[Port, Array]:
-        graph = entry.program.graph
+        graph = entry.graph
         outputs: dict[Port, Array] = {}
         tape: dict[Value, Array] = {}
         for port, value in graph.outputs.items():
@@ -167,5 +186,6 @@ class Executor:
             if port.kind is Kind.TAPE:
                 tape[value] = array
             if port.kind is Kind.CHECK and array > -np.inf:
-                raise graph.checks[port](float(array))
+                check = graph.checks[port]
+                raise check.problem(self.compiler.info.net.layers[check.layer], float(array))
         return outputs

@@ -4,16 +4,15 @@ The system grants memory that it does not have, and kills the process once that 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from caffec.backends.cpu.cores import usable_memory
 from caffec.compiler.pipeline import Compiler
-from caffec.compiler.unit import Program
 from caffec.diagnostics import Diagnostic
-from caffec.ir.graph import Kind
+from caffec.ir.graph import Graph, Kind
 from caffec.ir.net import Layer
 from caffec.runtime.data import sources
 
@@ -26,14 +25,14 @@ class _Need(NamedTuple):
     layer: Layer | None
 
 
-def check_memory(compiler: Compiler, program: Program | None = None) -> None:
+def check_memory(compiler: Compiler, graphs: Sequence[Graph] = ()) -> None:
     """For the net's data batches and weights, and for what a program adds to them. A GPU refuses for itself."""
     needs = list(_batches(compiler))
     if compiler.options.backend == "cpu":
         itemsize = np.dtype(compiler.options.dtype).itemsize
         needs += [_Need(math.prod(param.shape) * itemsize, "weights", param.owner) for param in compiler.info.params]
-        if program:
-            needs += _program_needs(program)
+        if graphs:
+            needs += _program_needs(graphs)
     total, limit = sum(need.size for need in needs), usable_memory()
     if total <= limit:
         return
@@ -59,15 +58,14 @@ def _batches(compiler: Compiler) -> Iterator[_Need]:
             yield _Need(batches * sum(map(math.prod, shapes)) * itemsize, "data batches", layer)
 
 
-def _program_needs(program: Program) -> Iterator[_Need]:
-    graphs = (program.prepare, program.graph)
+def _program_needs(graphs: Sequence[Graph]) -> Iterator[_Need]:
     values = [value for graph in graphs for node in graph.nodes for value in node.outputs]
     largest = max(values, key=lambda value: value.storage.size, default=None)
     owner = largest.producer.role.layer if largest and largest.producer else None
     yield _Need(max(graph.arena_size for graph in graphs), "blobs", owner)
-    for port, value in (program.graph.inputs | program.graph.outputs).items():
+    for port, value in (graphs[-1].inputs | graphs[-1].outputs).items():
         layer = value.producer.role.layer if value.producer else None
-        if port.kind is not Kind.PARAM and (port.is_variable or port in program.graph.outputs):
+        if port.kind is not Kind.PARAM and (port.is_variable or port in graphs[-1].outputs):
             yield _Need(value.nbytes, _PURPOSES.get(port.kind, "blobs"), layer)
 
 

@@ -15,9 +15,10 @@ from caffec.compiler.pipeline import Compiler, Observer, build_layers, ignore_pa
 from caffec.compiler.unit import Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.grammar import Document
-from caffec.ir.graph import GRADIENT_NORM, ITERATION, LOSS, RANDOM_KEY, RATE, Kind, Port
+from caffec.ir.graph import GRADIENT_NORM, ITERATION, LOSS, RANDOM_KEY, RATE, Graph, Kind, Port
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
+from caffec.ir.specialise import specialise
 from caffec.ir.types import Array, Shape
 from caffec.layers import HostContext
 from caffec.proto import Message
@@ -156,6 +157,11 @@ class Net:
         """The units that a whole pass at the declared shapes compiles."""
         return segments.declared_units(self.info, self._cut(self.all_layers, tuple(self.graph.outputs)), mode)
 
+    def graphs(self, mode: Mode) -> list[Graph]:
+        """The lowered graphs of a whole pass at the declared shapes. Making them needs no device."""
+        found = [specialise(self.compiler.compile(unit), unit.sizes) for unit in self.declared_units(mode)]
+        return [each.graph for each in found if each]
+
     def reseed(self, seed: int) -> None:
         """Draw as a net made with this seed would. Data sets start again from their first record."""
         self.seed = seed
@@ -221,7 +227,7 @@ class Net:
         blobs.update((port.name, array) for port, array in outputs.items() if port.kind is Kind.BLOB)
         if mode is Mode.RECORD:
             self._tape.arrays.update((port, array) for port, array in outputs.items() if port.kind is Kind.TAPE)
-            self._tape.bottom_shapes.update(self.executor.program(unit).bottom_shapes)
+            self._tape.bottom_shapes.update(self.executor.shapes(unit).bottoms)
         return float(outputs.get(LOSS, 0.0))
 
     def _stage_next_batch(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 from caffec.compiler.net.filter_layers import filter_layers
-from caffec.compiler.pipeline import Observer, ignore_passes, program_text
+from caffec.compiler.pipeline import Observer, ignore_passes, listing
 from caffec.compiler.unit import Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.formats.files import FilePath
@@ -54,7 +54,7 @@ def compile(
             if number == 0 or plan.solver is None:
                 check_weights(net.info, plan.weights)
             for unit in _units(net, message.iter_size) if name == TRAIN else net.declared_units(Mode.FORWARD):
-                listings.append(program_text(net.compiler.compile(unit, observe), f"{state.phase} {unit.mode}"))
+                listings.append(listing(net.compiler.compile(unit, (), observe), unit, f"{state.phase} {unit.mode}"))
     plan.listing = "\n".join(listings) + "\n"
     if plan.solver is None:
         names = {layer.name for layer in plan.net.message.layer}

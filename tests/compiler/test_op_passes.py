@@ -36,7 +36,7 @@ def passes(text, mode=Mode.FORWARD, phase="TEST", engine=reference, optimize=Tru
     table = KernelTable([engine, reference], lambda _: engine.name, ("reference",))
     compiler = Compiler(net.info, table, Options(optimize=optimize, verify_passes=True), proto.new("SolverParameter"))
     texts = {}
-    compiler.compile(net.declared_units(mode)[0], lambda name, show: texts.update({name: show()}))
+    compiler.compile(net.declared_units(mode)[0], (), lambda name, show: texts.update({name: show()}))
     return texts
 
 
@@ -99,7 +99,7 @@ def test_a_map_fuses_into_the_reduction_that_reads_it():
 
 
 def test_maps_become_the_epilogue_of_a_kernel_that_takes_one():
-    ir = passes(BLOCK, engine=picky)["fuse"]
+    ir = passes(BLOCK, engine=picky)["partition"]
     assert steps(ir, "map") == []
     assert re.search(r"then \{max\(\(\(it \* %\d\) \+ %\d\), 0\)\} engine=picky", steps(ir, "conv")[0])
 

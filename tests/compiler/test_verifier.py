@@ -49,7 +49,7 @@ def test_a_pass_is_held_to_what_it_ensures(graph):
 
 def test_overruns_of_memory_are_caught():
     net = build(given("data", 8, 64) + dense("ip", "data", 64), optimize=False)
-    graph = net.compiler.compile(net.declared_units(Mode.FORWARD)[0]).graph
+    graph = net.graphs(Mode.FORWARD)[0]
     graph.arena_size -= 1
     with pytest.raises(InternalError, match="overruns the arena"):
         verify_memory(graph)

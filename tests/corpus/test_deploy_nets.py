@@ -108,7 +108,7 @@ def test_net_runs(row, corpus, full):
     net = open_net(corpus / row["file"])
     net = net if full else with_batch_of_1(corpus / row["file"], net)
     if is_large(net) and not full:
-        assert all(net.compiler.compile(unit).graph.nodes for unit in net.declared_units(Mode.FORWARD))
+        assert all(graph.nodes for graph in net.graphs(Mode.FORWARD))
         return
     detections = [layer.tops[0] for layer in net.graph.layers if layer.type == "DetectionOutput"]
     outputs = net.forward(make_up_numbers(net)).blobs

@@ -6,11 +6,12 @@ from caffec import proto
 from caffec.backends import backends
 from caffec.compiler.lowering.layouts import assign_layouts
 from caffec.compiler.lowering.lower import lower
-from caffec.compiler.lowering.memory import plan_memory
+from caffec.compiler.lowering.partition import partition
 from caffec.compiler.optimisation.fuse import fuse
 from caffec.compiler.unit import Job
 from caffec.grammar import parse_text
 from caffec.ir.graph import Graph, Kind, Port, Role
+from caffec.ir.memory import assign_storage, place_in_arena
 from caffec.ir.net import Layer, NetState
 from caffec.ir.options import Options
 from caffec.runtime.net import Net
@@ -42,16 +43,18 @@ def run_ops(build, arrays, options, engine=None):
     arrays = [array if array.dtype == np.uint32 else array.astype(options.dtype) for array in arrays]
     inputs = [graph.input(Port(Kind.BLOB, f"x{n}"), array.shape, array.dtype.name) for n, array in enumerate(arrays)]
     graph.outputs = {Port(Kind.BLOB, f"y{n}"): value for n, value in enumerate(build(*inputs))}
-    job = Job(None, None, backend.kernels(options), options, None, None)
-    for each in (lower, fuse, assign_layouts, plan_memory):
+    job = Job(None, None, backend.kernels(options), options, None)
+    for each in (lower, fuse, partition, assign_layouts):
         each.run(graph, job)
+    assign_storage(graph)
+    place_in_arena(graph, reuse_in_place=True)
 
     device = backend.open(options)
     arena = device.allocate(graph.arena_size)
     constants = {port: device.allocate(array.nbytes) for port, array in graph.constants.items()}
     for port, memory in constants.items():
         memory.write(0, graph.constants[port])
-    executable = device.load(graph, lambda at: (constants[at.variable], 0) if at.variable else (arena, at.offset))
+    executable = device.load(graph.nodes, lambda at: (constants[at.variable], 0) if at.variable else (arena, at.offset))
     # Twice, because on a GPU the second run is the captured one.
     for _ in range(2):
         for value, array in zip(inputs, arrays, strict=True):

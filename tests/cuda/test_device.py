@@ -60,7 +60,7 @@ def unopened_gpu(host_gpu, tmp_path):
 )
 def test_engine_choice(kind, settings, engine):
     net = make_net(convolution_text(settings=settings, kind=kind))
-    nodes = net.compiler.compile(net.declared_units(Mode.FORWARD)[0]).graph.nodes
+    nodes = net.graphs(Mode.FORWARD)[0].nodes
     assert [node.engine for node in nodes if isinstance(node.op, opset.Conv | opset.ConvDataGrad)] == [engine]
 
 

@@ -28,12 +28,13 @@ class GuardedDevice(CpuDevice):
     def allocate(self, size):
         return GuardedMemory(size)
 
-    def load(self, graph, locate):
+    def load(self, nodes, locate):
+        graph = nodes[0].outputs[0].graph
         ports = {value.storage for value in [*graph.inputs.values(), *graph.outputs.values()]}
         storages = {value.storage for node in graph.nodes for value in [*node.inputs, *node.outputs]}
         own = {storage: GuardedMemory(storage.size) for storage in storages | ports if storage.variable is None}
         places = {storage: (own[storage], 0) if storage in own else locate(storage) for storage in storages | ports}
-        return _GuardedExecutable(super().load(graph, places.__getitem__), graph, own, places, locate)
+        return _GuardedExecutable(super().load(nodes, places.__getitem__), graph, own, places, locate)
 
 
 class _GuardedExecutable(Executable):

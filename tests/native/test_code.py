@@ -10,9 +10,9 @@ import pytest
 from caffec.backends import cache
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
-from caffec.backends.cpu.native.target import INSTRUCTION_SETS
 from caffec.compiler.unit import Mode
 from caffec.diagnostics import Diagnostic
+from caffec.ir.target import INSTRUCTION_SETS
 from tests.native.nets import FILLERS, convolution, make_net, results
 
 RELU = "ReLU", ""
@@ -60,15 +60,15 @@ def test_a_new_size_needs_no_new_kernel(layers, phase, monkeypatch):
 def test_those_sizes_do_change_the_algorithm():
     def ops_at(shape):
         net = make_net(FULLY_CONVOLUTIONAL, shape, "TEST")
-        return {node.op.name for node in net.compiler.compile(*net.declared_units(Mode.FORWARD)).graph.nodes}
+        return {node.op.name for node in net.graphs(Mode.FORWARD)[0].nodes}
 
     assert "winograd_conv" in ops_at(SHAPES[-1]) - ops_at(SHAPES[0])
 
 
 def test_a_training_step_has_no_python_between_its_kernels():
     net = make_net(CLASSIFIER, SHAPES[2])
-    program = net.compiler.compile(*net.declared_units(Mode.RECORD))
-    assert {node.engine for node in program.graph.nodes} == {"native", ""}
+    program = net.graphs(Mode.RECORD)[0]
+    assert {node.engine for node in program.nodes} == {"native", ""}
 
 
 def test_every_generator_compiles_for_neon(monkeypatch):
@@ -148,6 +148,6 @@ def test_an_entry_under_another_name_is_not_used(tmp_path, monkeypatch):
 
 def test_max_pooling_refuses_a_gradient_whose_places_would_be_rounded():
     net = make_net([("Pooling", "pooling_param { kernel_size: 2 stride: 2 }")], (1, 1, 4098, 4096))
-    net.compiler.compile(*net.declared_units(Mode.FORWARD))
+    net.graphs(Mode.FORWARD)[0]
     with pytest.raises(Diagnostic, match="over-limit"):
-        net.compiler.compile(*net.declared_units(Mode.RECORD))
+        net.graphs(Mode.RECORD)[0]

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from caffec.backends.cpu.native.target import supported
+from caffec.backends.cpu.native.host import supported
 from caffec.diagnostics import Diagnostic
 from tests.native import guarded  # noqa: F401 (registers the backend)
 from tests.native.nets import FILLERS, assert_matches_reference, convolution, make_net

@@ -13,6 +13,7 @@ from caffec.compiler.unit import Mode, Unit
 from caffec.ir.graph import Section
 from caffec.ir.opset import AwaitSum, StartSum, View
 from caffec.ir.options import Options
+from caffec.ir.specialise import specialise
 from caffec.runtime.net import Net
 from caffec.runtime.ranks import placement
 from caffec.runtime.ranks.group import Group
@@ -27,7 +28,7 @@ def compiled(mode, **options):
     net = Net(document, state, Options(verify_passes=True, **options), solver=settings.message, ranks=2)
     (unit,) = [Unit(mode)] if mode is Mode.UPDATE else net.declared_units(mode)
     net.close()
-    return net.compiler.compile(unit).graph
+    return specialise(net.compiler.compile(unit), unit.sizes).graph
 
 
 def steps_of(graph, op_type):
@@ -99,8 +100,7 @@ def test_a_sum_advances_while_nobody_waits_and_its_failure_reaches_the_waiter():
 
 def test_a_plain_run_exchanges_nothing():
     solver = Solver(read_settings(samples.write_solver(SEEDED)), samples.PLAIN)
-    (unit,) = solver.net.declared_units(Mode.STEP)
-    assert not steps_of(solver.net.compiler.compile(unit).graph, StartSum)
+    assert not steps_of(solver.net.graphs(Mode.STEP)[0], StartSum)
     solver.close()
 
 

@@ -39,12 +39,12 @@ SOLVERS = [
 ]
 
 
-def is_small(program):
+def is_small(graph):
     """Whether it would run in a moment."""
-    nodes = program.graph.nodes
+    nodes = graph.nodes
     windows = [node.op.window for node in nodes if isinstance(getattr(node.op, "window", None), Window)]
     sizes = [value.size for node in nodes for value in node.inputs + node.outputs]
-    sizes += [value.size for value in program.graph.inputs.values()]
+    sizes += [value.size for value in graph.inputs.values()]
     sizes += [100 * math.prod(map(sum, zip(window.extent, window.pad, strict=True))) for window in windows]
     return max(sizes, default=0) < SMALL
 
@@ -60,7 +60,7 @@ def try_net(seed):
         contextlib.closing(build(text, draws.choice(["TRAIN", "TEST"]), optimize=optimize)) as net,
     ):
         modes = [Mode.RECORD, Mode.STEP] if net.is_one_unit else [Mode.RECORD]
-        programs = [net.compiler.compile(unit) for mode in modes for unit in net.declared_units(mode)]
+        programs = [graph for mode in modes for graph in net.graphs(mode)]
         small = all(math.prod(shape) < SMALL for shape in net.info.blob_shapes.values())
         if small and all(map(is_small, programs)) and (not optimize or seed % 50 == 0):
             net.forward(record=True)
@@ -77,7 +77,7 @@ def try_solver(seed):
         contextlib.suppress(Diagnostic),
         contextlib.closing(Solver(read_settings("solver.prototxt"), Options(optimize=False))) as solver,
     ):
-        programs = [solver.net.compiler.compile(unit) for unit in solver.net.declared_units(Mode.FORWARD)]
+        programs = solver.net.graphs(Mode.FORWARD)
         if all(map(is_small, programs)) and max([solver.message.iter_size, *solver.message.test_iter]) < 10:
             solver.solve(until=2)
             return True

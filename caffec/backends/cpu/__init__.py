@@ -11,12 +11,13 @@ def _kernels(options: Options) -> KernelTable:
     from caffec.backends.cpu.exchange import mpi
     from caffec.backends.cpu.reference import reference
 
-    engines = [reference, mpi]
+    engines, target = [reference, mpi], None
     if options.optimize:
         from caffec.backends.cpu.native import engine_for, host_target
 
-        engines.insert(0, engine_for(host_target(options.instruction_set)))
-    return KernelTable(engines, lambda layer: engines[0].name, tuple(engine.name for engine in engines))
+        target = host_target(options.instruction_set)
+        engines.insert(0, engine_for(target))
+    return KernelTable(engines, lambda layer: engines[0].name, tuple(engine.name for engine in engines), target)
 
 
 def _open(options: Options) -> Device:

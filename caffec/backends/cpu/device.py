@@ -13,87 +13,100 @@ from caffec.backends.base import Device, Executable, Locator, Memory, Peers
 from caffec.backends.cpu.cores import usable_cores
 from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import Slabs
-from caffec.backends.cpu.reference import python_step, reference
+from caffec.backends.cpu.reference import python_call, reference
 from caffec.diagnostics import Diagnostic
-from caffec.ir.graph import Graph, Node
+from caffec.ir.graph import Node
 from caffec.ir.kernels import needs_kernel
 from caffec.ir.options import Options
+from caffec.ir.target import Target
 
 if TYPE_CHECKING:
-    from caffec.backends.cpu.native.runner import Runner
+    from caffec.backends.cpu.native.loader import Scratch
 
-_MOST_THREADS = 1024
+_MAX_THREADS = 1024
 
-Step = Callable[[], None]
+Call = Callable[[], None]
 
 
 class CpuDevice(Device):
     def __init__(self, options: Options) -> None:
         self.threads = usable_cores() if options.threads is None else options.threads
-        if not 1 <= self.threads <= _MOST_THREADS:
-            raise Diagnostic("bad-threads", f"cannot run on {self.threads} threads", help=f"use 1 to {_MOST_THREADS}")
+        if not 1 <= self.threads <= _MAX_THREADS:
+            raise Diagnostic("bad-threads", f"cannot run on {self.threads} threads", help=f"use 1 to {_MAX_THREADS}")
         self._instruction_set = options.instruction_set
         self._slabs = Slabs()
 
     def allocate(self, size: int) -> Memory:
         return self._slabs.allocate(size)
 
-    def load(self, graph: Graph, locate: Locator) -> Executable:
-        nodes = [node for node in graph.nodes if needs_kernel(node)]
+    def load(self, nodes: Sequence[Node], locate: Locator) -> Executable:
+        nodes = [node for node in nodes if needs_kernel(node) and node.outputs[0].size]
         # Found now, so that the executable does not keep alive whoever `locate` belongs to.
         places = {value.storage: locate(value.storage) for node in nodes for value in [*node.inputs, *node.outputs]}
-        return _CpuExecutable(nodes, functools.partial(self._steps, places.__getitem__))
+        return _CpuExecutable(nodes, functools.partial(self._calls, places.__getitem__))
 
     def connect(self, peers: Peers) -> None:
         self._courier = Courier(peers)
 
     def describe(self) -> dict[str, str]:
-        target = self._native.target
         return {
             "Name": f"{platform.machine()} CPU",
-            "Vector instructions": ", ".join(target.features) or "none known",
-            "Vector width": f"{target.vector_bytes * 8} bits",
+            "Vector instructions": ", ".join(self._target.features) or "none known",
+            "Vector width": f"{self._target.vector_bytes * 8} bits",
             "Threads": str(self.threads),
         }
 
+    # The native engine is imported on first use, so that -O0 runs without LLVM.
+
     @functools.cached_property
-    def _native(self) -> Runner:
-        # Imported on first use, so that -O0 runs without LLVM.
-        from caffec.backends.cpu.native.runner import Runner
+    def _target(self) -> Target:
+        from caffec.backends.cpu.native import host_target
 
-        return Runner(self._instruction_set, self.threads, self._slabs.allocate)
+        return host_target(self._instruction_set)
 
-    def _steps(self, locate: Locator, nodes: Sequence[Node]) -> list[Step]:
-        """Each stretch of native nodes is one step."""
-        steps: list[Step] = []
+    @functools.cached_property
+    def _scratch(self) -> Scratch:
+        from caffec.backends.cpu.native.loader import Scratch
+
+        return Scratch(self.threads, self._slabs.allocate)
+
+    def _link(self, nodes: Sequence[Node], locate: Locator) -> Call:
+        from caffec.backends.cpu.native.loader import Linked, make_schedule
+
+        return Linked(make_schedule(nodes, self._target, self.threads), locate, self._scratch)
+
+    def _calls(self, locate: Locator, nodes: Sequence[Node]) -> list[Call]:
+        """Each stretch of native nodes is one call."""
+        calls: list[Call] = []
         for engine, stretch in itertools.groupby(nodes, key=lambda node: node.engine):
             if engine == reference.name:
-                steps += [python_step(node, locate) for node in stretch]
+                calls += [python_call(node, locate) for node in stretch]
             elif engine == mpi.name:
-                steps += [mpi.kernels.get(node.op.name).bind(node, locate, self._courier) for node in stretch]
+                calls += [mpi.kernels.get(node.op.name).bind(node, locate, self._courier) for node in stretch]
             else:
-                steps.append(self._native.step(list(stretch), locate))
-        return steps
+                calls.append(self._link(list(stretch), locate))
+        return calls
 
 
 class _CpuExecutable(Executable):
-    def __init__(self, nodes: Sequence[Node], make_steps: Callable[[Sequence[Node]], list[Step]]) -> None:
+    def __init__(self, nodes: Sequence[Node], make_calls: Callable[[Sequence[Node]], list[Call]]) -> None:
         self._nodes = nodes
-        self._make_steps = make_steps
-        self._steps = make_steps(nodes)
+        self._make_calls = make_calls
+        self._calls = make_calls(nodes)
+        self.nbytes = sum(getattr(call, "nbytes", 0) for call in self._calls)
 
     def run(self) -> None:
-        for step in self._steps:
-            step()
+        for call in self._calls:
+            call()
 
     def run_timed(self) -> dict[Node, float]:
         seconds = {}
-        for node, (step,) in self._steps_by_node.items():
+        for node, (call,) in self._calls_by_node.items():
             start = time.perf_counter()
-            step()
+            call()
             seconds[node] = time.perf_counter() - start
         return seconds
 
     @functools.cached_property
-    def _steps_by_node(self) -> dict[Node, list[Step]]:
-        return {node: self._make_steps([node]) for node in self._nodes}
+    def _calls_by_node(self) -> dict[Node, list[Call]]:
+        return {node: self._make_calls([node]) for node in self._nodes}

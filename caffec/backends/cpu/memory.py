@@ -6,9 +6,9 @@ import numpy as np
 
 from caffec.backends.base import Locator, Memory
 from caffec.diagnostics import InternalError
-from caffec.ir.graph import Value
+from caffec.ir.graph import Storage, Value
 from caffec.ir.layout import ALIGNMENT
-from caffec.ir.types import Array, Shape
+from caffec.ir.types import ITEMSIZES, Array, Shape, numpy_type
 
 _HUGE_PAGE = 2 << 20
 _SLAB = 32 << 20
@@ -63,16 +63,18 @@ class HostMemory(Memory):
         return copy
 
 
-def place_of(value: Value, locate: Locator) -> tuple[HostMemory, int]:
-    """The memory that holds a value, and the byte offset of its first element."""
-    memory, offset = locate(value.storage)
-    if not isinstance(memory, HostMemory):
-        raise InternalError("a CPU kernel was given another device's memory")
-    return memory, offset + value.layout.offset * np.dtype(value.dtype).itemsize
+def place_of(storage: Storage, locate: Locator) -> tuple[HostMemory, int]:
+    """The memory that holds a storage, and its byte offset there."""
+    memory, offset = locate(storage)
+    if not isinstance(memory, HostMemory) or offset + storage.size > memory.size:
+        raise InternalError("a CPU kernel was given another device's memory, or too little")
+    return memory, offset
 
 
 def array_of(value: Value, locate: Locator) -> Array:
-    memory, offset = place_of(value, locate)
-    itemsize = np.dtype(value.dtype).itemsize
+    memory, offset = place_of(value.storage, locate)
+    itemsize = ITEMSIZES[value.dtype]
     strides = [stride * itemsize for stride in value.layout.strides]
-    return np.ndarray(value.shape, value.dtype, memory.bytes, offset, strides)
+    return np.ndarray(
+        value.shape, numpy_type(value.dtype), memory.bytes, offset + value.layout.offset * itemsize, strides
+    )

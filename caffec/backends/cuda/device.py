@@ -16,10 +16,10 @@ from caffec.backends.cuda.source import Launch
 from caffec.backends.cuda.staging import Staging
 from caffec.backends.cuda.tensor import Tensor
 from caffec.diagnostics import InternalError
-from caffec.ir.graph import Graph, Node, Value
+from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import KernelTable, needs_kernel
 from caffec.ir.options import Options
-from caffec.ir.types import Array
+from caffec.ir.types import ITEMSIZES, Array
 
 # The lines of Caffe's device_query, and the properties that they show.
 _QUERY = {
@@ -49,7 +49,7 @@ class CudaDevice(Device):
     def allocate(self, size: int) -> Memory:
         return CudaMemory(self.gpu, self._staging, size)
 
-    def load(self, graph: Graph, locate: Locator) -> Executable:
+    def load(self, nodes: Sequence[Node], locate: Locator) -> Executable:
         memories: set[Memory] = set()
 
         def tensor(value: Value) -> Tensor:
@@ -57,7 +57,7 @@ class CudaDevice(Device):
             if not isinstance(memory, CudaMemory) or memory.gpu is not self.gpu:
                 raise InternalError("a CUDA kernel was given another device's memory")
             memories.add(memory)
-            address = memory.address + offset + value.layout.offset * np.dtype(value.dtype).itemsize
+            address = memory.address + offset + value.layout.offset * ITEMSIZES[value.dtype]
             return Tensor(address, value.shape, value.layout.strides, value.dtype)
 
         def bind(node: Node) -> list[Step]:
@@ -65,7 +65,7 @@ class CudaDevice(Device):
             return list(self._table.kernel_of(node).bind(self._context, node.op, *tensors))
 
         with self.gpu:
-            steps = {node: bind(node) for node in graph.nodes if needs_kernel(node) and node.outputs[0].size}
+            steps = {node: bind(node) for node in nodes if needs_kernel(node) and node.outputs[0].size}
             self.gpu.load_kernels(step for step in itertools.chain(*steps.values()) if isinstance(step, Launch))
         return _CudaExecutable(self.gpu, steps, memories)
 

@@ -21,7 +21,9 @@ def write_tape(graph: Graph, job: Job) -> None:
 def read_from_tape(graph: Graph, job: Job) -> None:
     """Replace forward values by inputs, which leaves the forward nodes dead."""
     entries = {port: value for expanded in job.expanded for port, value in _entries(expanded).items()}
-    graph.rewrite(lambda node: None, {value: graph.input(port, value.shape) for port, value in entries.items()})
+    graph.rewrite(
+        lambda node: None, {value: graph.input(port, value.shape, value.dtype) for port, value in entries.items()}
+    )
     # The tape comes in on each run, even where it holds what was made from weights alone.
     for node in graph.nodes:
         for value in node.outputs:

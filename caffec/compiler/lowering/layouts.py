@@ -5,8 +5,8 @@ from caffec.compiler.unit import Job
 from caffec.ir.formula import IDENTITY
 from caffec.ir.graph import Graph, Node, Role, Value
 from caffec.ir.kernels import KernelTable, needs_kernel
-from caffec.ir.layout import ANY, Layout, Need, Order, prevailing_order, row_major
-from caffec.ir.opset import Concat, Map, Reduce, Reshape, Transpose, View
+from caffec.ir.layout import Layout, Need, Order, prevailing_order, row_major
+from caffec.ir.opset import Cast, Concat, Map, Reduce, Reshape, Transpose, View
 
 
 @graph_pass("layout", requires=[kernels_bound], ensures=[kernels_bound, layouts_assigned])
@@ -20,7 +20,7 @@ def assign_layouts(graph: Graph, job: Job) -> None:
 
 
 def add_copy(graph: Graph, table: KernelTable, value: Value, order: Order) -> Value:
-    (copy,) = graph.add(Map(IDENTITY), value)
+    (copy,) = graph.add(Map(IDENTITY) if value.dtype == graph.dtype else Cast(value.dtype), value)
     copy.layout = Layout.packed(value.shape, order)
     table.bind(graph.nodes[-1])
     return copy
@@ -42,7 +42,7 @@ class _Assigner:
             node.inputs = [self._part_of_concat(value, order) for value in node.inputs]
             node.outputs[0].layout = Layout.packed(node.outputs[0].shape, order)
             return
-        needs, output_need = self._needs(node)
+        needs, output_need = self.table.needs(node)
         node.inputs = [self._meeting(value, need) for value, need in zip(node.inputs, needs, strict=True)]
         if isinstance(node.op, View):
             node.outputs[0].layout = node.inputs[0].layout.viewed(node.op)
@@ -65,14 +65,6 @@ class _Assigner:
                 value = add_copy(self.graph, self.table, value, order) if port.is_variable else self._copy(value, order)
             self.graph.outputs[port] = value
             taken.add(value)
-
-    def _needs(self, node: Node) -> tuple[list[Need], Need]:
-        if isinstance(node.op, Reshape):
-            return [Need(row_major(node.inputs[0].rank), dense=True)], ANY
-        if not needs_kernel(node):
-            return [ANY] * len(node.inputs), ANY
-        needs, output_need = self.table.kernel_of(node).needs(node)
-        return [*needs, *[Need(output_need.order, splat=True)] * node.extra], output_need
 
     def _meeting(self, value: Value, need: Need) -> Value:
         if need.met_by(value.layout):
@@ -105,7 +97,7 @@ class _Assigner:
     def _can_join(self, value: Value, order: Order) -> bool:
         """Whether `value` may live inside a larger value, with gaps between its rows."""
         node = value.producer
-        if node is None or isinstance(node.op, View) or self._needs(node)[1].dense:
+        if node is None or isinstance(node.op, View) or self.table.needs(node)[1].dense:
             return False
         if value in self.joined or value in self.observed or value.layout.order != order:
             return False
@@ -117,4 +109,6 @@ class _Assigner:
             result = user.outputs[0]
             passes_it_on = any(self._counts_on_density(each, result) for each in self.users[result])
             return isinstance(user.op, Reshape | Transpose) or passes_it_on
-        return any(need.dense for each, need in zip(user.inputs, self._needs(user)[0], strict=True) if each is value)
+        return any(
+            need.dense for each, need in zip(user.inputs, self.table.needs(user)[0], strict=True) if each is value
+        )

@@ -38,7 +38,7 @@ def _expand_connected(graph: Graph, job: Job) -> None:
     if losses:
         graph.outputs[LOSS] = ops.add_all(losses)
     graph.outputs.update({Port(Kind.BLOB, name): blobs[name] for name in job.unit.observe if name in blobs})
-    job.program.blob_shapes = {name: value.shape for name, value in blobs.items()}
+    job.blob_shapes = {name: value.shape for name, value in blobs.items()}
 
 
 def _expand_apart(graph: Graph, job: Job) -> None:
@@ -54,7 +54,7 @@ def _expand(graph: Graph, job: Job, index: int, bottoms: list[Value]) -> Expande
     resolve = functools.partial(_resolve_param, graph, job, index)
     expanded = expand_layer(graph, index, job.info.net.layers[index], bottoms, resolve, first_visit=False)
     job.expanded.append(expanded)
-    job.program.bottom_shapes[index] = tuple(value.shape for value in bottoms)
+    job.bottom_shapes[index] = tuple(value.shape for value in bottoms)
     return expanded
 
 

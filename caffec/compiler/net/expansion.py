@@ -39,9 +39,12 @@ def expand_layer(
     resolve: ParamResolver,
     first_visit: bool,
 ) -> ExpandedLayer:
-    function = layer_types.get(layer.type).expand
+    layer_type = layer_types.get(layer.type)
+    function = layer_type.expand
     if function is None:
         raise InternalError(f"the host layer type {layer.type} has no ops")
+    for value in () if layer_type.any_size else bottoms:
+        value.shape = tuple(map(int, value.shape))
     graph.role = Role(layer)
     start = len(graph.nodes)
     site = LayerSite(layer, index, graph, resolve, first_visit)

@@ -1,4 +1,4 @@
-"""Fuses elementwise work: into other maps, into reductions, and onto the results of coarse ops."""
+"""Fuses elementwise work into other maps and into reductions."""
 
 import dataclasses
 
@@ -13,7 +13,7 @@ from caffec.ir.opset import Map, Reduce, View
 
 @graph_pass("fuse", requires=[kernels_bound, no_dead_nodes], ensures=[kernels_bound], optimisation=True)
 def fuse(graph: Graph, job: Job) -> None:
-    grouping = Grouping(graph, job.table)
+    grouping = Grouping(graph)
     graph.nodes = []
     placed_views: set[Node] = set()
 
@@ -49,16 +49,10 @@ def _fused_node(group: Group, grouping: Grouping) -> Node:
             terms.update(zip(node.outputs, results, strict=True))
         return terms[value]
 
-    head, last = group.head, group.roots[-1]
-    if head:
-        builder.operand(head.outputs[0])
+    last = group.roots[-1]
     stored = [value for value in group.results if value in grouping.observed or grouping.readers[value]]
     formula, operands = builder.finish([term(value) for value in stored])
-    if head:
-        extra = operands[1:]
-        fused = Node(head.op, head.inputs + extra, stored, head.role, head.engine, formula, len(extra))
-    else:
-        fused = Node(dataclasses.replace(_loop_op(last), formula=formula), operands, stored, last.role, last.engine)
+    fused = Node(dataclasses.replace(_loop_op(last), formula=formula), operands, stored, last.role, last.engine)
     for value in stored:
         value.producer = fused
     return fused

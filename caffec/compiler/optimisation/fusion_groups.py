@@ -6,12 +6,11 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 
 from caffec.ir.graph import Graph, Node, Value
-from caffec.ir.kernels import KernelTable
 from caffec.ir.opset import Broadcast, Map, Reduce, View
 
 # Bounds register pressure and compile time.
 _MAX_NODES = 40
-_TOO_DEAR_TO_REPEAT = frozenset(["div", "exp", "log", "pow", "sqrt", "tanh"])
+_TOO_COSTLY_TO_RECOMPUTE = frozenset(["div", "exp", "log", "pow", "sqrt", "tanh"])
 
 
 @dataclass(eq=False)
@@ -23,8 +22,6 @@ class Group:
     inlined: set[Node] = field(default_factory=set)
     # The values that it reads from memory, as an ordered set.
     reads: dict[Value, None] = field(default_factory=dict)
-    # The coarse node whose epilogue it becomes.
-    head: Node | None = None
 
     @property
     def is_loop(self) -> bool:
@@ -44,19 +41,15 @@ class Group:
 
 
 class Grouping:
-    def __init__(self, graph: Graph, table: KernelTable) -> None:
+    def __init__(self, graph: Graph) -> None:
         self.observed = set(graph.outputs.values())
         self.readers: dict[Value, dict[Group, None]] = defaultdict(dict)
         self._writer: dict[Value, Group] = {}
-        self._table = table
         self._groups: dict[Group, None] = {}
         self._inline(graph)
         for group in self.groups():
             if group.is_loop:
                 self._merge_with_sibling(group)
-        for group in self.groups():
-            if group.is_map:
-                self._attach_to_head(group)
 
     def groups(self) -> list[Group]:
         return sorted(self._groups, key=lambda group: group.position)
@@ -85,7 +78,7 @@ class Grouping:
         if len(hosts) == 1 and hosts[0].roots[0].role.section is node.role.section:
             return True
         large_inputs = sum(not value.made_by(Broadcast) for value in node.inputs)
-        cheap = _TOO_DEAR_TO_REPEAT.isdisjoint(node.op.formula.primitives)
+        cheap = _TOO_COSTLY_TO_RECOMPUTE.isdisjoint(node.op.formula.primitives)
         return large_inputs <= 1 and (cheap or len(hosts) == 1)
 
     def _merge_with_sibling(self, group: Group) -> None:
@@ -127,20 +120,6 @@ class Grouping:
         for value in group.reads:
             del self.readers[value][group]
         self._add_reads(host, [value for value in group.reads if self._writer.get(value) is not host])
-
-    def _attach_to_head(self, group: Group) -> None:
-        """Become the epilogue of the last coarse op whose result nobody else reads."""
-        heads = [self._writer[value] for value in group.reads if self._can_lead(value)]
-        if heads:
-            head = max(heads, key=lambda each: each.position)
-            del self._groups[head]
-            group.head = head.roots[0]
-
-    def _can_lead(self, value: Value) -> bool:
-        node = value.producer
-        if node is None or not node.engine or len(node.outputs) > 1:
-            return False
-        return len(self.readers[value]) == 1 and value not in self.observed and self._table.kernel_of(node).epilogue
 
     def _add_reads(self, group: Group, values: list[Value]) -> None:
         for value in values:

@@ -7,12 +7,13 @@ from caffec.compiler.passes import graph_pass, no_dead_nodes
 from caffec.compiler.unit import Job
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.opset import View
+from caffec.ir.sizes import is_traced
 
 
 @graph_pass("hoist", ensures=[no_dead_nodes], optimisation=True)
 def hoist(graph: Graph, job: Job) -> None:
     """A derived value is named by a digest of how it is made, so the programs for all shapes share it."""
-    prepare = job.program.prepare
+    prepare = job.prepare = Graph(graph.dtype)
     digests = {value: repr(port) for port, value in graph.inputs.items() if value.invariant}
     twins = {
         value: prepare.input(port, value.shape, value.dtype) for port, value in graph.inputs.items() if value.invariant
@@ -20,7 +21,8 @@ def hoist(graph: Graph, job: Job) -> None:
     prepare.constants = dict(graph.constants)
     derived: dict[Value, Port] = {}
     for node in graph.nodes:
-        if node.outputs[0].invariant:
+        # What depends on a free size stays, so that the preparation is the same for all sizes.
+        if node.outputs[0].invariant and all(value in twins for value in node.inputs) and not is_traced(node.op):
             _copy_node(node, prepare, twins)
             recipe = repr((node.op, [digests[value] for value in node.inputs]))
             for position, value in enumerate(node.outputs):
@@ -29,7 +31,7 @@ def hoist(graph: Graph, job: Job) -> None:
                 if not isinstance(node.op, View):
                     derived[value] = Port(Kind.DERIVED, digests[value])
 
-    inputs = {value: graph.input(port, value.shape, invariant=True) for value, port in derived.items()}
+    inputs = {value: graph.input(port, twins[value].shape, value.dtype, True) for value, port in derived.items()}
     graph.rewrite(lambda node: None, inputs)
     remove_dead_nodes(graph)
     prepare.outputs = {port: twins[value] for value, port in derived.items() if port in graph.inputs}

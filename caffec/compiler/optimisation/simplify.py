@@ -15,8 +15,10 @@ def simplify(graph: Graph, job: Job) -> None:
     known: dict[tuple[opset.Op, tuple[Value, ...]], list[Value]] = {}
 
     def rule(node: Node) -> Sequence[Value] | None:
+        if node.op.effects:
+            return None
         earlier = known.setdefault((node.op, tuple(node.inputs)), node.outputs)
-        results = _without_empties(graph, node) or _without_detours(node) if earlier is node.outputs else earlier
+        results = _replace_empty(graph, node) or _merge_views(node) if earlier is node.outputs else earlier
         if results:
             known[node.op, tuple(node.inputs)] = list(results)
         return results
@@ -29,7 +31,7 @@ def remove_dead_nodes(graph: Graph) -> None:
     live = set(graph.outputs.values())
     kept = []
     for node in reversed(graph.nodes):
-        if live.isdisjoint(node.outputs):
+        if live.isdisjoint(node.outputs) and not node.op.effects:
             continue
         if isinstance(node.op, opset.MaxPool) and node.op.indexed and node.outputs[1] not in live:
             node.op = dataclasses.replace(node.op, indexed=False)
@@ -41,17 +43,17 @@ def remove_dead_nodes(graph: Graph) -> None:
     graph.constants = {port: array for port, array in graph.constants.items() if port in graph.inputs}
 
 
-def _without_empties(graph: Graph, node: Node) -> Sequence[Value] | None:
+def _replace_empty(graph: Graph, node: Node) -> Sequence[Value] | None:
     """No kernel has to cope with a blob that has no elements, as Filter can make."""
     if all(0 not in value.shape for value in [*node.inputs, *node.outputs]):
         return None
     if isinstance(node.op, opset.Concat) and node.outputs[0].size:
         return [ops.concat([value for value in node.inputs if value.size], node.op.axis)]
     nothing = float("-inf") if isinstance(node.op, opset.Reduce) and node.op.fold == "max" else 0.0
-    return [ops.broadcast(graph.constant(nothing), value.shape) for value in node.outputs]
+    return [ops.broadcast(graph.constant(nothing, value.dtype), value.shape) for value in node.outputs]
 
 
-def _without_detours(node: Node) -> Sequence[Value] | None:
+def _merge_views(node: Node) -> Sequence[Value] | None:
     """A view of a view of its own kind is one view, or none."""
     inner = node.inputs[0].producer
     match node.op, inner and inner.op:

@@ -8,7 +8,7 @@ from caffec.compiler.lowering.decompose import DECOMPOSITIONS
 from caffec.compiler.net.expand import expand
 from caffec.compiler.optimisation.fold import fold
 from caffec.compiler.optimisation.simplify import simplify
-from caffec.compiler.unit import Job, Mode, Program, Unit
+from caffec.compiler.unit import Job, Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.comparison import constant_sources, declared_inputs
 from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
@@ -152,14 +152,14 @@ def _expanded(net: Net, segment: Segment, shapes: dict[str, Shape]) -> Graph:
     names = [*segment.reads, *(name for name in segment.aliases if name in shapes)]
     unit = Unit(Mode.FORWARD, segment.layers, tuple((name, shapes[name]) for name in names), segment.results)
     graph = Graph("float32")
-    job = Job(net.info, unit, net.compiler.table, Options(), None, Program(graph, Graph("float32")))
+    job = Job(net.info, unit, net.compiler.table, Options(), None)
     expand.run(graph, job)
     graph.inputs = _by_layer(graph.inputs)
     graph.outputs = {port: x for port, x in _by_layer(graph.outputs).items() if port.kind in (Kind.BLOB, Kind.STATE)}
     graph.rewrite(_decompose)
     simplify.run(graph, job)
     fold.run(graph, job)
-    shapes.update(job.program.blob_shapes)
+    shapes.update(job.blob_shapes)
     return graph
 
 

@@ -22,7 +22,15 @@ class _Standardized(NamedTuple):
     backward: Callable[[Value], Value]
 
 
-@layer("BN", tops=(1, 3), blocks=("bn_param",), in_place=True, overrides_lr_mult=True, adapt_weights=reshape_vectors)
+@layer(
+    "BN",
+    tops=(1, 3),
+    blocks=("bn_param",),
+    in_place=True,
+    overrides_lr_mult=True,
+    adapt_weights=reshape_vectors,
+    any_size=True,
+)
 def bn(site: LayerSite, x: Value) -> Expansion:
     groups = Groups(x.shape, (site.axis(1, x, "bottom"),))
     forks = _signs(site.layer) or {fork for each in of_same_type(site.layer) for fork in _signs(each)}

@@ -4,12 +4,18 @@ from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
 from caffec.layers import geometry
-from caffec.layers.base import Expansion, layer
+from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.convolution import channel_axis, convolve
 from caffec.layers.site import LayerSite
 
 
-@layer("ConvolutionDepthwise", blocks=("convolution_param",), geometry=geometry.convolved)
+@layer(
+    "ConvolutionDepthwise",
+    blocks=("convolution_param",),
+    geometry=geometry.convolved,
+    any_size=True,
+    backward_reads=all_bottoms,
+)
 def convolution_depthwise(site: LayerSite, x: Value) -> Expansion:
     param, channels = site.message.convolution_param, x.shape[channel_axis(site, x)]
     if param.group not in (1, channels):
@@ -26,6 +32,8 @@ def convolution_depthwise(site: LayerSite, x: Value) -> Expansion:
     tops=(1, None),
     blocks=("convolution_param",),
     geometry=geometry.convolved,
+    any_size=True,
+    backward_reads=all_bottoms,
 )
 def depthwise_convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     """In its fork this is Convolution with other GPU kernels, so a `group` counts."""
@@ -33,7 +41,7 @@ def depthwise_convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     return convolve(site, bottoms, groups=None if site.message.convolution_param.HasField("group") else channels)
 
 
-@layer("ReLU6", blocks=("relu6_param",), in_place=True)
+@layer("ReLU6", blocks=("relu6_param",), in_place=True, any_size=True, backward_reads=all_bottoms)
 def relu6(site: LayerSite, x: Value) -> Expansion:
     slope = site.message.relu6_param.negative_slope
     rectified = ops.maximum(x, 0) + slope * ops.minimum(x, 0) if slope else ops.maximum(x, 0)
@@ -42,7 +50,7 @@ def relu6(site: LayerSite, x: Value) -> Expansion:
     return Expansion(y, lambda dy: ops.where(y < 6, ops.where(witness > 0, dy, slope * dy), 0))
 
 
-@layer("Axpy", bottoms=3)
+@layer("Axpy", bottoms=3, any_size=True, backward_reads=all_bottoms)
 def axpy(site: LayerSite, a: Value, x: Value, y: Value) -> Expansion:
     if x.rank < 2 or x.shape != y.shape or a.shape[:2] != x.shape[:2] or any(size != 1 for size in a.shape[2:]):
         shapes = ", ".join(shape_text(each.shape) for each in (a, x, y))

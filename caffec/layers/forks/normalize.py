@@ -6,7 +6,7 @@ from caffec.layers.base import Expansion, layer, reshape_vectors
 from caffec.layers.site import LayerSite
 
 
-@layer("Normalize", blocks=("norm_param",), in_place=True, adapt_weights=reshape_vectors)
+@layer("Normalize", blocks=("norm_param",), in_place=True, adapt_weights=reshape_vectors, any_size=True)
 def normalize(site: LayerSite, x: Value) -> Expansion:
     param = site.message.norm_param
     channels = x.shape[site.axis(1, x, "bottom")]

@@ -18,7 +18,7 @@ _BLOCK = "prior_box_param"
 _DENSE_SHIFTS: dict[float, tuple[int, ...]] = {32: (-16, -8, 0, 8), 64: (-16, 0)}
 
 
-@layer("PriorBox", bottoms=(1, 2), blocks=(_BLOCK,))
+@layer("PriorBox", bottoms=(1, 2), blocks=(_BLOCK,), any_size=True)
 def prior_box(site: LayerSite, features: Value, image: Value | None = None) -> Expansion:
     param = site.message.prior_box_param
     require_images(site, features)

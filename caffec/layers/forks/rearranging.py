@@ -7,7 +7,7 @@ from caffec.layers.base import Expansion, layer
 from caffec.layers.site import LayerSite
 
 
-@layer("Permute", blocks=("permute_param",))
+@layer("Permute", blocks=("permute_param",), any_size=True)
 def permute(site: LayerSite, x: Value) -> Expansion:
     order = list(site.message.permute_param.order)
     for position, axis in enumerate(order):
@@ -19,7 +19,7 @@ def permute(site: LayerSite, x: Value) -> Expansion:
     return Expansion(ops.transpose(x, order), lambda dy: ops.transpose(dy, inverse))
 
 
-@layer("ShuffleChannel", blocks=("shuffle_channel_param",))
+@layer("ShuffleChannel", blocks=("shuffle_channel_param",), any_size=True)
 def shuffle_channel(site: LayerSite, x: Value) -> Expansion:
     groups, channels = site.message.shuffle_channel_param.group, x.shape[site.axis(1, x, "bottom")]
     if groups == 0 or channels % groups:
@@ -34,7 +34,7 @@ def shuffle_channel(site: LayerSite, x: Value) -> Expansion:
     return Expansion(interleave(x, groups, members), lambda dy: interleave(dy, members, groups))
 
 
-@layer("CropCenter", blocks=("crop_center_param",))
+@layer("CropCenter", blocks=("crop_center_param",), any_size=True)
 def crop_center(site: LayerSite, x: Value) -> Expansion:
     margins = tuple(site.message.crop_center_param.crop_size)
     if len(margins) != x.rank:

@@ -42,7 +42,7 @@ def roi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     return Expansion(y, lambda dy: maxima.backward(ops.transpose(dy, (0, 2, 3, 1))))
 
 
-@layer("PSROIPooling", bottoms=2, blocks=("psroi_pooling_param",))
+@layer("PSROIPooling", bottoms=2, blocks=("psroi_pooling_param",), any_size=True)
 def psroi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     """Each bin has channels of its own, and its means are their product with a matrix of regions by pixels."""
     param = site.message.psroi_pooling_param

@@ -15,7 +15,7 @@ from caffec.layers.site import LayerSite
 _INTERP, _UPSAMPLE = "interp_param", "upsample_param"
 
 
-@layer("Interp", bottoms=(1, 2), blocks=(_INTERP,))
+@layer("Interp", bottoms=(1, 2), blocks=(_INTERP,), any_size=True)
 def interp(site: LayerSite, x: Value, model: Value | None = None) -> Expansion:
     """Bilinear, with the corner pixels aligned. A product with a matrix for each axis has the plainest gradient."""
     param = site.message.interp_param
@@ -66,7 +66,7 @@ def _blend(before: int, after: int) -> Array:
     return np.maximum(1 - abs(np.arange(before)[:, None] - np.linspace(0, before - 1, after)), 0)
 
 
-@layer("Upsample", bottoms=(1, 2), blocks=(_UPSAMPLE,))
+@layer("Upsample", bottoms=(1, 2), blocks=(_UPSAMPLE,), any_size=True)
 def upsample(site: LayerSite, x: Value, places: Value | None = None) -> Expansion:
     require_images(site, x)
     return _repeat(site, x) if places is None else _unpool(site, x, places)

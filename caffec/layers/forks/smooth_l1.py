@@ -13,7 +13,7 @@ from caffec.layers.site import LayerSite
 _BLOCK = "smooth_l1_loss_param"
 
 
-@layer("SmoothL1Loss", bottoms=(2, 4), tops=(1, 2), blocks=(_BLOCK, "loss_param"), loss=True)
+@layer("SmoothL1Loss", bottoms=(2, 4), tops=(1, 2), blocks=(_BLOCK, "loss_param"), loss=True, any_size=True)
 def smooth_l1_loss(site: LayerSite, *given: Value) -> Expansion:
     """A third bottom weighs the differences, and a fourth their losses. A second top has each position's loss."""
     sigma = site.message.smooth_l1_loss_param.sigma

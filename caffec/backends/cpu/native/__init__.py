@@ -2,7 +2,7 @@
 
 from caffec.backends.cpu.native import convolution, elementwise, gather, lrn, matmul, pooling, uniform
 from caffec.backends.cpu.native.engine import engine_for, native
-from caffec.backends.cpu.native.target import host_target
+from caffec.backends.cpu.native.host import host_target
 
 __all__ = [
     "convolution",

@@ -8,11 +8,13 @@ from typing import Any
 from caffec.backends.cpu.native import depthwise, direct, elementwise, packing, product, winograd, winograd_gradient
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
-from caffec.backends.cpu.native.launch import Binder, Launch, round_up
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.launch import Binder
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import panel_width
 from caffec.ir.graph import Node, Value
+from caffec.ir.layout import round_up
 from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad
+from caffec.ir.target import Target
 from caffec.ir.types import Shape
 from caffec.ir.window import Window
 
@@ -33,7 +35,7 @@ def lower_conv(node: Node[Conv], target: Target) -> Sequence[Value]:
     if _is_depthwise(w.shape, op.groups):
         return [depthwise.conv(depthwise.Depthwise(op.window, shape[2:], transposed=False), x, w, target)]
     if tile := _best_tile(op.window, op.groups, x, w, shape, target):
-        return [winograd.conv(winograd.WinogradConv(op.window, op.groups, shape, tile), x, w, False, target)]
+        return [winograd.conv(winograd.WinogradConv(op.window, op.groups, shape[1], tile), x, w, False, target)]
     return [direct.conv(op, x, w, target)]
 
 
@@ -45,7 +47,7 @@ def lower_data_grad(node: Node[ConvDataGrad], target: Target) -> Sequence[Value]
     if tile := _best_tile(op.window, op.groups, dy, w, shape, target):
         # At stride 1 the data gradient is a convolution too, with the filters flipped.
         pad = tuple(taps - 1 - pad for taps, pad in zip(op.window.kernel, op.window.pad, strict=True))
-        flipped = winograd.WinogradConv(dataclasses.replace(op.window, pad=pad), op.groups, shape, tile)
+        flipped = winograd.WinogradConv(dataclasses.replace(op.window, pad=pad), op.groups, shape[1], tile)
         return [winograd.conv(flipped, dy, w, True, target)]
     return [direct.data_grad(op, dy, w, target)]
 
@@ -53,7 +55,7 @@ def lower_data_grad(node: Node[ConvDataGrad], target: Target) -> Sequence[Value]
 @native.lowering(ConvWeightGrad)
 def lower_weight_grad(node: Node[ConvWeightGrad], target: Target) -> Sequence[Value]:
     op, (x, dy), shape = node.op, node.inputs, node.outputs[0].shape
-    if _is_depthwise(shape, op.groups) and math.prod(op.window.kernel) <= depthwise.MOST_UNROLLED_TAPS:
+    if _is_depthwise(shape, op.groups) and math.prod(op.window.kernel) <= depthwise.MAX_UNROLLED_TAPS:
         return [depthwise.weight_grad(op, x, dy)]
     if tiles := winograd.tile_sizes(op.window, x.shape[1], dy.shape[1], op.groups):
         # No weights are read or packed here, so the largest tile always pays.
@@ -77,18 +79,19 @@ def _best_tile(window: Window, groups: int, x: Value, w: Value, shape: Shape, ta
         transforms = places * points * (channels / lanes + vectors) * _PER_TRANSFORMED_VECTOR if tile else 0
         packing = 0 if w.invariant else weight_bytes * _PER_WEIGHT_BYTE_PACKED
         # Reading the weights overlaps with the products, though never fully.
-        return math.pow(products**4 + (weight_bytes * _PER_WEIGHT_BYTE_READ) ** 4, 1 / 4) + transforms + packing
+        overlapped: float = (products**4 + (weight_bytes * _PER_WEIGHT_BYTE_READ) ** 4) ** 0.25
+        return overlapped + transforms + packing
 
     return min((0, *tiles), key=cost)
 
 
-def _with_rivals(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, Binder], list[Launch]]:
+def _precompile_alternatives(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, Binder], list[Launch]]:
     """Another image size may bring padding, or favour another algorithm, and must not have to wait for LLVM."""
 
     def bind_all(node: Node[direct.DirectConv], binder: Binder) -> list[Launch]:
         op = node.op
         elementwise.load_copies(binder)
-        if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.shape[1], op.groups):
+        if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.outputs, op.groups):
             width = node.inputs[1].shape[-1]
             winograd.load_functions(binder, op.window.kernel[0], width, epilogue_code(node))
             product.product_function(binder, True, width, epilogue_code(node))
@@ -98,6 +101,6 @@ def _with_rivals(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, 
     return bind_all
 
 
-native.kernel(direct.DirectConv, needs=direct.needs, epilogue=True)(_with_rivals(direct.bind_conv))
-native.kernel(direct.DirectDataGrad, needs=direct.needs, epilogue=True)(_with_rivals(direct.bind_data_grad))
-native.kernel(winograd.WinogradConv, needs=winograd.needs, epilogue=True)(_with_rivals(winograd.bind))
+native.kernel(direct.DirectConv, needs=direct.needs, epilogue=True)(_precompile_alternatives(direct.bind_conv))
+native.kernel(direct.DirectDataGrad, needs=direct.needs, epilogue=True)(_precompile_alternatives(direct.bind_data_grad))
+native.kernel(winograd.WinogradConv, needs=winograd.needs, epilogue=True)(_precompile_alternatives(winograd.bind))

@@ -12,19 +12,20 @@ from caffec.backends.cpu.native.codegen.values import Val
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_blocks, channel_tail, line_tasks
-from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, round_up
-from caffec.backends.cpu.native.packing import Pack, filter_matrices
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
+from caffec.backends.cpu.native.packing import Pack, filter_matrices, is_packed, require_vectors
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
-from caffec.ir.layout import Need, row_major
+from caffec.ir.layout import Need, round_up, row_major
 from caffec.ir.opset import ConvWeightGrad, Op
+from caffec.ir.target import Target
 from caffec.ir.types import Shape
 from caffec.ir.window import Window
 
 # Windows with at most so many taps are unrolled.
-MOST_UNROLLED_TAPS = 25
+MAX_UNROLLED_TAPS = 25
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,11 @@ class Depthwise(Op):
     transposed: bool
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        return [(*shapes[0][:2], *self.size)]
+        x, filters = shapes
+        image, response = (self.size, x[2:]) if self.transposed else (x[2:], self.size)
+        self.require(len(x) == 4 and self.window.is_valid(2) and response == self.window.convolved(image), shapes)
+        self.require(filters[:2] == (1, 1) and is_packed(filters, 1, (math.prod(self.window.kernel),), x[1]), shapes)
+        return [(*x[:2], *self.size)]
 
     def flops(self, shapes: list[Shape]) -> int:
         responses = shapes[0] if self.transposed else self.infer(shapes)[0]
@@ -101,11 +106,12 @@ def _needs(node: Node) -> Needs:
 def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
     op, (x, filters) = node.op, node.operands
     image, width = Image.of(x, binder), filters.shape[3]
+    require_vectors(width, binder)
     rows = _axis(op, 0, image.height, (image.row_stride, op.window.kernel[1] * width), binder)
     columns = _axis(op, 1, image.width, (image.pixel_stride, width), binder)
     whole = tuple(math.ceil(taps / _steps(op, axis)[1]) for axis, taps in enumerate(op.window.kernel))
     epilogue, epilogue_words = bind_epilogue(node, binder)
-    unrolled = whole if math.prod(whole) <= MOST_UNROLLED_TAPS else (0, 0)
+    unrolled = whole if math.prod(whole) <= MAX_UNROLLED_TAPS else (0, 0)
     function = binder.function(_depthwise_kernel, channel_tail(x.shape[1], binder), unrolled, epilogue)
     words = [image.address, image.image_stride, binder.address(filters), x.shape[1], *rows, *columns, *epilogue_words]
     return [binder.launch(function, words, line_tasks(node.outputs[0].shape, math.prod(whole)))]

@@ -9,72 +9,111 @@ from dataclasses import dataclass
 import numpy as np
 
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, Launch, offsets, pieces
-from caffec.backends.cpu.native.packing import filter_matrices, pack
+from caffec.backends.cpu.native.launch import Binder, offsets, pieces
+from caffec.backends.cpu.native.packing import filter_matrices, is_packed, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, channels_last, row_major
 from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad, Op
+from caffec.ir.sizes import smaller
+from caffec.ir.target import Target
 from caffec.ir.types import Array, Shape
 from caffec.ir.window import Window
 
 # A weight gradient with fewer elements has too few tiles to share out, so its sum over pixels is cut instead.
 _FEW_WEIGHTS = 160_000
-_MOST_PARTIAL_SUMS = 16
-_LEAST_PIXELS_PER_SUM = 512
+_MAX_PARTIAL_SUMS = 16
+_MIN_PIXELS_PER_SUM = 512
 # With fewer channels, an image is best read in whatever layout it has.
 _FEW_CHANNELS = 8
 
 
 @dataclass(frozen=True)
-class DirectConv(Op):
-    """(padded x, packed filters)."""
+class Product(Op):
+    """A convolution, or one of its gradients, as a product with the register tile."""
 
     window: Window
     groups: int
-    shape: Shape
+
+    def require_images(self, shapes: list[Shape], outputs: int) -> None:
+        """The first operand is the images, and the result has `outputs` columns."""
+        x = shapes[0]
+        self.require(len(shapes) == 2 and len(x) >= 2 and self.window.is_valid(len(x) - 2), shapes)
+        self.require(self.groups > 0 and x[1] % self.groups == outputs % self.groups == 0, shapes)
+
+
+@dataclass(frozen=True)
+class DirectConv(Product):
+    """(padded x, packed filters)."""
+
+    outputs: int
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        return [self.shape]
+        self.require_filters(shapes)
+        size = self.window.unpadded.convolved(shapes[0][2:])
+        self.require(all(n >= e for n, e in zip(shapes[0][2:], self.window.extent, strict=True)), shapes)
+        return [(shapes[0][0], self.outputs, *size)]
+
+    def require_filters(self, shapes: list[Shape]) -> None:
+        self.require_images(shapes, self.outputs)
+        depth = shapes[0][1] // self.groups * math.prod(self.window.kernel)
+        self.require(is_packed(shapes[1], self.groups, (depth,), self.outputs // self.groups), shapes)
 
     def flops(self, shapes: list[Shape]) -> int:
-        return 2 * math.prod(self.shape) * math.prod(self.window.kernel) * shapes[0][1] // self.groups
+        return 2 * math.prod(self.infer(shapes)[0]) * math.prod(self.window.kernel) * shapes[0][1] // self.groups
 
 
 @dataclass(frozen=True)
 class DirectDataGrad(DirectConv):
-    """(dy with `margins` before each axis and enough after, filters packed with their taps in order of phase)."""
+    """(dy padded by `_margins`, filters packed with their taps in order of phase), for an x of spatial `size`."""
 
-    margins: Shape
+    size: Shape
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require_filters(shapes)
+        axes = zip(self.window.convolved(self.size), _margins(self.window), strict=True)
+        self.require(shapes[0][2:] == tuple(count + before + after for count, (before, after) in axes), shapes)
+        return [(shapes[0][0], self.outputs, *self.size)]
 
     def flops(self, shapes: list[Shape]) -> int:
         return super().flops(shapes) // math.prod(self.window.stride)
 
 
 @dataclass(frozen=True)
-class DirectWeightGrad(DirectConv):
+class DirectWeightGrad(Product):
     """(padded x, dy) to (partial sum, channel of the group and tap, output)."""
 
+    sums: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        x, dy = shapes
+        self.require_images(shapes, dy[1])
+        self.require(x[0] == dy[0] and self.fits(x, dy), shapes)
+        return [(self.sums, x[1] // self.groups * math.prod(self.window.kernel), dy[1])]
+
+    def fits(self, x: Shape, dy: Shape) -> bool:
+        inside = all(n >= e for n, e in zip(x[2:], self.window.extent, strict=True))
+        pixels = dy[0] * math.prod(dy[2:])
+        return inside and dy[2:] == self.window.unpadded.convolved(x[2:]) and 0 < self.sums <= pixels
+
     def flops(self, shapes: list[Shape]) -> int:
-        return 2 * math.prod(shapes[1]) * self.shape[1]
+        return 2 * math.prod(shapes[1]) * self.infer(shapes)[0][1]
 
 
 def conv(op: Conv, x: Value, w: Value, target: Target) -> Value:
-    (shape,) = op.infer([x.shape, w.shape])
-    padded = ops.pad(x, op.window.padding(x.shape[2:], shape[2:]))
-    return ops.emit(DirectConv(op.window, op.groups, shape), padded, pack(filter_matrices(w, op.groups, False), target))
+    padded = ops.pad(x, op.window.padding(x.shape[2:], op.window.convolved(x.shape[2:])))
+    packed = pack(filter_matrices(w, op.groups, False), target)
+    return ops.emit(DirectConv(op.window, op.groups, w.shape[0]), padded, packed)
 
 
 def data_grad(op: ConvDataGrad, dy: Value, w: Value, target: Target) -> Value:
-    (shape,) = op.infer([dy.shape, w.shape])
-    widths = [_reach(op.window, axis, op.size[axis], count) for axis, count in enumerate(dy.shape[2:])]
     taps = tuple(tap for phase in _taps_by_phase(op.window).values() for tap in phase)
     packed = pack(filter_matrices(w, op.groups, True), target, taps)
-    margins = tuple(before for before, _ in widths)
-    return ops.emit(DirectDataGrad(op.window, op.groups, shape, margins), ops.pad(dy, widths), packed)
+    direct = DirectDataGrad(op.window, op.groups, w.shape[1] * op.groups, op.size)
+    return ops.emit(direct, ops.pad(dy, _margins(op.window)), packed)
 
 
 def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
@@ -86,11 +125,10 @@ def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
             x = ops.narrow(x, axis, 0, dy.shape[axis], stride)
         unstrided = ConvWeightGrad(dataclasses.replace(op.window, stride=op.window.kernel), 1)
         return ops.transpose(weight_grad(unstrided, dy, x), (1, 0, *range(2, x.rank)))
-    depth, pixels = math.prod(filter_shape), dy.size // outputs
-    is_small = depth * outputs < _FEW_WEIGHTS
-    sums = min(_MOST_PARTIAL_SUMS, math.ceil(pixels / _LEAST_PIXELS_PER_SUM)) if is_small else 1
+    is_small = math.prod(filter_shape) * outputs < _FEW_WEIGHTS
+    sums = smaller(_MAX_PARTIAL_SUMS, math.ceil(dy.size // outputs / _MIN_PIXELS_PER_SUM)) if is_small else 1
     padded = ops.pad(x, op.window.padding(x.shape[2:], dy.shape[2:]))
-    partial = ops.emit(DirectWeightGrad(op.window, op.groups, (sums, depth, outputs)), padded, dy)
+    partial = ops.emit(DirectWeightGrad(op.window, op.groups, sums), padded, dy)
     return as_filters(partial, (outputs, *filter_shape), add_up=is_small)
 
 
@@ -114,7 +152,7 @@ def _weight_grad_needs(node: Node) -> Needs:
     return [_image_need(x), Need(channels_last(x.rank))], Need(row_major(3), dense=True)
 
 
-def _window_tables(op: DirectConv, x: Value, positions: Shape, binder: Binder) -> tuple[int, Array]:
+def _window_tables(op: Product, x: Value, positions: Shape, binder: Binder) -> tuple[int, Array]:
     """Where each position of the window starts, and where each tap and channel lies from there."""
     batch_stride, channel_stride, *strides = x.layout.strides
     moves = [stride * step for stride, step in zip(strides, op.window.stride, strict=True)]
@@ -129,9 +167,10 @@ def _group_stride(x: Value, groups: int) -> int:
 
 def bind_conv(node: Node[DirectConv], binder: Binder) -> list[Launch]:
     op, (x, packed) = node.op, node.operands
-    starts, taps = _window_tables(op, x, op.shape[2:], binder)
+    shape = node.outputs[0].shape
+    starts, taps = _window_tables(op, x, shape[2:], binder)
     left = Left(x, starts, binder.table(taps), _group_stride(x, op.groups))
-    part = Part(0, math.prod(op.shape) // op.shape[1], 0, len(taps))
+    part = Part(0, math.prod(shape) // shape[1], 0, len(taps))
     return [launch_product(node, binder, left, Right(packed), [part], op.groups)]
 
 
@@ -139,10 +178,10 @@ def bind_conv(node: Node[DirectConv], binder: Binder) -> list[Launch]:
 def bind_weight_grad(node: Node[DirectWeightGrad], binder: Binder) -> list[Launch]:
     """The forward product with its two tables exchanged: the rows are taps, and the sum runs over pixels."""
     op, (x, dy) = node.op, node.operands
-    sums, depth, outputs = op.shape
+    sums, depth, outputs = node.outputs[0].shape
     starts, taps = _window_tables(op, x, dy.shape[2:], binder)
-    pace = x.layout.strides[-1] * math.prod(op.window.stride[-1:])
-    left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups), pace)
+    distance = x.layout.strides[-1] * math.prod(op.window.stride[-1:])
+    left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups), distance)
     pixel_axes = [0, *range(2, dy.rank)]
     pixels = binder.offset_table(*zip(*((dy.shape[axis], dy.layout.strides[axis]) for axis in pixel_axes), strict=True))
     shares = zip(*pieces(dy.size // outputs, sums), strict=True)
@@ -163,18 +202,15 @@ def _taps_by_phase(window: Window) -> dict[Shape, list[int]]:
     return phases
 
 
-def _reach(window: Window, axis: int, size: int, count: int) -> tuple[int, int]:
-    """How far before and after its `count` elements dy is read along one axis."""
-    stride, pad = window.stride[axis], window.pad[axis]
-    shifts = [pad - tap * window.dilation[axis] for tap in range(window.kernel[axis])]
-    lowest = min(math.ceil(shift / stride) for shift in shifts)
-    highest = max((size - 1 + shift) // stride for shift in shifts)
-    return max(0, -lowest), max(0, highest - count + 1)
+def _margins(window: Window) -> list[tuple[int, int]]:
+    """For each axis, how far before and after its elements dy is read, in an image of any size."""
+    reaches = zip(window.extent, window.pad, window.stride, strict=True)
+    return [(max(0, (e - 1 - p) // s), max(0, math.ceil((e - 1 - p) / s))) for e, p, s in reaches]
 
 
 def bind_data_grad(node: Node[DirectDataGrad], binder: Binder) -> list[Launch]:
     op, (dy, packed), window = node.op, node.operands, node.op.window
-    batch, _, *size = op.shape
+    batch, _, *size = node.outputs[0].shape
     batch_stride, channel_stride, *strides = dy.layout.strides
     channels = offsets([dy.shape[1] // op.groups], [channel_stride])
     tap_offsets = -(np.array(list(np.ndindex(window.kernel)), int) * window.dilation // window.stride) @ strides
@@ -188,7 +224,7 @@ def bind_data_grad(node: Node[DirectDataGrad], binder: Binder) -> list[Launch]:
         pixels = numbers[(slice(None), *map(slice, first, size, window.stride))]
         places = [divmod(i + pad, stride) for i, pad, stride in zip(first, window.pad, window.stride, strict=True)]
         phase = tuple(remainder for _, remainder in places)
-        corner = sum((q + margin) * s for (q, _), margin, s in zip(places, op.margins, strides, strict=True))
+        corner = sum((q + margin) * s for (q, _), (margin, _), s in zip(places, _margins(window), strides, strict=True))
         starts.append(corner + offsets(pixels.shape, [batch_stride, *strides]))
         row_order.append(pixels.ravel())
         taps = len(phases.get(phase, []))

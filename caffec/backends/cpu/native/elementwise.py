@@ -9,12 +9,13 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
 from caffec.backends.cpu.native.codegen.values import Val, maximum, select
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, round_up
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs
 from caffec.backends.cpu.native.loop_nest import Loop, Tasks
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
-from caffec.ir.layout import ANY, Access, Need, Order, prevailing_order
+from caffec.ir.layout import ANY, Access, Need, Order, prevailing_order, round_up
 from caffec.ir.opset import Map, Reduce
 
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}

@@ -5,8 +5,8 @@ Its kernels are functions `(node, binder)` that give launches, and its lowerings
 
 import functools
 
-from caffec.backends.cpu.native.target import Target
 from caffec.ir.kernels import Engine
+from caffec.ir.target import Target
 
 native = Engine("native")
 

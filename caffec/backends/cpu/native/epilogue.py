@@ -11,9 +11,9 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
 from caffec.backends.cpu.native.codegen.values import Val
 from caffec.backends.cpu.native.launch import Binder, Words, offsets
-from caffec.backends.cpu.native.target import LINE_BYTES
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
+from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import Array
 
 

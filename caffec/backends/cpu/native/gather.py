@@ -4,7 +4,8 @@ from caffec.backends.cpu.native import loop_nest
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import I64, Val, minimum, select
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
 from caffec.ir.opset import Gather
 

@@ -19,7 +19,7 @@ CHANNELS_LAST = Need(channels_last(4))
 # Channels are taken this many vectors at a time, which spreads the cost of walking a window.
 _BLOCK_VECTORS = 4
 _TASK_ELEMENTS = 32768
-_MOST_TASKS = 128
+_MAX_TASKS = 128
 
 
 class Image(NamedTuple):
@@ -45,7 +45,7 @@ def all_channels_last(node: Node) -> Needs:
 
 def line_tasks(shape: Shape, work_per_element: int) -> Array:
     """Ranges of lines: the rows of all the images, numbered through."""
-    count = min(_MOST_TASKS, math.prod(shape) * work_per_element // _TASK_ELEMENTS)
+    count = min(_MAX_TASKS, math.prod(shape) * work_per_element // _TASK_ELEMENTS)
     first, size = pieces(shape[0] * shape[2], count)
     return task_table([first, np.add(first, size)])
 

@@ -6,59 +6,57 @@ and one row of its table of tasks. Tasks may run in any order on any thread, and
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.backends.base import Locator
-from caffec.backends.cpu.memory import HostMemory, place_of
 from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.schedule import Buffer, Launch, Own, Schedule, address
 from caffec.ir.graph import Value
-from caffec.ir.types import Array
+from caffec.ir.layout import ALIGNMENT, round_up
+from caffec.ir.target import LINE_BYTES, Target
+from caffec.ir.types import ITEMSIZES, Array
 
 # A field of a record of words: an int, or an array of them for a table of tasks, when binding; a Val in a kernel.
 Word = Any
 R = TypeVar("R", bound=tuple[Any, ...])
 
 
-@dataclass(frozen=True)
-class Launch:
-    function: int
-    arguments: Array
-    tasks: Array
-    scratch_bytes: int
-
-
 class Binder:
-    """Makes the launches of one graph, and keeps alive everything that they point to."""
+    """Makes the launches of one schedule. The addresses that it gives are those of `schedule.address`."""
 
-    def __init__(self, target: Target, dtype: str, threads: int, locate: Locator) -> None:
+    def __init__(self, target: Target, dtype: str, threads: int) -> None:
         self.target = target
         self.dtype = dtype
         self.threads = threads
         self.lanes = target.lanes(dtype)
-        self.itemsize = np.dtype(dtype).itemsize
-        self._locate = locate
-        self._kept: list[object] = []
+        self.itemsize = ITEMSIZES[dtype]
+        self._buffers: dict[Buffer, int] = {buffer: number for number, buffer in enumerate(Own)}
+        self._tables = bytearray()
+        self._table_addresses: list[int] = []
+        self._zeros = 0
         self._shared: dict[Hashable, int] = {}
 
+    def schedule(self, launches: Sequence[Launch]) -> Schedule:
+        return Schedule(launches, list(self._buffers), bytes(self._tables), self._table_addresses, self._zeros)
+
     def address(self, value: Value) -> int:
-        memory, offset = place_of(value, self._locate)
-        self._kept.append(memory)
-        return memory.address + offset
+        return self._start_of(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
 
     def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3) -> int:
-        return jit.address_of(jit.Code(generator, parameters, self.target, self.dtype, arity))
+        return self._start_of(jit.Code(generator, parameters, self.target, self.dtype, arity))
 
     def table(self, numbers: ArrayLike, dtype: str = "int32") -> int:
-        array = np.ascontiguousarray(numbers, dtype)
-        self._kept.append(array)
-        return int(array.ctypes.data)
+        """Numbers that kernels only read. An "int64" table may hold addresses."""
+        self._tables += bytes(-len(self._tables) % LINE_BYTES)
+        start = len(self._tables)
+        self._tables += np.asarray(numbers, dtype).tobytes()
+        if dtype == "int64":
+            self._table_addresses += range(start // 8, len(self._tables) // 8)
+        return self._start_of(Own.TABLES) + start
 
     def shared(self, key: Hashable, make: Callable[[], int]) -> int:
         if key not in self._shared:
@@ -69,21 +67,26 @@ class Binder:
         return self.shared((*sizes, *strides), lambda: self.table(offsets(sizes, strides)))
 
     def constants(self, numbers: Sequence[float]) -> int:
-        with np.errstate(over="ignore"):
-            return self.table(numbers, self.dtype)
+        def make() -> int:
+            with np.errstate(over="ignore"):
+                return self.table(numbers, self.dtype)
+
+        return self.shared(repr(numbers), make)
 
     def zeros(self, elements: int) -> int:
         """A buffer of the launch's own."""
-        memory = HostMemory(elements * self.itemsize)
-        self._kept.append(memory)
-        return memory.address
+        start, self._zeros = self._zeros, self._zeros + round_up(elements * self.itemsize, ALIGNMENT)
+        return self._start_of(Own.ZEROS) + start
 
     def shared_zeros(self, elements: int) -> int:
         """A buffer that nobody writes."""
         return self.shared(("zeros", elements), lambda: self.zeros(elements))
 
     def launch(self, function: int, arguments: Sequence[int], tasks: Array, scratch_elements: int = 0) -> Launch:
-        return Launch(function, np.array(arguments, np.int64), tasks, scratch_elements * self.itemsize)
+        return Launch(function, arguments, tasks, scratch_elements * self.itemsize)
+
+    def _start_of(self, buffer: Buffer) -> int:
+        return address(self._buffers.setdefault(buffer, len(self._buffers)))
 
 
 class Words:
@@ -131,7 +134,3 @@ def pieces(total: int, count: int, unit: int = 1) -> tuple[Array, Array]:
     count = max(1, min(count, units))
     bounds = np.minimum(np.arange(count + 1) * units // count * unit, total)
     return bounds[:-1], np.diff(bounds)
-
-
-def round_up(number: int, unit: int) -> int:
-    return -(-number // unit) * unit

@@ -8,14 +8,15 @@ import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val
-from caffec.backends.cpu.native.launch import Binder, Launch, Words, pieces
+from caffec.backends.cpu.native.launch import Binder, Words, pieces
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.layout import Order
 from caffec.ir.types import Array, Shape
 
 DEPTH = 3
 _TASK_ELEMENTS = 16384
-_MOST_TASKS = 256
-_LEAST_FOLDED = 64
+_MAX_TASKS = 256
+_MIN_FOLDED = 64
 # When an operand is read across its rows, tasks are this narrow, so that the lines it touches stay in cache.
 _TRANSPOSING_WIDTH = 128
 
@@ -45,7 +46,7 @@ def merge_axes(shape: Shape, order: Order, strides: Sequence[Sequence[int]], red
 def piece_counts(loops: Sequence[Loop], transposing: bool, may_cut_reductions: bool = True) -> list[int]:
     """Into how many pieces to cut each loop. It depends on shapes alone, and so does the order of sums."""
     counts = [1] * DEPTH + [loop.size for loop in loops[DEPTH:]]
-    wanted = min(_MOST_TASKS, math.prod(loop.size for loop in loops) // _TASK_ELEMENTS)
+    wanted = min(_MAX_TASKS, math.prod(loop.size for loop in loops) // _TASK_ELEMENTS)
     if transposing and not loops[0].reduced:
         counts[0] = math.ceil(loops[0].size / _TRANSPOSING_WIDTH)
     for level in reversed(range(DEPTH)):
@@ -54,7 +55,7 @@ def piece_counts(loops: Sequence[Loop], transposing: bool, may_cut_reductions: b
         if loop.reduced:
             # Each piece makes a partial result, which must be small beside what was folded into it.
             folded = math.prod(inner.size for inner in loops[: level + 1] if inner.reduced)
-            most = min(most, folded // _LEAST_FOLDED) if may_cut_reductions else 1
+            most = min(most, folded // _MIN_FOLDED) if may_cut_reductions else 1
         more = max(1, wanted // math.prod(counts))
         counts[level] = max(1, min(most, counts[level] * more))
     return counts

@@ -8,8 +8,10 @@ from caffec.backends.cpu.native.codegen.values import I32, Val, minimum
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import Image, all_channels_last, line_tasks
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, round_up
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
+from caffec.ir.layout import round_up
 from caffec.ir.opset import LRN, ChannelWindow, LRNGrad
 
 # Each stage is done for several pixels before the next, so that a load never waits for a store that it straddles.

@@ -8,16 +8,17 @@ from typing import Any
 from caffec.backends.cpu.native import vecmat
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
-from caffec.backends.cpu.native.launch import Binder, Launch
-from caffec.backends.cpu.native.packing import Pack, pack
+from caffec.backends.cpu.native.launch import Binder
+from caffec.backends.cpu.native.packing import Pack, is_packed, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, product_function
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import bind_tiles, panel_width
 from caffec.ir import ops
 from caffec.ir.graph import Kind, Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.opset import Matmul, Op, Transpose
+from caffec.ir.target import Target
 from caffec.ir.types import Shape
 
 _ROWS = Need(row_major(2))
@@ -30,10 +31,21 @@ class PackedMatmul(Op):
     columns: int
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        return [(shapes[0][0], self.columns)]
+        (rows, depth), packed = shapes
+        self.require(is_packed(packed, 1, (depth,), self.columns), shapes)
+        return [(rows, self.columns)]
 
     def flops(self, shapes: list[Shape]) -> int:
         return 2 * math.prod(shapes[0]) * self.columns
+
+
+@dataclass(frozen=True)
+class Vecmat(PackedMatmul):
+    """For one row and a large matrix, in wider panels."""
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(shapes[0][0] == 1, shapes)
+        return super().infer(shapes)
 
 
 @native.lowering(Matmul)
@@ -41,9 +53,9 @@ def lower_matmul(node: Node[Matmul], target: Target) -> Sequence[Value] | None:
     a, b = node.inputs
     if b.invariant and not a.invariant:
         matrices, columns = ops.broadcast(b, (1, 1, *b.shape), (2, 3)), b.shape[1]
-        if a.shape[0] == 1 and b.size >= vecmat.LEAST_ELEMENTS:
+        if b.size >= vecmat.MIN_ELEMENTS and a.shape[0] == 1:
             packed = ops.emit(Pack(vecmat.panel_width(columns, target, b.dtype), (0,)), matrices)
-            return [ops.emit(vecmat.Vecmat(columns), a, packed)]
+            return [ops.emit(Vecmat(columns), a, packed)]
         return [ops.emit(PackedMatmul(columns), a, pack(matrices, target))]
     if _is_transposed_param(b) and not _is_param(a):
         # Weights that change at every step are not worth transposing: (a b) is (b' a')', and a is the smaller.
@@ -88,15 +100,15 @@ def _packed_needs(node: Node) -> Needs:
     return [ANY, Need(row_major(4), dense=True)], _ROWS
 
 
-@native.kernel(PackedMatmul, vecmat.Vecmat, needs=_packed_needs, epilogue=True)
+@native.kernel(PackedMatmul, Vecmat, needs=_packed_needs, epilogue=True)
 def bind_packed_matmul(node: Node[Any], binder: Binder) -> list[Launch]:
     a, packed = node.operands
-    if a.shape[1] * node.op.columns >= vecmat.LEAST_ELEMENTS:
+    if a.shape[1] * node.op.columns >= vecmat.MIN_ELEMENTS:
         # The next batch size may take the other kernel.
         width = panel_width(node.op.columns, binder.target, binder.dtype)
         bind_tiles(binder, width)
         product_function(binder, True, width, epilogue_code(node))
         vecmat.vecmat_function(binder, epilogue_code(node))
-    if isinstance(node.op, vecmat.Vecmat):
+    if isinstance(node.op, Vecmat):
         return vecmat.bind(node, binder)
     return [launch_product(node, binder, _left(a, binder), Right(packed), [Part(0, a.shape[0], 0, a.shape[1])])]

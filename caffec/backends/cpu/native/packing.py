@@ -8,14 +8,16 @@ import numpy as np
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, minimum
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, offsets, pieces, task_table
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs, offsets, pieces, task_table
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import panel_width
+from caffec.diagnostics import InternalError
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.opset import Op
+from caffec.ir.target import Target
 from caffec.ir.types import Shape
 
 _TASK_ROWS = 1024
@@ -30,8 +32,19 @@ class Pack(Op):
     taps: tuple[int, ...]
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        groups, taps, depth, columns = shapes[0]
+        ((groups, taps, depth, columns),) = shapes
+        self.require(self.width > 0 and sorted(self.taps) == list(range(taps)), shapes)
         return [(groups, math.ceil(columns / self.width), taps * depth, self.width)]
+
+
+def is_packed(shape: Shape, groups: int, rows: Shape, columns: int) -> bool:
+    """Whether it is the shape of so many matrices in panels."""
+    return shape[-1] > 0 and shape == (groups, math.ceil(columns / shape[-1]), *rows, shape[-1])
+
+
+def require_vectors(width: int, binder: Binder) -> None:
+    if width % binder.lanes:
+        raise InternalError(f"a panel of {width} columns is not whole vectors")
 
 
 def filter_matrices(w: Value, groups: int, transposed: bool) -> Value:
@@ -53,6 +66,7 @@ def dense_result(node: Node) -> Needs:
 def bind_pack(node: Node[Pack], binder: Binder) -> list[Launch]:
     source, packed = node.inputs[0], node.outputs[0]
     groups, panels, depth, width = packed.shape
+    require_vectors(width, binder)
     group_stride, tap_stride, depth_stride, step = source.layout.strides
     rows = np.add.outer(np.array(node.op.taps) * tap_stride, offsets(source.shape[2:3], [depth_stride]))
     group, panel = np.arange(groups)[:, None, None], np.arange(panels)[:, None]

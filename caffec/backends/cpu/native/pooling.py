@@ -14,7 +14,8 @@ from caffec.backends.cpu.native.codegen.values import Val, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import Image, all_channels_last, channel_blocks, channel_tail, line_tasks
-from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
 from caffec.ir.opset import AvePool, AvePoolGrad, MaxPool, MaxPoolGrad, Pool
 from caffec.ir.types import Array

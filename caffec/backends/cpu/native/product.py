@@ -10,20 +10,21 @@ import numpy as np
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
-from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, round_up, task_table
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import copy_rows
-from caffec.backends.cpu.native.tiles import TileCall, Tiles, Upcoming, bind_tiles, panel_width
+from caffec.backends.cpu.native.schedule import Launch
+from caffec.backends.cpu.native.tiles import Prefetcher, TileCall, Tiles, bind_tiles, panel_width
 from caffec.ir.graph import Node, Value
+from caffec.ir.layout import round_up
 from caffec.ir.types import Array
 
-# A block of a panel stays in the first-level cache, and the rows that are multiplied by it in the second.
-_PANEL_BLOCK_BYTES = 32 * 1024
-_ROW_BLOCK_BYTES = 256 * 1024
-_MOST_BLOCK_ROWS = 512
+# A block of a panel stays in the first-level cache, and the rows that are multiplied by it in this part of the second.
+_L2_SHARE_OF_ROWS = 4
+_MAX_BLOCK_ROWS = 512
 # So many rows take long enough to hide the reading of the weights that they are multiplied by.
 _ROWS_TO_PAY_FOR_WEIGHTS = 96
 _TASKS_PER_THREAD = 6
-_LEAST_TASK_PRODUCTS = 200_000
+_MIN_TASK_PRODUCTS = 200_000
 
 
 class Part(NamedTuple):
@@ -44,7 +45,7 @@ class Left:
     steps: int
     group_stride: int = 0
     # The usual distance between steps, if it is too long for the CPU to prefetch along them by itself.
-    pace: int = 0
+    step_distance: int = 0
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Right:
 class _Arguments(NamedTuple):
     a_rows: Word
     a_steps: Word
-    a_pace: Word
+    a_bytes_per_step: Word
     b_steps: Word
     # The elements in one whole panel of a packed right operand.
     panel_size: Word
@@ -92,7 +93,7 @@ def launch_product(
     width = right.value.shape[3] if is_packed else panel_width(columns, binder.target, binder.dtype)
     tiles = bind_tiles(binder, width)
     depth = max(1, *(part.steps for part in parts))
-    block_steps = _even_block(depth, _PANEL_BLOCK_BYTES // (width * binder.itemsize), 4)
+    block_steps = _even_block(depth, binder.target.l1_bytes // (width * binder.itemsize), 4)
     block_rows = _block_rows(binder, tiles, depth, is_packed)
     panel_size = right.value.shape[2] * width if is_packed else 0
 
@@ -119,7 +120,13 @@ def launch_product(
 
     epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
     arguments = _Arguments(
-        left.rows, left.steps, left.pace * binder.itemsize, right.steps or 0, panel_size, block_rows, block_steps
+        left.rows,
+        left.steps,
+        left.step_distance * binder.itemsize,
+        right.steps or 0,
+        panel_size,
+        block_rows,
+        block_steps,
     )
     scratch = (block_rows + (0 if is_packed else block_steps)) * width
     function = product_function(binder, is_packed, width, epilogue)
@@ -136,8 +143,8 @@ def _even_block(total: int, most: int, unit: int) -> int:
 
 def _block_rows(binder: Binder, tiles: Tiles, depth: int, is_packed: bool) -> int:
     # Packing on the fly is done again for each block of rows, so then a block is as tall as can be.
-    rows = _ROW_BLOCK_BYTES // (depth * binder.itemsize) if is_packed else _MOST_BLOCK_ROWS
-    return round_up(min(max(rows, _ROWS_TO_PAY_FOR_WEIGHTS), _MOST_BLOCK_ROWS), tiles.most_rows)
+    rows = binder.target.l2_bytes // _L2_SHARE_OF_ROWS // (depth * binder.itemsize) if is_packed else _MAX_BLOCK_ROWS
+    return round_up(min(max(rows, _ROWS_TO_PAY_FOR_WEIGHTS), _MAX_BLOCK_ROWS), tiles.max_rows)
 
 
 def _cut(
@@ -149,13 +156,13 @@ def _cut(
     itself; with few rows, it matters more that each reads only its share of the weights.
     """
     products = part.rows * columns * max(part.steps, 16) * siblings
-    wanted = min(binder.threads * _TASKS_PER_THREAD, max(1, products // _LEAST_TASK_PRODUCTS))
+    wanted = min(binder.threads * _TASKS_PER_THREAD, max(1, products // _MIN_TASK_PRODUCTS))
     wanted = math.ceil((wanted if binder.threads > 1 else 1) / siblings)
     panels = math.ceil(columns / tiles.width)
     if is_packed and part.rows >= min(columns, _ROWS_TO_PAY_FOR_WEIGHTS * binder.threads):
-        is_small = part.steps * columns * binder.itemsize < 3 * _PANEL_BLOCK_BYTES
-        row_cuts = min(wanted, max(1, part.rows // (4 * tiles.most_rows if is_small else _ROWS_TO_PAY_FOR_WEIGHTS)))
-        first_row, rows = pieces(part.rows, round_up(row_cuts, min(wanted, binder.threads)), tiles.most_rows)
+        is_small = part.steps * columns * binder.itemsize < 3 * binder.target.l1_bytes
+        row_cuts = min(wanted, max(1, part.rows // (4 * tiles.max_rows if is_small else _ROWS_TO_PAY_FOR_WEIGHTS)))
+        first_row, rows = pieces(part.rows, round_up(row_cuts, min(wanted, binder.threads)), tiles.max_rows)
         return (first_row[:, None], rows[:, None]), pieces(columns, wanted // len(rows), tiles.width)
     column_cuts = min(wanted, panels)
     # Cutting the rows too makes each panel be read again, so it is done only as far as balance needs.
@@ -163,7 +170,7 @@ def _cut(
     if not is_packed:
         row_cuts = max(row_cuts, min(wanted // column_cuts, part.rows // 128))
     first_column, count = pieces(columns, column_cuts, tiles.width)
-    return pieces(part.rows, row_cuts, tiles.most_rows), (first_column[:, None], count[:, None])
+    return pieces(part.rows, row_cuts, tiles.max_rows), (first_column[:, None], count[:, None])
 
 
 def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: EpilogueCode) -> None:
@@ -185,7 +192,7 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
         """Add one block of steps to the sums of these rows by one panel. The last block stores them."""
         step, count = task.first_step + done, minimum(task.steps - done, arguments.block_steps)
         b, a_steps = panel_block(column, step, count), arguments.a_steps + step * 4
-        upcoming = Upcoming(k, tiles, b, count, rows) if is_packed else None
+        prefetcher = Prefetcher(k, tiles, b, count, rows) if is_packed else None
         following = k.offset(arguments.a_steps, minimum(step + count, task.first_step + task.steps - 1))
         is_last = done + count >= task.steps
         first_column, columns = task.first_column + column, minimum(task.columns - column, width)
@@ -195,11 +202,11 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
             with k.when(is_last):
                 for each in k.range(0, height):
                     epilogue.prefetch_row(top + each, first_column, width)
-            if upcoming:
-                ahead, pace = upcoming.next()
+            if prefetcher:
+                ahead, distance = prefetcher.next()
             else:
-                ahead, pace = k.advance(task.a, k.offset(a_rows, 0) + following), arguments.a_pace
-            tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, ahead, pace))
+                ahead, distance = k.advance(task.a, k.offset(a_rows, 0) + following), arguments.a_bytes_per_step
+            tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, ahead, distance))
             with k.when(is_last):
                 for each in k.range(0, height):
                     epilogue.store_row(top + each, first_column, k.advance(tile_sums, each * width), columns, width)

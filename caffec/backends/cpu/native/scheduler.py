@@ -13,7 +13,7 @@ from llvmlite import ir
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import I32, I64, Val, select
 from caffec.backends.cpu.native.launch import Word, Words
-from caffec.backends.cpu.native.target import LINE_BYTES
+from caffec.ir.target import LINE_BYTES
 
 _SPINS_BEFORE_YIELDING = 300
 # A few milliseconds: enough to bridge the Python between two runs.
@@ -25,7 +25,7 @@ _JOB, _SERIAL, _HELPERS = 0, 1, 8
 MAILBOX_WORDS = 16
 
 
-class Step(NamedTuple):
+class Call(NamedTuple):
     function: Word
     arguments: Word
     tasks: Word
@@ -34,24 +34,26 @@ class Step(NamedTuple):
 
 
 class Job(NamedTuple):
-    steps: Word
-    step_count: Word
+    calls: Word
+    call_count: Word
     threads: Word
-    # For each step, a cache line that counts finished tasks, then one for each thread that counts those taken.
+    # For each call, a cache line that counts finished tasks, then one for each thread that counts those taken.
     counters: Word
+    # Points at the address of the scratch memory, and at each thread's share of it in bytes.
     scratch: Word
-    scratch_bytes: Word
 
 
 def lead(k: Emitter) -> None:
-    """(mailbox, job, yield function): run a job, with whichever workers turn up."""
+    """(mailbox, job, yield function): run a job, with whichever workers turn up. With no mailbox, alone."""
     mailbox, job, give_way = k.parameters
-    _store(k, mailbox, _JOB, job)
-    _add(k, mailbox, _SERIAL, 1)
+    with k.when(mailbox.differs(0)):
+        _store(k, mailbox, _JOB, job)
+        _add(k, mailbox, _SERIAL, 1)
     _work(k, job, k.integer(0), give_way)
-    _store(k, mailbox, _JOB, 0)
-    # The job's memory must outlive every worker that has seen it.
-    _wait(k, mailbox + 8 * _HELPERS, 0, give_way)
+    with k.when(mailbox.differs(0)):
+        _store(k, mailbox, _JOB, 0)
+        # The job's memory must outlive every worker that has seen it.
+        _wait(k, mailbox + 8 * _HELPERS, 0, give_way)
 
 
 def serve(k: Emitter) -> None:
@@ -73,26 +75,26 @@ def serve(k: Emitter) -> None:
 
 def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
     job = Words(k, address).record(Job)
-    scratch = job.scratch + thread * job.scratch_bytes
+    scratch = k.word(job.scratch, 0) + thread * k.word(job.scratch, 1)
     with _flushing_subnormals(k):
-        for index in k.range(0, job.step_count):
-            step = Words(k, job.steps + index * (8 * len(Step._fields))).record(Step)
+        for index in k.range(0, job.call_count):
+            call = Words(k, job.calls + index * (8 * len(Call._fields))).record(Call)
             done = job.counters + index * (job.threads + 1) * LINE_BYTES
-            _run_tasks(k, job, step, done, thread, scratch)
-            _wait(k, done, step.task_count, give_way)
+            _run_tasks(k, job, call, done, thread, scratch)
+            _wait(k, done, call.task_count, give_way)
 
 
-def _run_tasks(k: Emitter, job: Job, step: Step, done: Val, thread: Val, scratch: Val) -> None:
+def _run_tasks(k: Emitter, job: Job, call: Call, done: Val, thread: Val, scratch: Val) -> None:
     finished = k.variable(0)
     # A lone task stays with the leader, whose cache holds what the last lone task wrote.
-    for turn in k.range(0, select(step.task_count > 1, job.threads, 1)):
+    for turn in k.range(0, select(call.task_count > 1, job.threads, 1)):
         owner = (thread + turn) % job.threads
-        first, stop = ((step.task_count * each + job.threads - 1) // job.threads for each in (owner, owner + 1))
+        first, stop = ((call.task_count * each + job.threads - 1) // job.threads for each in (owner, owner + 1))
         taken = done + (owner + 1) * LINE_BYTES
         for _ in k.repeat(lambda: first + _load(k, taken, 0) < stop):  # noqa: B023 (it is called at once)
             task = first + _add(k, taken, 0, 1)
             with k.when(task < stop):
-                k.call(step.function, step.arguments, step.tasks + task * step.task_bytes, scratch)
+                k.call(call.function, call.arguments, call.tasks + task * call.task_bytes, scratch)
                 finished.value += 1
     with k.when(finished.value > 0):
         _add(k, done, 0, finished.value)

@@ -6,64 +6,17 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable, Sequence
-
-import numpy as np
+from collections.abc import Callable
 
 from caffec.backends.cpu.memory import HostMemory
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
-from caffec.backends.cpu.native.launch import Binder, Launch, round_up
-from caffec.backends.cpu.native.target import LINE_BYTES, host_target
-from caffec.ir.layout import ALIGNMENT
+from caffec.backends.cpu.native.host import host_target
 
 
-class Scratch:
-    """Working memory for each thread of one device. Launches keep nothing in it between tasks."""
-
-    def __init__(self, threads: int, allocate: Callable[[int], HostMemory]) -> None:
-        self.threads = threads
-        self._allocate = allocate
-        self.bytes_each = 0
-        self.memory = HostMemory(0)
-
-    def reserve(self, size: int) -> None:
-        if size > self.bytes_each:
-            self.bytes_each = round_up(size, ALIGNMENT)
-            self.memory = self._allocate(self.bytes_each * self.threads)
-
-
-class Batch:
-    """Launches that run one after another in a single call."""
-
-    def __init__(self, launches: Sequence[Launch], binder: Binder, scratch: Scratch) -> None:
-        # Generated code holds only their addresses.
-        self._kept = launches, binder
-        self._scratch = scratch
-        scratch.reserve(max(launch.scratch_bytes for launch in launches))
-        steps = [
-            scheduler.Step(
-                each.function, each.arguments.ctypes.data, each.tasks.ctypes.data, each.tasks[0].nbytes, len(each.tasks)
-            )
-            for each in launches
-        ]
-        self._steps = np.array(steps, np.int64)
-        self._counters = HostMemory(len(steps) * (scratch.threads + 1) * LINE_BYTES)
-        self._is_parallel = scratch.threads > 1 and any(len(launch.tasks) > 1 for launch in launches)
-
-    def __call__(self) -> None:
-        scratch, steps = self._scratch, self._steps
-        self._counters.bytes.fill(0)
-        words = scheduler.Job(
-            steps.ctypes.data,
-            len(steps),
-            scratch.threads,
-            self._counters.address,
-            scratch.memory.address,
-            scratch.bytes_each,
-        )
-        job = (ctypes.c_int64 * len(words))(*words)
-        _pool(scratch.threads if self._is_parallel else 1).run(ctypes.addressof(job))
+def run_job(job: int, threads: int) -> None:
+    """`job` is the address of a `scheduler.Job`."""
+    _pool(threads).run(job)
 
 
 class _Pool:
@@ -85,8 +38,7 @@ class _Pool:
         lead = _entry(scheduler.lead)
         if self._in_use.locked() or not self._workers:
             # Another Python thread has the workers. Running alone gives the same result.
-            private = HostMemory(self._mailbox.size)
-            lead(private.address, job, _yield_function())
+            lead(0, job, _yield_function())
             return
         with self._in_use:
             for alarm in self._alarms:

@@ -12,7 +12,8 @@ from typing import NamedTuple
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, minimum, select
 from caffec.backends.cpu.native.launch import Binder, Word, Words
-from caffec.backends.cpu.native.target import LINE_BYTES, Target
+from caffec.diagnostics import InternalError
+from caffec.ir.target import LINE_BYTES, Target
 
 _UNROLL = 4
 
@@ -26,9 +27,9 @@ class TileCall(NamedTuple):
     sums: Word
     # Nonzero to add to the sums that are there.
     accumulate: Word
-    # Memory that later tiles will read is prefetched from here on, `pace` bytes further at each step.
-    upcoming: Word
-    pace: Word
+    # Memory that later tiles will read is prefetched from here on, so much further at each step.
+    prefetch_from: Word
+    bytes_per_step: Word
 
 
 class Tiles(NamedTuple):
@@ -36,7 +37,7 @@ class Tiles(NamedTuple):
 
     # A table of functions, indexed by their number of rows.
     functions: Word
-    most_rows: Word
+    max_rows: Word
     width: Word
 
     @classmethod
@@ -49,8 +50,8 @@ class Tiles(NamedTuple):
         done = k.variable(0)
         for _ in k.repeat(lambda: done.value < rows):
             left = rows - done.value
-            height = select(left <= self.most_rows, left, (left + 1) >> 1)
-            height = select(height < self.most_rows, height, self.most_rows)
+            height = select(left <= self.max_rows, left, (left + 1) >> 1)
+            height = select(height < self.max_rows, height, self.max_rows)
             yield done.value, height
             done.value += height
 
@@ -58,22 +59,22 @@ class Tiles(NamedTuple):
         k.call(k.word(self.functions, height), *call)
 
 
-class Upcoming:
+class Prefetcher:
     """Shares out, among the tiles that use one block of a panel, the prefetching of the block that follows it.
 
     It is spread evenly, since memory is slower than a tile's steps.
     """
 
     def __init__(self, k: Emitter, tiles: Tiles, block: Val, count: Val, rows: Val) -> None:
-        tile_count = (rows + tiles.most_rows - 1) // tiles.most_rows
-        self._pace = minimum((tiles.width * k.itemsize + tile_count - 1) // tile_count, LINE_BYTES)
-        self._share = count * self._pace
+        tile_count = (rows + tiles.max_rows - 1) // tiles.max_rows
+        self._bytes_per_step = minimum((tiles.width * k.itemsize + tile_count - 1) // tile_count, LINE_BYTES)
+        self._share = count * self._bytes_per_step
         self._next = k.variable(k.advance(block, count * tiles.width))
 
     def next(self) -> tuple[Val, Val]:
         start = self._next.value
         self._next.value = start + self._share
-        return start, self._pace
+        return start, self._bytes_per_step
 
 
 def panel_width(columns: int, target: Target, dtype: str) -> int:
@@ -87,15 +88,17 @@ def panel_width(columns: int, target: Target, dtype: str) -> int:
 
 
 def bind_tiles(binder: Binder, width: int) -> Tiles:
-    vectors = width // binder.lanes
-    most_rows = binder.target.tile_rows(vectors)
+    vectors, rest = divmod(width, binder.lanes)
+    if rest or vectors not in binder.target.tile_widths:
+        raise InternalError(f"no tile is {width} columns wide")
+    max_rows = binder.target.tile_rows(vectors)
 
     def table() -> int:
         arity = len(TileCall._fields)
-        functions = [binder.function(_tile, rows, vectors, arity=arity) for rows in range(1, most_rows + 1)]
+        functions = [binder.function(_tile, rows, vectors, arity=arity) for rows in range(1, max_rows + 1)]
         return binder.table([0, *functions], "int64")
 
-    return Tiles(binder.shared(("tiles", width), table), most_rows, width)
+    return Tiles(binder.shared(("tiles", width), table), max_rows, width)
 
 
 def _tile(k: Emitter, height: int, vectors: int) -> None:
@@ -106,13 +109,13 @@ def _tile(k: Emitter, height: int, vectors: int) -> None:
         for index, total in enumerate(sums):
             total.value = k.load(call.sums, index * k.lanes)
 
-    upcoming = k.variable(call.upcoming)
+    ahead = k.variable(call.prefetch_from)
 
     def multiply(step: Val) -> None:
         offset = k.offset(call.steps, step)
         right = [k.load(call.b, step * width + vector * k.lanes) for vector in range(vectors)]
-        k.prefetch(upcoming.value, level=2)
-        upcoming.value += call.pace
+        k.prefetch(ahead.value, level=2)
+        ahead.value += call.bytes_per_step
         for row, address in enumerate(rows):
             left = k.splat(k.scalar(address, offset))
             for total, column in zip(sums[row * vectors :], right, strict=False):

@@ -5,7 +5,8 @@ import math
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import I32, Val
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, row_major

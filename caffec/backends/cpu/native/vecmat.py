@@ -4,38 +4,25 @@ After a ReLU that is most of them.
 """
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, pieces, round_up, task_table
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.packing import require_vectors
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
-from caffec.ir.opset import Op
-from caffec.ir.types import Shape
+from caffec.ir.layout import round_up
+from caffec.ir.target import Target
 
 # A smaller matrix stays in cache.
-LEAST_ELEMENTS = 2**19
+MIN_ELEMENTS = 2**19
 # Rows read side by side: the CPU prefetches several streams faster than one.
 _STREAMS = 8
 # A panel's rows are about a page long, so that the prefetcher does not run on into those that are skipped.
 _PANEL_COLUMNS = 1024
-
-
-@dataclass(frozen=True)
-class Vecmat(Op):
-    """(one row, packed matrix)."""
-
-    columns: int
-
-    def infer(self, shapes: list[Shape]) -> list[Shape]:
-        return [(1, self.columns)]
-
-    def flops(self, shapes: list[Shape]) -> int:
-        return 2 * shapes[0][1] * self.columns
 
 
 def panel_width(columns: int, target: Target, dtype: str) -> int:
@@ -47,13 +34,14 @@ def vecmat_function(binder: Binder, epilogue: EpilogueCode) -> int:
     return binder.function(_vecmat_kernel, epilogue)
 
 
-def bind(node: Node[Vecmat], binder: Binder) -> list[Launch]:
+def bind(node: Node, binder: Binder) -> list[Launch]:
     row, packed = node.operands
     _, panels, depth, width = packed.shape
+    require_vectors(width, binder)
     panel = np.arange(panels)[:, None] * width
     start, count = pieces(width, math.ceil(binder.threads / panels), binder.lanes)
     addresses = binder.address(packed) + (panel * depth + start) * binder.itemsize
-    tasks = task_table([addresses, panel + start, np.clip(node.op.columns - panel - start, 0, count)])
+    tasks = task_table([addresses, panel + start, np.clip(node.outputs[0].shape[1] - panel - start, 0, count)])
     epilogue, epilogue_words = bind_epilogue(node, binder)
     words = [binder.address(row), row.layout.strides[1], depth, width, *epilogue_words]
     return [binder.launch(vecmat_function(binder, epilogue), words, tasks, width + 3 * (depth + _STREAMS))]

@@ -8,33 +8,34 @@ import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.cook_toom import TILES
 from caffec.backends.cpu.native.direct import DirectConv
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
-from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, round_up, task_table
-from caffec.backends.cpu.native.packing import filter_matrices
-from caffec.backends.cpu.native.target import Target
-from caffec.backends.cpu.native.tiles import TileCall, Tiles, Upcoming, bind_tiles, panel_width
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.packing import filter_matrices, is_packed
+from caffec.backends.cpu.native.schedule import Launch
+from caffec.backends.cpu.native.tiles import Prefetcher, TileCall, Tiles, bind_tiles, panel_width
 from caffec.backends.cpu.native.winograd_filters import WinogradFilters, filter_function
 from caffec.backends.cpu.native.winograd_tiles import (
-    MOST_POINTS,
-    Gather,
-    Spread,
+    MAX_POINTS,
+    InputTransform,
+    OutputTransform,
     Tiling,
-    gather_function,
+    input_transform,
     list_pixels,
-    spread_function,
+    output_transform,
 )
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
-from caffec.ir.layout import Need, row_major
+from caffec.ir.layout import Need, round_up, row_major
+from caffec.ir.target import Target
+from caffec.ir.types import Shape
 from caffec.ir.window import Window
 
-# For each size of kernel, the sizes of output tile. Larger ones lose too much precision.
-TILES = {3: (2, 4), 5: (2,)}
-_LEAST_CHANNELS = 16
-_CACHE_BYTES = 900 * 1024
+_MIN_CHANNELS = 16
+_L2_SHARE = 900 / 1024
 # Weights that do not fit in cache are read again for each block, which takes this many tiles to pay for.
 _TILES_TO_PAY_FOR_WEIGHTS = 48
 
@@ -45,11 +46,19 @@ class WinogradConv(DirectConv):
 
     tile: int
 
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        x, filters = shapes
+        self.require_images(shapes, self.outputs)
+        self.require(len(x) == 4 and self.tile in tile_sizes(self.window, x[1], self.outputs, self.groups), shapes)
+        rows = ((self.tile + self.window.kernel[0] - 1) ** 2, x[1] // self.groups)
+        self.require(is_packed(filters, self.groups, rows, self.outputs // self.groups), shapes)
+        return [(x[0], self.outputs, *self.window.convolved(x[2:]))]
+
 
 def tile_sizes(window: Window, channels: int, outputs: int, groups: int) -> tuple[int, ...]:
     """The tiles that can compute such a convolution, on images of any size."""
     is_plain = window.stride == window.dilation == (1, 1) and window.kernel[0] == window.kernel[1]
-    return TILES.get(window.kernel[0], ()) if is_plain and min(channels, outputs) >= _LEAST_CHANNELS * groups else ()
+    return TILES.get(window.kernel[0], ()) if is_plain and min(channels, outputs) >= _MIN_CHANNELS * groups else ()
 
 
 def conv(op: WinogradConv, x: Value, w: Value, transposed: bool, target: Target) -> Value:
@@ -65,13 +74,13 @@ def needs(node: Node) -> Needs:
 def load_functions(binder: Binder, kernel: int, width: int, epilogue: EpilogueCode) -> None:
     binder.function(_winograd_kernel, width, epilogue)
     for tile in TILES[kernel]:
-        for function in (filter_function, spread_function, gather_function):
+        for function in (filter_function, input_transform, output_transform):
             function(binder, tile, kernel)
 
 
 class _Arguments(NamedTuple):
-    spread: Word
-    gather: Word
+    transform_input: Word
+    transform_output: Word
     # The side of a tile of the input.
     size: Word
     pad_top: Word
@@ -99,15 +108,15 @@ class _Task(NamedTuple):
 
 def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
     op, (x, filters), lanes = node.op, node.operands, binder.lanes
-    groups, panels, points, channels, width = filters.shape
-    kernel, columns, total = op.window.kernel[0], op.shape[1] // groups, Tiling.total(op.shape, op.tile)
+    shape, (groups, panels, points, channels, width) = node.outputs[0].shape, filters.shape
+    kernel, columns, total = op.window.kernel[0], shape[1] // groups, Tiling.total(shape, op.tile)
     tiles = bind_tiles(binder, width)
     # An odd number of vectors keeps tiles and points from falling in the same sets of the cache.
     tile_stride = round_up(channels, lanes) | lanes
     blocks, column_cuts = _cut(binder, total, filters, points * (tile_stride + width))
-    first_tile, tile_count = pieces(total, blocks, tiles.most_rows if blocks > 8 else 1)
+    first_tile, tile_count = pieces(total, blocks, tiles.max_rows if blocks > 8 else 1)
     first_column, column_count = pieces(columns, column_cuts, width)
-    most_tiles = int(tile_count.max())
+    max_tiles = int(tile_count.max())
 
     group = np.arange(groups)[:, None, None]
     panel = group * panels + first_column // width
@@ -120,22 +129,22 @@ def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
         column_count,
     )
     arguments = _Arguments(
-        spread_function(binder, op.tile, kernel),
-        gather_function(binder, op.tile, kernel),
+        input_transform(binder, op.tile, kernel),
+        output_transform(binder, op.tile, kernel),
         op.tile + kernel - 1,
         op.window.pad[0],
         op.window.pad[1],
-        op.shape[2],
-        op.shape[3],
+        shape[2],
+        shape[3],
         channels,
         binder.shared_zeros(channels),
-        binder.offset_table([most_tiles], [tile_stride]),
+        binder.offset_table([max_tiles], [tile_stride]),
         binder.offset_table([channels], [1]),
-        most_tiles * tile_stride | lanes,
-        most_tiles * width | lanes,
+        max_tiles * tile_stride | lanes,
+        max_tiles * width | lanes,
     )
     epilogue, epilogue_words = bind_epilogue(node, binder)
-    words = [*arguments, *Tiling.of(op.shape, op.tile), *Image.of(x, binder), tiles.functions, *epilogue_words]
+    words = [*arguments, *Tiling.of(shape, op.tile), *Image.of(x, binder), tiles.functions, *epilogue_words]
     scratch = points * (arguments.input_stride + arguments.product_stride)
     return [binder.launch(binder.function(_winograd_kernel, width, epilogue), words, task_table(task), scratch)]
 
@@ -143,7 +152,7 @@ def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
 def _cut(binder: Binder, tiles: int, filters: Value, elements_per_tile: int) -> tuple[int, int]:
     """How many blocks of tiles, and how many pieces of the columns. Each piece transforms its block anew."""
     groups, panels = filters.shape[:2]
-    room = _CACHE_BYTES - filters.nbytes // groups
+    room = int(binder.target.l2_bytes * _L2_SHARE) - filters.nbytes // groups
     block = room // (elements_per_tile * binder.itemsize)
     block = min(block, 2 * _TILES_TO_PAY_FOR_WEIGHTS) if block >= 12 else _TILES_TO_PAY_FOR_WEIGHTS
     blocks = math.ceil(tiles / (block * 1.1))
@@ -160,28 +169,31 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
     x = x._replace(address=k.advance(x.address, task.first_channel))
     channels, points = arguments.channels, arguments.size * arguments.size
     products = k.advance(inputs, points * arguments.input_stride)
-    pixels, results = k.stack(8 * MOST_POINTS), k.stack(max(TILES[3]) ** 2 * width * k.itemsize)
+    pixels, results = k.stack(8 * MAX_POINTS), k.stack(max(TILES[3]) ** 2 * width * k.itemsize)
 
-    def spread(tile: Val) -> None:
+    def transform_input(tile: Val) -> None:
         image, top, left = tiling.corner(task.first_tile + tile)
         top, left = top - arguments.pad_top, left - arguments.pad_left
         list_pixels(k, pixels, x, image, top, left, arguments.size, arguments.zeros)
         destination = k.advance(inputs, k.offset(arguments.tile_rows, tile))
-        k.call(arguments.spread, *Spread(pixels, channels, destination, arguments.input_stride))
+        k.call(arguments.transform_input, *InputTransform(pixels, channels, destination, arguments.input_stride))
 
     def multiply(column: Val, point: Val) -> None:
         a = k.advance(inputs, point * arguments.input_stride)
         b = k.advance(task.filters, (column * points + point * width) * channels)
-        upcoming = Upcoming(k, tiles, b, channels, task.tiles)
+        prefetcher = Prefetcher(k, tiles, b, channels, task.tiles)
         for row, height in tiles.cover(k, task.tiles):
             rows = arguments.tile_rows + row * 4
             sums = k.advance(products, point * arguments.product_stride + row * width)
-            tiles.run(k, height, TileCall(a, rows, arguments.channel_steps, channels, b, sums, 0, *upcoming.next()))
+            tiles.run(k, height, TileCall(a, rows, arguments.channel_steps, channels, b, sums, 0, *prefetcher.next()))
 
-    def gather(column: Val, tile: Val) -> None:
+    def transform_output(column: Val, tile: Val) -> None:
         image, top, left = tiling.corner(task.first_tile + tile)
         columns = minimum(task.columns - column, width)
-        k.call(arguments.gather, *Gather(k.advance(products, tile * width), arguments.product_stride, width, results))
+        k.call(
+            arguments.transform_output,
+            *OutputTransform(k.advance(products, tile * width), arguments.product_stride, width, results),
+        )
         for i in k.range(0, minimum(arguments.height - top, tiling.tile)):
             first_pixel = (image * arguments.height + top + i) * arguments.width + left
             for j in k.range(0, minimum(arguments.width - left, tiling.tile)):
@@ -189,9 +201,9 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
                 epilogue.store_row(first_pixel + j, task.first_column + column, source, columns, width)
 
     for tile in k.range(0, task.tiles):
-        spread(tile)
+        transform_input(tile)
     for column in k.range(0, task.columns, width):
         for point in k.range(0, points):
             multiply(column, point)
         for tile in k.range(0, task.tiles):
-            gather(column, tile)
+            transform_output(column, tile)

@@ -9,8 +9,9 @@ from caffec.backends.cpu.native import cook_toom
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, minimum
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, Launch, kernel_inputs, pieces, task_table
-from caffec.backends.cpu.native.packing import dense_result
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.packing import dense_result, require_vectors
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
 from caffec.ir.opset import Op
 from caffec.ir.types import Shape
@@ -29,7 +30,9 @@ class WinogradFilters(Op):
     flipped: bool
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        groups, _, depth, columns = shapes[0]
+        ((groups, taps, depth, columns),) = shapes
+        self.require(self.tile in cook_toom.TILES.get(self.kernel, ()) and taps == self.kernel**2, shapes)
+        self.require(self.width > 0, shapes)
         return [(groups, math.ceil(columns / self.width), (self.tile + self.kernel - 1) ** 2, depth, self.width)]
 
 
@@ -41,6 +44,7 @@ def filter_function(binder: Binder, tile: int, kernel: int) -> int:
 def bind_filters(node: Node[WinogradFilters], binder: Binder) -> list[Launch]:
     op, source, packed = node.op, node.inputs[0], node.outputs[0]
     groups, panels, points, depth, width = packed.shape
+    require_vectors(width, binder)
     group_stride, tap_stride, depth_stride, step = source.layout.strides
     first_tap = (op.kernel**2 - 1) * tap_stride if op.flipped else 0
     group, panel = np.arange(groups)[:, None, None], np.arange(panels)[:, None]

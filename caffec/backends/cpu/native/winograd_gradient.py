@@ -16,15 +16,19 @@ from caffec.backends.cpu.native.codegen.values import Val, minimum
 from caffec.backends.cpu.native.direct import DirectWeightGrad, as_filters
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
-from caffec.backends.cpu.native.launch import Binder, Launch, Word, kernel_inputs, pieces, task_table
-from caffec.backends.cpu.native.target import Target
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import TileCall, Tiles, bind_tiles, panel_width
-from caffec.backends.cpu.native.winograd_tiles import MOST_POINTS, Spread, Tiling, list_pixels, spread_function
+from caffec.backends.cpu.native.winograd import tile_sizes
+from caffec.backends.cpu.native.winograd_tiles import MAX_POINTS, InputTransform, Tiling, input_transform, list_pixels
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, row_major
 from caffec.ir.opset import ConvWeightGrad
+from caffec.ir.sizes import smaller
+from caffec.ir.target import Target
+from caffec.ir.types import Shape
 
 _BLOCK_CHANNELS = 64
 _BLOCK_TILES = 32
@@ -38,20 +42,24 @@ class WinogradWeightGrad(DirectWeightGrad):
 
     tile: int
 
+    def fits(self, x: Shape, dy: Shape) -> bool:
+        suits = len(x) == 4 and self.tile in tile_sizes(self.window, x[1], dy[1], self.groups)
+        return suits and dy[2:] == self.window.convolved(x[2:]) and 0 < self.sums <= Tiling.total(dy, self.tile)
+
 
 def weight_grad(op: ConvWeightGrad, x: Value, dy: Value, tile: int, target: Target) -> Value:
     (shape,) = op.infer([x.shape, dy.shape])
     columns = shape[0] // op.groups
     panels = math.ceil(columns / panel_width(columns, target, x.dtype))
     wanted = math.ceil(_ENOUGH_TASKS / (op.groups * panels * math.ceil(shape[1] / _BLOCK_CHANNELS)))
-    sums = min(wanted, math.ceil(Tiling.total(dy.shape, tile) / (2 * _BLOCK_TILES)))
-    partial = WinogradWeightGrad(op.window, op.groups, (sums, math.prod(shape[1:]), shape[0]), tile)
+    sums = smaller(wanted, math.ceil(Tiling.total(dy.shape, tile) / (2 * _BLOCK_TILES))) if wanted > 1 else 1
+    partial = WinogradWeightGrad(op.window, op.groups, sums, tile)
     return as_filters(ops.emit(partial, x, dy), shape, add_up=wanted > 1)
 
 
 class _Arguments(NamedTuple):
-    spread_x: Word
-    spread_dy: Word
+    transform_x: Word
+    transform_dy: Word
     pad_top: Word
     pad_left: Word
     zeros: Word
@@ -83,7 +91,7 @@ def _point_strides(width: int, lanes: int) -> tuple[int, int, int]:
 @native.kernel(WinogradWeightGrad, needs=_needs)
 def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Launch]:
     op, (x, dy) = node.op, node.operands
-    sums, depth, outputs = op.shape
+    sums, depth, outputs = node.outputs[0].shape
     kernel, channels, columns = op.window.kernel[0], x.shape[1] // op.groups, outputs // op.groups
     width = panel_width(columns, binder.target, binder.dtype)
     part, group = np.arange(sums)[:, None, None, None], np.arange(op.groups)[:, None, None]
@@ -101,8 +109,8 @@ def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Lau
         np.minimum(columns - column, width),
     )
     arguments = _Arguments(
-        spread_function(binder, op.tile, kernel),
-        spread_function(binder, op.tile, kernel, "outputs"),
+        input_transform(binder, op.tile, kernel),
+        input_transform(binder, op.tile, kernel, "outputs"),
         op.window.pad[0],
         op.window.pad[1],
         binder.shared_zeros(max(_BLOCK_CHANNELS, width)),
@@ -113,7 +121,7 @@ def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Lau
     images = [*Image.of(x, binder), *Image.of(dy, binder)]
     words = [*arguments, *Tiling.of(dy.shape, op.tile), *images, bind_tiles(binder, width).functions]
     function = binder.function(_weight_grad_kernel, op.tile, kernel, width)
-    return [binder.launch(function, words, task_table(task), MOST_POINTS * sum(_point_strides(width, binder.lanes)))]
+    return [binder.launch(function, words, task_table(task), MAX_POINTS * sum(_point_strides(width, binder.lanes)))]
 
 
 def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
@@ -126,15 +134,20 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
     x_stride, dy_stride, sum_stride = _point_strides(width, k.lanes)
     dys, sums = k.advance(xs, size**2 * x_stride), k.advance(xs, size**2 * (x_stride + dy_stride))
 
-    pixels = k.stack(8 * MOST_POINTS)
+    pixels = k.stack(8 * MAX_POINTS)
     for done in k.range(0, task.tiles, _BLOCK_TILES):
         count = minimum(task.tiles - done, _BLOCK_TILES)
         for index in k.range(0, count):
             image, top, left = tiling.corner(task.first_tile + done + index)
             list_pixels(k, pixels, x, image, top - arguments.pad_top, left - arguments.pad_left, size, arguments.zeros)
-            k.call(arguments.spread_x, *Spread(pixels, task.channels, k.advance(xs, index * _BLOCK_CHANNELS), x_stride))
+            k.call(
+                arguments.transform_x,
+                *InputTransform(pixels, task.channels, k.advance(xs, index * _BLOCK_CHANNELS), x_stride),
+            )
             list_pixels(k, pixels, dy, image, top, left, tile, arguments.zeros)
-            k.call(arguments.spread_dy, *Spread(pixels, task.columns, k.advance(dys, index * width), dy_stride))
+            k.call(
+                arguments.transform_dy, *InputTransform(pixels, task.columns, k.advance(dys, index * width), dy_stride)
+            )
         for point in k.range(0, size**2):
             a, b = k.advance(xs, point * x_stride), k.advance(dys, point * dy_stride)
             for row, height in tiles.cover(k, task.channels):

@@ -10,7 +10,7 @@ from caffec.backends.cpu.native.images import Image
 from caffec.backends.cpu.native.launch import Binder, Word
 from caffec.ir.types import Shape
 
-MOST_POINTS = 36
+MAX_POINTS = 36
 
 
 class Tiling(NamedTuple):
@@ -26,7 +26,7 @@ class Tiling(NamedTuple):
 
     @classmethod
     def total(cls, shape: Shape, tile: int) -> int:
-        return shape[0] * int(math.prod(cls.of(shape, tile)[1:]))
+        return shape[0] * math.ceil(shape[2] / tile) * math.ceil(shape[3] / tile)
 
     def corner(self, number: Val) -> tuple[Val, Val, Val]:
         """A tile's image, and its first row and column."""
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
         return line // self.down, line % self.down * self.tile, number % self.across * self.tile
 
 
-class Spread(NamedTuple):
+class InputTransform(NamedTuple):
     """A call that transforms one tile. The channels of each point come out side by side."""
 
     # A table of the addresses of the tile's pixels.
@@ -44,7 +44,7 @@ class Spread(NamedTuple):
     point_stride: Word
 
 
-class Gather(NamedTuple):
+class OutputTransform(NamedTuple):
     """A call that transforms one tile back. Points lie `point_stride` apart; pixels come out `width` apart."""
 
     source: Word
@@ -53,12 +53,12 @@ class Gather(NamedTuple):
     destination: Word
 
 
-def spread_function(binder: Binder, tile: int, kernel: int, matrix: str = "inputs") -> int:
-    return binder.function(_spread, tile, kernel, matrix, arity=len(Spread._fields))
+def input_transform(binder: Binder, tile: int, kernel: int, matrix: str = "inputs") -> int:
+    return binder.function(_transform_input, tile, kernel, matrix, arity=len(InputTransform._fields))
 
 
-def gather_function(binder: Binder, tile: int, kernel: int) -> int:
-    return binder.function(_gather, tile, kernel, arity=len(Gather._fields))
+def output_transform(binder: Binder, tile: int, kernel: int) -> int:
+    return binder.function(_transform_output, tile, kernel, arity=len(OutputTransform._fields))
 
 
 def list_pixels(k: Emitter, table: Val, x: Image, image: Val, top: Val, left: Val, size: Index, zeros: Val) -> None:
@@ -71,8 +71,8 @@ def list_pixels(k: Emitter, table: Val, x: Image, image: Val, top: Val, left: Va
             k.set_word(table, i * size + j, select(inside, k.advance(start, j * x.pixel_stride), zeros))
 
 
-def _spread(k: Emitter, tile: int, kernel: int, matrix_name: str) -> None:
-    call, matrix = Spread(*k.parameters), getattr(cook_toom.transforms(tile, kernel), matrix_name)
+def _transform_input(k: Emitter, tile: int, kernel: int, matrix_name: str) -> None:
+    call, matrix = InputTransform(*k.parameters), getattr(cook_toom.transforms(tile, kernel), matrix_name)
     points, size = matrix.shape
 
     def transform(channel: Val, mask: Mask) -> None:
@@ -89,8 +89,8 @@ def _spread(k: Emitter, tile: int, kernel: int, matrix_name: str) -> None:
         transform(channel, mask)
 
 
-def _gather(k: Emitter, tile: int, kernel: int) -> None:
-    call, size = Gather(*k.parameters), tile + kernel - 1
+def _transform_output(k: Emitter, tile: int, kernel: int) -> None:
+    call, size = OutputTransform(*k.parameters), tile + kernel - 1
 
     def transform(column: Val) -> None:
         cook_toom.in_two_dimensions(

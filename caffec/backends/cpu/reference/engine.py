@@ -12,16 +12,16 @@ from caffec.ir.kernels import Engine
 reference = Engine("reference")
 
 
-def python_step(node: Node, locate: Locator) -> Callable[[], None]:
+def python_call(node: Node, locate: Locator) -> Callable[[], None]:
     function = reference.kernels.get(node.op.name).bind
     inputs = [array_of(value, locate) for value in node.inputs]
     outputs = [array_of(value, locate) for value in node.outputs]
 
-    def step() -> None:
+    def call() -> None:
         # As on any other engine, overflow and NaN are results and not events.
         with np.errstate(all="ignore"):
             results = function(node.op, *inputs)
             for output, result in zip(outputs, results if isinstance(results, list) else [results], strict=True):
                 output[...] = result
 
-    return step
+    return call

@@ -15,7 +15,7 @@ import numpy as np
 from llvmlite import ir
 
 from caffec.backends.cpu.native.codegen.values import I1, I8, I32, I64, POINTER, Val, constant, select
-from caffec.backends.cpu.native.target import Target
+from caffec.ir.target import Target
 
 Index = Val | int
 # Which lanes of a vector are touched; None is all.

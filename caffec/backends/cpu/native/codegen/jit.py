@@ -13,7 +13,8 @@ import llvmlite.binding as llvm
 
 from caffec.backends.cache import cached
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.target import Target, host_target
+from caffec.backends.cpu.native.host import host_target
+from caffec.ir.target import Target
 from caffec.version import VERSION
 
 

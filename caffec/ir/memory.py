@@ -1,24 +1,14 @@
-"""Plans memory: variables are updated in place, and everything else shares one arena by liveness."""
+"""Where values lie: views and the parts of a Concat share storage, and storages share one arena by liveness."""
 
 import bisect
 from collections import defaultdict
 
-from caffec.compiler.lowering.layouts import add_copy
-from caffec.compiler.passes import graph_pass, layouts_assigned
-from caffec.compiler.unit import Job
 from caffec.ir.graph import Graph, Node, Storage, Value
-from caffec.ir.layout import ALIGNMENT, Layout
+from caffec.ir.layout import ALIGNMENT, Layout, round_up
 from caffec.ir.opset import AwaitSum, Concat, Map, View
 
 
-@graph_pass("memory", requires=[layouts_assigned])
-def plan_memory(graph: Graph, job: Job) -> None:
-    _assign_storage(graph)
-    _store_variables(graph, job)
-    _place_in_arena(graph, reuse_in_place=job.options.optimize)
-
-
-def _assign_storage(graph: Graph) -> None:
+def assign_storage(graph: Graph) -> None:
     for port, value in graph.inputs.items():
         value.storage = Storage(value.nbytes, port if port.is_variable else None)
     # Backward, so that a Concat inside another knows its place before its own parts are given theirs.
@@ -44,65 +34,55 @@ def _assign_storage(graph: Graph) -> None:
             node.outputs[0].storage = node.inputs[0].storage
 
 
-def _last_reads(graph: Graph) -> dict[Storage, int]:
+def last_reads(graph: Graph) -> dict[Storage, int]:
     return {
-        value.storage: step
-        for step, node in enumerate(graph.nodes)
+        value.storage: position
+        for position, node in enumerate(graph.nodes)
         if not isinstance(node.op, View)
         for value in node.inputs
     }
 
 
-def _can_overwrite(node: Node, storage: Storage, output: Value) -> bool:
+def can_overwrite(node: Node, storage: Storage, output: Value) -> bool:
     """Whether the node reads each element of the storage only to compute that same element of `output`."""
-    elementwise = node.inputs if isinstance(node.op, Map) else node.epilogue_inputs
+    elementwise = node.inputs if isinstance(node.op, Map) and not node.tail else node.epilogue_inputs
     coarse = node.inputs[: len(node.inputs) - len(elementwise)]
     return all(value.storage is not storage for value in coarse) and all(
         value.layout == output.layout for value in elementwise if value.storage is storage
     )
 
 
-def _store_variables(graph: Graph, job: Job) -> None:
-    """A variable's new value goes straight into it, or, if the old one is still needed, by a copy at the end."""
-    last_read = _last_reads(graph)
-    steps = {node: step for step, node in enumerate(graph.nodes)}
-    for port, value in graph.outputs.items():
-        node, old = value.producer, graph.inputs.get(port)
-        if not port.is_variable or node is None:
-            continue
-        if old and (last_read.get(old.storage, -1) > steps[node] or not _can_overwrite(node, old.storage, value)):
-            graph.role = node.role
-            value = graph.outputs[port] = add_copy(graph, job.table, value, value.layout.order)
-            value.storage = Storage(value.nbytes)
-        value.storage.variable = port
-
-
-def _place_in_arena(graph: Graph, reuse_in_place: bool) -> None:
-    last_use = {value.storage: step for step, node in enumerate(graph.nodes) for value in node.outputs}
-    for storage, step in _last_reads(graph).items():
-        last_use[storage] = max(step, last_use.get(storage, 0))
+def last_uses(graph: Graph) -> dict[Storage, int]:
+    """The position of the last node that reads or writes each storage. An output's lies past the end."""
+    last_use = {value.storage: position for position, node in enumerate(graph.nodes) for value in node.outputs}
+    for storage, position in last_reads(graph).items():
+        last_use[storage] = max(position, last_use.get(storage, 0))
     last_use.update({value.storage: len(graph.nodes) for value in graph.outputs.values()})
+    return last_use
+
+
+def place_in_arena(graph: Graph, reuse_in_place: bool) -> None:
     dying: dict[int, list[Storage]] = defaultdict(list)
-    for storage, step in last_use.items():
+    for storage, position in last_uses(graph).items():
         if storage.variable is None:
-            dying[step].append(storage)
+            dying[position].append(storage)
 
     arena = _Arena()
     placed = {value.storage for value in graph.inputs.values()}
     for value in graph.inputs.values():
         if value.storage.variable is None:
             value.storage.offset = arena.take(value.storage.size)
-    for step, node in enumerate(graph.nodes):
+    for position, node in enumerate(graph.nodes):
         for value in node.outputs:
             storage = value.storage
             if storage in placed or storage.variable:
                 continue
-            donor = _donor(node, value, dying[step]) if reuse_in_place else None
+            donor = _donor(node, value, dying[position]) if reuse_in_place else None
             if donor:
-                dying[step].remove(donor)
+                dying[position].remove(donor)
             storage.offset = donor.offset if donor else arena.take(storage.size)
             placed.add(storage)
-        for storage in dying[step]:
+        for storage in dying[position]:
             arena.release(storage.offset, storage.size)
     graph.arena_size = arena.size
 
@@ -111,8 +91,10 @@ def _donor(node: Node, output: Value, dying: list[Storage]) -> Storage | None:
     """An input's storage that this output can take over."""
     for value in node.inputs:
         storage = value.storage
-        same_size = storage.size == output.storage.size == output.nbytes
-        if storage in dying and same_size and _can_overwrite(node, storage, output):
+        if storage not in dying:
+            continue
+        same_size = storage.size == output.storage.size == output.nbytes and value.dtype == output.dtype
+        if same_size and can_overwrite(node, storage, output):
             return storage
     return None
 
@@ -148,4 +130,4 @@ class _Arena:
 
 
 def _aligned(size: int) -> int:
-    return -(-max(size, 1) // ALIGNMENT) * ALIGNMENT
+    return round_up(size or 1, ALIGNMENT)

@@ -1,0 +1,91 @@
+"""Links schedules into this process, and runs them."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from caffec.backends.base import Locator
+from caffec.backends.cpu.memory import HostMemory, place_of
+from caffec.backends.cpu.native import scheduler
+from caffec.backends.cpu.native.codegen import jit
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.launch import Binder
+from caffec.backends.cpu.native.schedule import Own, Schedule, relocate
+from caffec.backends.cpu.native.threads import run_job
+from caffec.ir.graph import Node, Storage
+from caffec.ir.layout import ALIGNMENT, round_up
+from caffec.ir.target import LINE_BYTES, Target
+from caffec.ir.types import Array
+
+
+def make_schedule(nodes: Sequence[Node], target: Target, threads: int) -> Schedule:
+    binder = Binder(target, nodes[0].outputs[0].graph.dtype, threads)
+    kernels = native.kernels.loaded()
+    return binder.schedule([launch for node in nodes for launch in kernels[node.pattern].bind(node, binder)])
+
+
+class Scratch:
+    """Working memory for each thread of one device. Launches keep nothing in it between tasks."""
+
+    def __init__(self, threads: int, allocate: Callable[[int], HostMemory]) -> None:
+        self.threads = threads
+        self._allocate = allocate
+        self._memory = HostMemory(0)
+        # Where it starts and each thread's bytes. Jobs point here, so that it can grow after they are linked.
+        self._words = HostMemory(16)
+        self.address = self._words.address
+        self._bytes_each = 0
+
+    def reserve(self, size: int) -> None:
+        if size > self._bytes_each:
+            size = round_up(size, ALIGNMENT)
+            memory = self._allocate(size * self.threads)
+            self._words.write(0, np.array([memory.address, size], np.int64))
+            self._memory, self._bytes_each = memory, size
+
+
+class Linked:
+    """A schedule that runs in a single call."""
+
+    def __init__(self, schedule: Schedule, locate: Locator, scratch: Scratch) -> None:
+        launches, threads = schedule.launches, scratch.threads
+        scratch.reserve(max(launch.scratch_bytes for launch in launches))
+        own = {Own.TABLES: HostMemory(round_up(len(schedule.tables), 8)), Own.ZEROS: HostMemory(schedule.zero_bytes)}
+        # Generated code holds only their addresses.
+        self._kept: list[object] = [scratch, own]
+        starts = []
+        for buffer in schedule.buffers:
+            if isinstance(buffer, Storage):
+                memory, offset = place_of(buffer, locate)
+                self._kept.append(memory)
+                starts.append(memory.address + offset)
+            else:
+                starts.append(own[buffer].address if isinstance(buffer, Own) else jit.address_of(buffer))
+        own[Own.TABLES].write(0, np.frombuffer(schedule.tables, np.uint8))
+        tables, places = own[Own.TABLES].bytes.view(np.int64), list(schedule.table_addresses)
+        tables[places] = relocate(tables[places], starts)
+
+        arguments = np.array([word for each in launches for word in (each.function, *each.arguments)], np.int64)
+        words = relocate(np.concatenate([arguments, *(each.tasks.ravel() for each in launches)]), starts)
+        calls = self._calls(schedule, words, len(arguments))
+        self._counters = HostMemory(len(launches) * (threads + 1) * LINE_BYTES)
+        job = scheduler.Job(calls.ctypes.data, len(launches), threads, self._counters.address, scratch.address)
+        self._job = np.array(job, np.int64)
+        self._address: int = self._job.ctypes.data
+        self._kept += [words, calls]
+        self._threads = threads if any(len(launch.tasks) > 1 for launch in launches) else 1
+        self.nbytes: int = words.nbytes + len(schedule.tables) + schedule.zero_bytes + self._counters.size
+
+    def __call__(self) -> None:
+        self._counters.bytes.fill(0)
+        run_job(self._address, self._threads)
+
+    @staticmethod
+    def _calls(schedule: Schedule, words: Array, first_task: int) -> Array:
+        """`words` has each launch's function and arguments, and then all the tasks."""
+        base, first, calls = words.ctypes.data, 0, []
+        for _, arguments, tasks, _ in schedule.launches:
+            count, width = tasks.shape
+            calls.append(scheduler.Call(words[first], base + 8 * (first + 1), base + 8 * first_task, 8 * width, count))
+            first, first_task = first + 1 + len(arguments), first_task + tasks.size
+        return np.array(calls, np.int64)

@@ -1,0 +1,56 @@
+"""A graph as launches of generated kernels. Its addresses are pairs of a buffer and an offset, never pointers.
+
+Such a pair is one word, with the buffer's number above the offset. Sizes, strides and counts are all far smaller, so
+binders do plain arithmetic on addresses, and linking needs no list of where they are.
+"""
+
+from collections.abc import Sequence
+from enum import Enum
+from typing import NamedTuple
+
+import numpy as np
+
+from caffec.backends.cpu.native.codegen.jit import Code
+from caffec.ir.graph import Storage
+from caffec.ir.types import Array
+
+_OFFSET_BITS = 42
+
+
+class Own(Enum):
+    """The buffers that belong to a schedule."""
+
+    TABLES = "tables"
+    ZEROS = "zeros"
+
+
+Buffer = Own | Storage | Code
+
+
+class Launch(NamedTuple):
+    function: int
+    arguments: Sequence[int]
+    # A row of words for each task.
+    tasks: Array
+    scratch_bytes: int
+
+
+class Schedule(NamedTuple):
+    launches: Sequence[Launch]
+    buffers: Sequence[Buffer]
+    tables: bytes
+    # Which words of the tables may be addresses.
+    table_addresses: Sequence[int]
+    zero_bytes: int
+
+
+def address(buffer: int) -> int:
+    """The start of the buffer with this number."""
+    return (buffer + 1) << _OFFSET_BITS
+
+
+def relocate(words: Array, starts: Sequence[int]) -> Array:
+    """The words, with a pointer for each address, given where each buffer starts."""
+    shifts = np.array([0, *(start - address(number) for number, start in enumerate(starts))], np.int64)
+    relocated: Array = words + shifts[np.maximum(words, 0) >> _OFFSET_BITS]
+    return relocated

@@ -1,0 +1,98 @@
+"""A finished program, as plain records: what to run, in which order of axes, on which engine.
+
+It holds no stride, offset or table, and where it suits many sizes it holds symbols in their place. `specialise` works
+all those out.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from caffec.ir.graph import Graph, IndexCheck, Member, Port, Role
+from caffec.ir.layout import Order
+from caffec.ir.opset import Op
+from caffec.ir.sizes import SizeRule, Symbol, symbolic, template
+from caffec.ir.types import Array, Shape
+
+Filler = Callable[[Callable[[Symbol], Any]], Any]
+
+
+class Argument(NamedTuple):
+    port: Port
+    shape: Shape
+    dtype: str
+    order: Order
+
+
+class Instruction(NamedTuple):
+    op: Op
+    tail: tuple[Member, ...]
+    # Values are numbered: first the arguments, then each instruction's results.
+    inputs: tuple[int, ...]
+    # Of its results.
+    order: Order
+    engine: str
+    role: Role
+
+
+@dataclass(frozen=True, eq=False)
+class Function:
+    arguments: tuple[Argument, ...]
+    instructions: tuple[Instruction, ...]
+    results: tuple[tuple[Port, int], ...]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Function":
+        """From a graph whose layouts are assigned."""
+        values = [*graph.inputs.values(), *(value for node in graph.nodes for value in node.outputs)]
+        numbers = {value: number for number, value in enumerate(values)}
+        arguments = [Argument(port, symbolic(x.shape), x.dtype, x.layout.order) for port, x in graph.inputs.items()]
+        instructions = [
+            Instruction(
+                *symbolic((node.op, node.tail)),
+                tuple(numbers[value] for value in node.inputs),
+                node.outputs[0].layout.order,
+                node.engine,
+                node.role,
+            )
+            for node in graph.nodes
+        ]
+        return cls(
+            tuple(arguments), tuple(instructions), tuple((port, numbers[x]) for port, x in graph.outputs.items())
+        )
+
+    @functools.cached_property
+    def templates(self) -> tuple[list[Filler | None], list[Filler | None]]:
+        """For each argument its shape, and for each instruction its ops, as functions of the symbols in them."""
+        return (
+            [template(argument.shape, Symbol) for argument in self.arguments],
+            [template((each.op, each.tail), Symbol) for each in self.instructions],
+        )
+
+
+class Shapes(NamedTuple):
+    """What a program has found out about the net's blobs."""
+
+    # Every blob that it reads or writes, as it is at the end.
+    blobs: tuple[tuple[str, Shape], ...] = ()
+    # For each layer that it runs, by index: the shapes of its bottoms.
+    bottoms: tuple[tuple[int, tuple[Shape, ...]], ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    dtype: str
+    sizes: SizeRule
+    main: Function
+    # Computes the DERIVED arguments of `main`, for any size. It runs again only when weights have changed.
+    prepare: Function
+    constants: dict[Port, Array]
+    checks: tuple[tuple[Port, IndexCheck], ...]
+    shapes: Shapes
+    # Whether a result may take over the memory of an operand that dies with it.
+    reuses_operands: bool
+
+    @functools.cached_property
+    def facts(self) -> Filler | None:
+        return template((self.checks, self.shapes), Symbol)

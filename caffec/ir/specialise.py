@@ -1,0 +1,60 @@
+"""From a program and the sizes of its inputs to a graph with every shape, stride and offset."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from caffec.ir.graph import Graph, Node
+from caffec.ir.layout import Layout
+from caffec.ir.memory import assign_storage, place_in_arena
+from caffec.ir.opset import View
+from caffec.ir.program import Function, Program, Shapes
+from caffec.ir.sizes import Symbol
+
+
+class Specialised(NamedTuple):
+    graph: Graph
+    shapes: Shapes
+
+
+def specialise(program: Program, sizes: Sequence[int]) -> Specialised | None:
+    """None if the program does not suit these sizes, which are those of its unit's shapes in turn."""
+    values = program.sizes.evaluate(sizes)
+    if values is None:
+        return None
+
+    def resolve(symbol: Symbol) -> Any:
+        return values[symbol.term]
+
+    checks, shapes = program.facts(resolve) if program.facts else (program.checks, program.shapes)
+    graph = _build(program, program.main, resolve)
+    graph.checks = dict(checks)
+    return Specialised(graph, shapes)
+
+
+def preparation(program: Program) -> Graph:
+    return _build(program, program.prepare, lambda symbol: symbol)
+
+
+def _build(program: Program, function: Function, resolve: Callable[[Symbol], Any]) -> Graph:
+    graph, values = Graph(program.dtype), []
+    graph.constants = program.constants
+    shapes, ops = function.templates
+    for (port, shape, dtype, order), fill in zip(function.arguments, shapes, strict=True):
+        value = graph.inputs[port] = graph.value(fill(resolve) if fill else shape, dtype)
+        value.layout = Layout.packed(value.shape, order)
+        values.append(value)
+    for (op, tail, inputs, order, engine, role), fill in zip(function.instructions, ops, strict=True):
+        if fill:
+            op, tail = fill(resolve)
+        results = graph.append(Node(op, [values[number] for number in inputs], [], role, engine, tail))
+        if not isinstance(op, View):
+            for value in results:
+                value.layout = Layout.packed(value.shape, order)
+        values += results
+    graph.outputs = {port: values[number] for port, number in function.results}
+    assign_storage(graph)
+    for port, value in graph.outputs.items():
+        if port.is_variable:
+            value.storage.variable = port
+    place_in_arena(graph, program.reuses_operands)
+    return graph

@@ -1,0 +1,47 @@
+"""The processor that a program is lowered for. It is an input of compiling: no pass or kernel looks at the host."""
+
+from dataclasses import dataclass
+
+from caffec.ir.types import ITEMSIZES
+
+LINE_BYTES = 64
+# Row pointers of a register tile live in general registers, of which x86-64 has 16.
+_MAX_TILE_ROWS = 9
+
+
+@dataclass(frozen=True)
+class Target:
+    triple: str
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    # What blocking may count on in one core's data caches. They decide the order of sums, so they go with the
+    # instruction set, and a run gives the same bits on every CPU that has it.
+    l1_bytes: int = 32 * 1024
+    l2_bytes: int = 1024 * 1024
+
+    @property
+    def is_x86(self) -> bool:
+        return self.triple.startswith("x86_64")
+
+    def lanes(self, dtype: str) -> int:
+        return self.vector_bytes // ITEMSIZES[dtype]
+
+    @property
+    def tile_widths(self) -> range:
+        """The widths, in vectors, of the register tiles of a matrix product."""
+        return range(1, 5 if self.registers >= 32 else 4)
+
+    def tile_rows(self, vectors: int) -> int:
+        """As many rows of sums as fit beside one row of the right operand and one element of the left."""
+        return min(_MAX_TILE_ROWS, (self.registers - vectors - 1) // vectors)
+
+
+_X86 = "x86_64-unknown-linux-gnu"
+# Widest first. The last runs anywhere.
+INSTRUCTION_SETS = {
+    "avx512": Target(_X86, ("avx512f", "avx512vl", "avx512dq", "avx512bw", "avx2", "fma", "bmi2"), 64, 32),
+    "avx2": Target(_X86, ("avx2", "fma"), 32, 16),
+    "neon": Target("aarch64-unknown-linux-gnu", ("neon",), 16, 32),
+    "generic": Target("", (), 16, 16),
+}
