@@ -18,9 +18,8 @@ from caffec.runtime.data import datums
 from caffec.runtime.data.databases import DatabaseReader
 from caffec.runtime.data.draws import Purpose, permutation
 from caffec.runtime.data.idx import read_idx
-from caffec.runtime.data.images import Color, encode_image
+from caffec.runtime.data.images import MAX_SIDE, Color, encode_image, resize
 from caffec.runtime.data.lists import ImageList, ListedImage
-from caffec.runtime.data.resize import LONGEST_SIDE, resize
 from caffec.runtime.data.writer import create_database
 
 T = TypeVar("T")
@@ -91,6 +90,8 @@ def convert_imageset(args: argparse.Namespace) -> None:
             try:
                 file, pixels = images.read(entry, Color.GRAY if args.gray else Color.BGR)
             except Diagnostic as problem:
+                if problem.code == "no-opencv":
+                    raise
                 # Scraped data sets have a few broken files, and their users count on Caffe skipping them.
                 warn(problem)
                 continue
@@ -113,8 +114,8 @@ def convert_imageset(args: argparse.Namespace) -> None:
 
 def _resize_target(args: argparse.Namespace) -> tuple[int, int] | None:
     size = (args.resize_height, args.resize_width)
-    if max(size) > LONGEST_SIDE:
-        raise Diagnostic("bad-resize", f"cannot resize to more than {LONGEST_SIDE} pixels a side")
+    if max(size) > MAX_SIDE:
+        raise Diagnostic("bad-resize", f"cannot resize to more than {MAX_SIDE} pixels a side")
     if min(size) > 0:
         return size
     if max(size) > 0:

@@ -1,5 +1,6 @@
 """LeNet, trained from a database through the solver, as `caffec train --gpu 0` does."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from caffec.cli.main import main
 from caffec.formats.weights import read_weights
-from caffec.runtime.data.prefetch import Prefetcher
+from caffec.runtime.data.loader import Loader
 from tests.cuda.host_gpu.machine import machine
 from tests.reference.closeness import assert_close
 
@@ -57,14 +58,15 @@ def folder(tmp_path_factory):
 @pytest.fixture
 def train(folder, tmp_path, monkeypatch):
     """Trains under a name, and gives the final weights."""
-    peek = Prefetcher.peek
+    peek = Loader.peek
 
-    def patient_peek(prefetcher):
-        prefetcher.pause()
-        return peek(prefetcher)
+    def patient_peek(*arguments):
+        while not (batch := peek(*arguments)):
+            time.sleep(0.001)
+        return batch
 
     # Whether the next batch is ready in time would otherwise be left to chance.
-    monkeypatch.setattr(Prefetcher, "peek", patient_peek)
+    monkeypatch.setattr(Loader, "peek", patient_peek)
 
     def run(name, *flags, settings=""):
         solver = tmp_path / f"{name}.prototxt"

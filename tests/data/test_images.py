@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from caffec.diagnostics import Diagnostic
-from caffec.runtime.data.resize import resize
+from caffec.runtime.data.images import resize
 from tests.data import samples
 from tests.data.samples import labels, write_images, write_windows
 

@@ -4,79 +4,46 @@ import itertools
 import os
 import shutil
 import tempfile
-import threading
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.runtime.data.lmdb_file import LmdbFile
 
 Record = tuple[bytes, bytes]
 
+_RECORDS_PER_READ = 16
+_MAX_BOOKMARKS = 1024
 
-class Database(ABC):
-    """An open database. It is closed when the last of its readers is dropped."""
 
-    # What the library raises about a damaged file.
-    error: type[Exception]
+class _Database(Protocol):
+    """It is closed when it is dropped, and raises OSError about a damaged file."""
+
     # None where counting would mean reading everything.
-    size: int | None = None
+    size: int | None
 
-    @abstractmethod
-    def records(self, skip: int = 0) -> Iterator[Record]:
-        """Keys and values in bytewise key order, after the first `skip`."""
-
-    @abstractmethod
     def count(self) -> int: ...
 
-    @abstractmethod
-    def close(self) -> None: ...
+    def key(self, index: int) -> bytes: ...
+
+    def read(self, after: bytes | None, count: int) -> list[Record]:
+        """At most `count` records, from the first or from the one that follows a key."""
 
 
-class _Lmdb(Database):
-    def __init__(self, folder: Path) -> None:
-        import lmdb
-
-        self.error = lmdb.Error
-        try:
-            # Without a lock, nothing is written and read-only folders work.
-            self._environment = lmdb.open(str(folder), readonly=True, lock=False, create=False)
-        except lmdb.Error as error:
-            in_use = "already open" in str(error)
-            help = "close() the script's own lmdb environment first" if in_use else None
-            raise _unreadable(folder, error, help) from None
-        statistics = self._environment.stat()
-        self.size = statistics["entries"]
-        # The file is mapped, so reading past its end would kill the process.
-        needed = (self._environment.info()["last_pgno"] + 1) * statistics["psize"]
-        if (folder / "data.mdb").stat().st_size < needed:
-            self._environment.close()
-            raise _unreadable(folder, f"data.mdb is cut short of its {needed} bytes", "copy it again")
-
-    def records(self, skip: int = 0) -> Iterator[Record]:
-        cursor = self._environment.begin().cursor()
-        if next(itertools.islice(cursor.iternext(values=False), skip, None), None) is None:
-            return iter(())
-        return iter(cursor.iternext())
-
-    def count(self) -> int:
-        return self.size or 0
-
-    def close(self) -> None:
-        self._environment.close()
-
-
-class _LevelDb(Database):
+class _LevelDb:
     """LevelDB locks and rewrites any folder it opens, so it gets a stand-in that links to the tables."""
+
+    size: int | None = None
 
     def __init__(self, folder: Path) -> None:
         plyvel = import_plyvel()
-        self.error = plyvel.Error
+        self._error = plyvel.Error
         stand_in = Path(tempfile.mkdtemp(prefix="caffec-leveldb-"))
         opened: list[Any] = []
-        self._cleanup = weakref.finalize(self, _remove_stand_in, stand_in, opened, os.getpid())
+        weakref.finalize(self, _remove_stand_in, stand_in, opened, os.getpid())
         for file in folder.iterdir():
             if file.suffix in (".ldb", ".sst"):
                 (stand_in / file.name).symlink_to(file.resolve())
@@ -85,30 +52,30 @@ class _LevelDb(Database):
         try:
             self._database = plyvel.DB(str(stand_in), paranoid_checks=True, max_open_files=100)
         except plyvel.Error as error:
-            raise _unreadable(folder, str(error).replace(str(stand_in), str(folder))) from None
+            raise OSError(str(error).replace(str(stand_in), str(folder))) from None
         opened.append(self._database)
-        self._iterators: set[Any] = set()
 
-    def _scan(self, **options: bool) -> Iterator[Any]:
-        # plyvel crashes if the collector frees an open iterator after its database, so none is left to it.
-        iterator = self._database.iterator(verify_checksums=True, fill_cache=False, **options)
-        self._iterators.add(iterator)
+    @contextmanager
+    def _scan(self, **options: object) -> Iterator[Iterator[Any]]:
         try:
-            yield from iterator
-        finally:
-            iterator.close()
-            self._iterators.remove(iterator)
-
-    def records(self, skip: int = 0) -> Iterator[Record]:
-        return itertools.islice(self._scan(), skip, None)
+            with self._database.iterator(verify_checksums=True, fill_cache=False, **options) as iterator:
+                yield iterator
+        except self._error as error:
+            raise OSError(str(error)) from None
 
     def count(self) -> int:
         if self.size is None:
-            self.size = sum(1 for _ in self._scan(include_value=False))
+            with self._scan(include_value=False) as keys:
+                self.size = sum(1 for _ in keys)
         return self.size
 
-    def close(self) -> None:
-        self._cleanup()
+    def key(self, index: int) -> bytes:
+        with self._scan(include_value=False) as keys:
+            return bytes(next(itertools.islice(keys, index, None)))
+
+    def read(self, after: bytes | None, count: int) -> list[Record]:
+        with self._scan(start=None if after is None else after + b"\0") as records:
+            return list(itertools.islice(records, count))
 
 
 def _remove_stand_in(folder: Path, opened: list[Any], owner: int) -> None:
@@ -132,26 +99,10 @@ def _unreadable(folder: object, reason: object, help: str | None = None) -> Diag
     return Diagnostic("bad-database", f"cannot read the database {quoted(str(folder))}: {reason}", help=help)
 
 
-_MARKER_FILES: dict[str, type[_Lmdb | _LevelDb]] = {"data.mdb": _Lmdb, "CURRENT": _LevelDb}
-
-# The lmdb package refuses to open one file twice in a process, so its readers share by device and inode.
-_shared: "dict[object, tuple[Database, weakref.WeakSet[DatabaseReader]]]" = {}
-_sharing = threading.Lock()
+_MARKER_FILES: dict[str, Callable[[Path], _Database]] = {"data.mdb": LmdbFile, "CURRENT": _LevelDb}
 
 
-def _close_unused() -> None:
-    # The collector may call this anywhere, even under the lock. What is missed then goes next time.
-    if _sharing.acquire(blocking=False):
-        try:
-            for identity, (database, readers) in list(_shared.items()):
-                if not list(readers):
-                    del _shared[identity]
-                    database.close()
-        finally:
-            _sharing.release()
-
-
-def _open(folder: Path, reader: "DatabaseReader") -> Database:
+def _open(folder: Path) -> _Database:
     if not folder.exists():
         raise Diagnostic(
             "missing-database",
@@ -160,15 +111,7 @@ def _open(folder: Path, reader: "DatabaseReader") -> Database:
         )
     for name, kind in _MARKER_FILES.items():
         if (folder / name).is_file():
-            status = (folder / name).stat()
-            identity = (status.st_dev, status.st_ino) if kind is _Lmdb else object()
-            with _sharing:
-                if identity not in _shared:
-                    _shared[identity] = (kind(folder), weakref.WeakSet())
-                database, readers = _shared[identity]
-                readers.add(reader)
-            weakref.finalize(reader, _close_unused)
-            return database
+            return kind(folder)
     help = f"give its folder, {quoted(str(folder.parent))}" if folder.name in _MARKER_FILES else None
     raise _unreadable(folder, "it is not a folder that holds an LMDB (data.mdb) or a LevelDB (CURRENT)", help)
 
@@ -178,37 +121,42 @@ class DatabaseReader:
 
     def __init__(self, path: str) -> None:
         self.path = path
-        try:
-            self._database = _open(Path(path), self)
-        except OSError as error:
-            raise _unreadable(path, error.strerror) from None
-        self._cursor: Iterator[Record] = iter(())
-        # The number of the record that the cursor gives next, and the process that the cursor belongs to.
-        self._place: tuple[int, int] | None = None
-        if next(iter(self), None) is None:
-            raise Diagnostic("empty-database", f"the database {quoted(path)} holds no records")
+        with self._reading():
+            self._database = _open(Path(path))
+        # By the number of the record after each recent read, the last key of that read.
+        self._bookmarks: dict[int, bytes] = {}
+        self.read(0, 1)
 
     @property
     def size(self) -> int | None:
         return self._database.size
 
-    def __iter__(self) -> Iterator[Record]:
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
         try:
-            yield from self._database.records()
-        except self._database.error as error:
-            raise _unreadable(self.path, error) from None
+            yield
+        except OSError as error:
+            raise _unreadable(self.path, error.strerror or error) from None
+
+    def __iter__(self) -> Iterator[Record]:
+        after = None
+        with self._reading():
+            while records := self._database.read(after, _RECORDS_PER_READ):
+                yield from records
+                after = records[-1][0]
 
     def read(self, start: int, count: int) -> list[Record]:
-        """Consecutive records. It is fast if `start` is where the last read ended."""
-        place, self._place = self._place, None
-        try:
-            if place != (start, os.getpid()):
-                self._cursor = self._database.records(start % self._database.count() if start else 0)
-            records = list(itertools.islice(self._cursor, count))
+        """Consecutive records. It is fast if `start` is where a recent read ended."""
+        with self._reading():
+            after = self._bookmarks.get(start)
+            if start and after is None:
+                after = self._database.key((start - 1) % max(1, self._database.count()))
+            records = self._database.read(after, count)
             while len(records) < count:
-                self._cursor = self._database.records()
-                records += itertools.islice(self._cursor, count - len(records))
-        except self._database.error as error:
-            raise _unreadable(self.path, error) from None
-        self._place = (start + count, os.getpid())
+                if not (more := self._database.read(None, count - len(records))):
+                    raise Diagnostic("empty-database", f"the database {quoted(self.path)} holds no records")
+                records += more
+        self._bookmarks[start + count] = records[-1][0]
+        if len(self._bookmarks) > _MAX_BOOKMARKS:
+            del self._bookmarks[next(iter(self._bookmarks))]
         return records

@@ -12,6 +12,7 @@ from caffec.ir.types import Array, shape_text
 from caffec.proto import Message, message_class, new
 from caffec.runtime.data.databases import Record
 from caffec.runtime.data.images import Color, decode_image
+from caffec.runtime.data.loader import Workers
 
 # One array where the records are alike, since that is far cheaper to transform.
 Images = Array | Sequence[Array]
@@ -54,7 +55,9 @@ def datum_array(datum: Message, name: str, color: Color = Color.AS_STORED) -> Ar
     return values.reshape(shape)
 
 
-def decode_records(records: Sequence[Record], database: str, color: Color) -> tuple[Images, list[int]]:
+def decode_records(
+    records: Sequence[Record], database: str, color: Color, workers: Workers | None = None
+) -> tuple[Images, list[int]]:
     """The images and labels of a batch."""
     datums = parse_datums(records, database)
     labels = [datum.label for datum in datums]
@@ -64,8 +67,8 @@ def decode_records(records: Sequence[Record], database: str, color: Color) -> tu
         pixels = [datum.data for datum in datums]
         if set(map(len, pixels)) == {math.prod(shape)}:
             return np.frombuffer(b"".join(pixels), np.uint8).reshape(-1, *shape), labels
-    names = [record_name(key, database) for key, _ in records]
-    return [datum_array(datum, name, color) for datum, name in zip(datums, names, strict=True)], labels
+    named = [(datum, record_name(key, database)) for datum, (key, _) in zip(datums, records, strict=True)]
+    return (workers or Workers()).map(lambda pair: datum_array(*pair, color), named), labels
 
 
 def serialize_array(array: Array, **fields: int) -> bytes:

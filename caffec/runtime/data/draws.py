@@ -1,6 +1,7 @@
 """Random numbers as a function of a seed, a purpose and a counter, so that no state needs saving."""
 
 from enum import IntEnum, auto
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,26 @@ class Purpose(IntEnum):
     WINDOW = auto()
     RECORD_ORDER = auto()
     FILE_ORDER = auto()
+    BLOCK_ORDER = auto()
+
+
+class Seeds(NamedTuple):
+    """The seeds of a stream of records. They are all the same unless it has been reseeded."""
+
+    # It chose where the stream starts.
+    first: int
+    # It shuffled the epoch that was under way at the record `since`.
+    earlier: int
+    since: int
+    current: int
+
+    @classmethod
+    def of(cls, seed: int) -> "Seeds":
+        return cls(seed, seed, 0, seed)
+
+    def of_epoch(self, start: int) -> int:
+        """The seed that shuffles the epoch whose first record is `start`."""
+        return self.current if start >= self.since else self.earlier
 
 
 def _splitmix64(key: Array, counters: Array) -> Array:

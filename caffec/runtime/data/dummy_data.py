@@ -7,8 +7,9 @@ import numpy as np
 
 from caffec import proto
 from caffec.diagnostics import quoted
+from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape
-from caffec.layers.host import HostLayer
+from caffec.layers.host import HostContext, HostLayer
 from caffec.runtime.data.stream import saved_count
 from caffec.runtime.fillers import check_filler, fill
 
@@ -17,11 +18,15 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 
 
 class DummyData(HostLayer):
-    """A batch is a function of the seed, the rank and the number of batches before it."""
+    """A batch is a function of the seed, the rank and the number of batches drawn with that seed."""
 
-    _batches = 0
     # By top, the shapes that replace the declared ones.
     given: Mapping[str, Shape] = {}
+
+    def __init__(self, layer: Layer, context: HostContext) -> None:
+        super().__init__(layer, context)
+        self._seed = self._initial_seed = context.seed
+        self._batches = 0
 
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
         param = self.layer.message.dummy_data_param
@@ -34,16 +39,26 @@ class DummyData(HostLayer):
         return self.shapes
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
-        random = np.random.default_rng([self.context.seed, self.context.rank, self._batches])
-        self._batches += 1
+        random = np.random.default_rng([self._seed, self.context.rank, self._batches])
         pairs = zip(self.fillers, self.shapes, strict=True)
-        return [np.array(fill(filler, shape, random), self.context.dtype, order="C") for filler, shape in pairs]
+        tops = [np.array(fill(filler, shape, random), self.context.dtype, order="C") for filler, shape in pairs]
+        self._batches += 1
+        return tops
 
     def position(self) -> dict[str, Any]:
-        return {"batches": self._batches}
+        if self._seed == self._initial_seed:
+            return {"batches": self._batches}
+        return {"batches": self._batches, "seed": self._seed}
 
     def seek(self, position: dict[str, Any]) -> None:
-        self._batches = saved_count(self.layer, position, "batches")
+        seed = position.get("seed", self._initial_seed)
+        if not isinstance(seed, int) or seed < 0:
+            raise self.layer.problem("bad-position", f"cannot resume from the saved seed {seed!r}")
+        self._batches, self._seed = saved_count(self.layer, position, "batches"), seed
+
+    def reseed(self, context: HostContext) -> None:
+        """As in Caffe, the same seed gives the same draws again."""
+        self.context, self._seed, self._batches = context, context.seed, 0
 
     def _with_given(self, declared: list[Shape]) -> list[Shape]:
         """Tops that shared the first one's batch size, such as labels, follow it."""

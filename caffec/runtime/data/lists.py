@@ -84,4 +84,4 @@ class ImageList:
             return data, decode_image(data, self.name(entry), color)
         except Diagnostic as problem:
             note = f"listed on line {entry.line} of {quoted(self._source.name)}"
-            raise Diagnostic(problem.code, problem.message, notes=[note]) from None
+            raise Diagnostic(problem.code, problem.message, notes=[*problem.notes, note], help=problem.help) from None

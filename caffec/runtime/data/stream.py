@@ -1,21 +1,21 @@
-"""What the file-backed data layers share: an endless numbered stream of records, dealt out to the ranks."""
+"""What the file-backed data layers share: a place in a stream of records, which can be saved and restored."""
 
-import os
-from abc import abstractmethod
+import weakref
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
 
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted, warn
-from caffec.ir.net import TRAIN, Layer
+from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape
 from caffec.layers.host import HostContext, HostLayer
-from caffec.runtime.data.prefetch import Batch, Prefetcher
+from caffec.runtime.data.draws import Seeds
+from caffec.runtime.data.loader import BatchReader, Loader
 
 _DEFAULT_PREFETCH = 4
-_MOST_VALUES = 2**31 - 1
+_MAX_VALUES = 2**31 - 1
 
 
 @contextmanager
@@ -51,67 +51,74 @@ def saved_count(layer: Layer, position: dict[str, Any], name: str) -> int:
 
 
 class RecordStream(HostLayer):
-    """Records are numbered from 0, on through every epoch. Numbers and seed alone decide a batch."""
+    """Its place is a record number and the seeds. The loader follows, so moving it costs nothing until a forward."""
 
-    # The field of the layer that holds `source` and `batch_size`.
-    block: ClassVar[str]
+    reader_type: ClassVar[type[BatchReader]]
 
     def __init__(self, layer: Layer, context: HostContext) -> None:
         super().__init__(layer, context)
-        self.param = getattr(layer.message, self.block)
-        self.batch_size = int(self.param.batch_size)
-        training = layer.phase == TRAIN
-        self._rank = context.rank if training else 0
-        self._ranks = context.ranks if training else 1
-        # How many records all ranks together take in one forward.
-        self.step = self.batch_size * self._ranks
         self._consumed = 0
-        self._prefetcher = Prefetcher(self.batches_ahead(layer), type(self))
+        self._seeds = self._initial_seeds = Seeds.of(context.seed)
+        self._loader: Loader | None = None
 
     @classmethod
     def batches_ahead(cls, layer: Layer) -> int:
-        return getattr(getattr(layer.message, cls.block), "prefetch", _DEFAULT_PREFETCH)
+        return getattr(getattr(layer.message, cls.reader_type.block), "prefetch", _DEFAULT_PREFETCH)
 
-    @abstractmethod
-    def open(self) -> list[Shape]:
-        """Check the source, and give the shape of one record's part of each top."""
-
-    @abstractmethod
-    def load(self, numbers: Array) -> Batch:
-        """The tops for the records with these rising numbers. Calls never overlap."""
+    def _blamed(self) -> AbstractContextManager[None]:
+        return blamed_on(self.layer, self.reader_type.block, "source")
 
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        self.close()
+        reader = self.reader_type(self.layer, self.context)
         for field in ("source", "batch_size"):
-            if not getattr(self.param, field):
+            if not getattr(reader.param, field):
                 need = "a source" if field == "source" else "a batch_size of at least 1"
-                raise self.layer.problem("missing-field", f"needs {need} in {self.block}", self.block, field)
-        # Files are opened as they are needed, perhaps after a script has moved to another folder.
-        self.folder = os.getcwd()
-        with blamed_on(self.layer, self.block, "source"):
-            shapes = [(self.batch_size, *shape) for shape in self.open()]
-        if any(np.prod(shape, dtype=float) > _MOST_VALUES for shape in shapes):
-            text = f"makes a batch of more than {_MOST_VALUES} values"
-            raise self.layer.problem("blob-too-large", text, self.block, "batch_size")
+                raise self.layer.problem("missing-field", f"needs {need} in {reader.block}", reader.block, field)
+        with self._blamed():
+            shapes = [(reader.batch_size, *shape) for shape in reader.open(self._seeds)]
+        if any(np.prod(shape, dtype=float) > _MAX_VALUES for shape in shapes):
+            text = f"makes a batch of more than {_MAX_VALUES} values"
+            raise self.layer.problem("blob-too-large", text, reader.block, "batch_size")
+        self._loader = Loader(reader, self.batches_ahead(self.layer))
+        self._stop_loader = weakref.finalize(self, self._loader.stop)
         return shapes[: len(self.layer.tops)]
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
-        with blamed_on(self.layer, self.block, "source"):
-            batch = self._prefetcher.next(self._load_from, self._consumed, self.step)
-        self._consumed += self.step
+        if not self._loader:
+            self.setup([])
+            return self.forward(bottoms)
+        with self._blamed():
+            batch = self._loader.take(self._consumed, self._seeds)
+        self._consumed += self._loader.reader.step
         return batch[: len(self.layer.tops)]
 
     def upcoming(self) -> list[Array]:
-        return self._prefetcher.peek()[: len(self.layer.tops)]
-
-    def _load_from(self, start: int) -> Batch:
-        return self.load(np.arange(start + self._rank, start + self.step, self._ranks))
+        return self._loader.peek(self._consumed, self._seeds)[: len(self.layer.tops)] if self._loader else []
 
     def position(self) -> dict[str, Any]:
-        return {"records": self._consumed}
+        if self._seeds == self._initial_seeds:
+            return {"records": self._consumed}
+        return {"records": self._consumed, "seeds": list(self._seeds)}
 
     def seek(self, position: dict[str, Any]) -> None:
-        self._prefetcher.discard()
-        self._consumed = saved_count(self.layer, position, "records")
+        seeds = position.get("seeds", list(self._initial_seeds))
+        if not isinstance(seeds, list) or [type(seed) for seed in seeds] != [int] * len(Seeds._fields):
+            raise self.layer.problem("bad-position", f"cannot resume from the saved seeds {seeds!r}")
+        self._consumed, self._seeds = saved_count(self.layer, position, "records"), Seeds(*seeds)
+
+    def reseed(self, context: HostContext) -> None:
+        """Draw with the new seed from the next batch on. The epoch that is under way keeps its order."""
+        self.context = context
+        if not self._loader:
+            self._seeds = Seeds.of(context.seed)
+            return
+        self._loader.stop()
+        with self._blamed(), self._loader.reader.lock:
+            start = self._loader.reader.epoch_start(self._consumed, self._seeds)
+        self._seeds = Seeds(self._seeds.first, self._seeds.of_epoch(start), self._consumed, context.seed)
 
     def close(self) -> None:
-        self._prefetcher.discard()
+        if self._loader:
+            self._loader = None
+            self._stop_loader()

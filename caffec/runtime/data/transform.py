@@ -1,6 +1,7 @@
 """`transform_param`: crop, subtract the mean, mirror and scale, a batch at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -8,13 +9,17 @@ from caffec.diagnostics import Diagnostic
 from caffec.formats.blobs import read_blob_file
 from caffec.ir.net import TRAIN, Layer
 from caffec.ir.types import Array, Shape, shape_text
-from caffec.layers.host import HostContext
 from caffec.log import logger
 from caffec.runtime.data.datums import Images
 from caffec.runtime.data.draws import Purpose, draw
+from caffec.runtime.data.loader import Workers
 from caffec.runtime.data.stream import blamed_on, warn_ignored
 
 BLOCK = "transform_param"
+# A task is worth a thread, and still fits the cache through all its passes.
+_VALUES_PER_TASK = 1 << 18
+# A crop's top row and left column, and whether it is mirrored.
+_Place = tuple[int, int, bool]
 
 
 def warn_misplaced(layer: Layer, block: str, *fields: str) -> None:
@@ -23,11 +28,10 @@ def warn_misplaced(layer: Layer, block: str, *fields: str) -> None:
 
 
 class Transform:
-    def __init__(self, layer: Layer, context: HostContext) -> None:
+    def __init__(self, layer: Layer, dtype: np.dtype[Any]) -> None:
         param = layer.message.transform_param
         self._layer = layer
-        self._seed = context.seed
-        self._dtype = np.dtype(context.dtype)
+        self._dtype = dtype
         self._scale = self._dtype.type(param.scale)
         self._mirror = bool(param.mirror)
         self._checked: dict[Shape, Shape] = {}
@@ -63,26 +67,22 @@ class Transform:
             raise self._layer.problem("crop-too-large", text, BLOCK, "crop_size")
         return (channels, self.crop_size, self.crop_size) if self.crop_size else shape
 
-    def mirrored(self, numbers: Array) -> Array:
+    def mirrored(self, numbers: Array, seed: int) -> Array:
         """Which records to flip. Caffe flips at random in TEST too."""
         if not self._mirror:
             return np.zeros(len(numbers), bool)
-        return draw(self._seed, Purpose.MIRROR, numbers, 2).astype(bool)
+        return draw(seed, Purpose.MIRROR, numbers, 2).astype(bool)
 
-    def __call__(self, images: Images, numbers: Array, name: Callable[[int], str]) -> Array:
+    def __call__(
+        self, images: Images, numbers: Array, seed: int, workers: Workers, name: Callable[[int], str]
+    ) -> Array:
         """`numbers` are the records' places in the stream. `name(i)` describes the i-th image in an error."""
         shapes = [images.shape[1:]] if isinstance(images, np.ndarray) else [image.shape for image in images]
         batch = np.empty((len(images), *self._common_shape(shapes, name)), self._dtype)
-        if self.crop_size or self._mirror:
-            self._place_each(batch, images, numbers, np.array(shapes))
-        else:
-            batch[...] = images
-            if self.mean_image is not None:
-                batch -= self.mean_image
-        if len(self.mean_values):
-            batch -= self.mean_values
-        if self._scale != 1:
-            batch *= self._scale
+        places = self._places(np.array(shapes)[:, 1:] - batch.shape[2:], numbers, seed)
+        per_task = max(1, _VALUES_PER_TASK // batch[0].size)
+        parts = [slice(first, first + per_task) for first in range(0, len(batch), per_task)]
+        workers.map(lambda part: self._fill(batch[part], images[part], places[part]), parts)
         return batch
 
     def _common_shape(self, shapes: list[Shape], name: Callable[[int], str]) -> Shape:
@@ -101,19 +101,31 @@ class Transform:
                 )
         return common
 
-    def _place_each(self, batch: Array, images: Images, numbers: Array, shapes: Array) -> None:
-        height, width = batch.shape[2:]
-        tops = self._offsets(Purpose.CROP_ROW, numbers, shapes[:, 1] - height)
-        lefts = self._offsets(Purpose.CROP_COLUMN, numbers, shapes[:, 2] - width)
-        flips = self.mirrored(numbers).tolist()
-        for target, image, top, left, flip in zip(batch, images, tops, lefts, flips, strict=True):
-            window = np.s_[:, top : top + height, left : left + width]
-            pixels = image[window]
-            if self.mean_image is not None:
-                pixels = pixels - self.mean_image[window]
-            target[...] = pixels[..., ::-1] if flip else pixels
-
-    def _offsets(self, purpose: Purpose, numbers: Array, slack: Array) -> list[int]:
+    def _places(self, slack: Array, numbers: Array, seed: int) -> list[_Place]:
+        """Nothing, if every image is taken as it is."""
+        if not self.crop_size and not self._mirror:
+            return []
         if self._layer.phase == TRAIN and self.crop_size:
-            return list(draw(self._seed, purpose, numbers, slack + 1).tolist())
-        return list(np.broadcast_to(slack // 2, len(numbers)).tolist())
+            tops = draw(seed, Purpose.CROP_ROW, numbers, slack[:, 0] + 1)
+            lefts = draw(seed, Purpose.CROP_COLUMN, numbers, slack[:, 1] + 1)
+        else:
+            tops, lefts = np.broadcast_to(slack // 2, (len(numbers), 2)).T
+        return list(zip(tops.tolist(), lefts.tolist(), self.mirrored(numbers, seed).tolist(), strict=True))
+
+    def _fill(self, targets: Array, images: Images, places: list[_Place]) -> None:
+        if places:
+            height, width = targets.shape[2:]
+            for target, image, (top, left, flip) in zip(targets, images, places, strict=True):
+                window = np.s_[:, top : top + height, left : left + width]
+                pixels = image[window]
+                if self.mean_image is not None:
+                    pixels = pixels - self.mean_image[window]
+                target[...] = pixels[..., ::-1] if flip else pixels
+        else:
+            targets[...] = images
+            if self.mean_image is not None:
+                targets -= self.mean_image
+        if len(self.mean_values):
+            targets -= self.mean_values
+        if self._scale != 1:
+            targets *= self._scale

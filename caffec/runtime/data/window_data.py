@@ -9,10 +9,9 @@ import numpy as np
 from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.log import logger
-from caffec.runtime.data.draws import Purpose, draw
-from caffec.runtime.data.images import Color, decode_image, read_file
-from caffec.runtime.data.prefetch import Batch
-from caffec.runtime.data.resize import resize
+from caffec.runtime.data.draws import Purpose, Seeds, draw
+from caffec.runtime.data.images import Color, decode_image, read_file, resize
+from caffec.runtime.data.loader import Batch, BatchReader, Workers
 from caffec.runtime.data.stream import RecordStream, warn_ignored
 from caffec.runtime.data.transform import BLOCK, Transform, warn_misplaced
 from caffec.runtime.data.window_file import read_window_file
@@ -35,14 +34,14 @@ def _round(value: Any) -> int:
     return int(math.copysign(math.floor(abs(float(value)) + 0.5), value))
 
 
-class WindowData(RecordStream):
+class _WindowReader(BatchReader):
     block = "window_data_param"
 
-    def open(self) -> list[Shape]:
+    def open(self, seeds: Seeds) -> list[Shape]:
         warn_misplaced(self.layer, self.block)
         warn_ignored(self.layer, BLOCK, ["scale"], f"move it to {self.block}")
         warn_ignored(self.layer, BLOCK, ["force_color", "force_gray"], "remove it")
-        self._transform = Transform(self.layer, self.context)
+        self._transform = Transform(self.layer, self.dtype)
         self._size = self._transform.crop_size
         self._check_fields()
         self._mean = self._central_mean()
@@ -92,20 +91,23 @@ class WindowData(RecordStream):
             image = quoted(self._file.paths[unlabelled[0]])
             raise Diagnostic("bad-window-file", f"in {source}, a foreground window of {image} has a class below 1")
 
-    def load(self, numbers: Array) -> Batch:
+    def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
         is_object = numbers % self.step >= self._backgrounds_per_step
         windows = np.empty(len(numbers), np.intp)
         for slots, pool in ((is_object, self._objects), (~is_object, self._backgrounds)):
-            windows[slots] = pool[draw(self.context.seed, Purpose.WINDOW, numbers[slots], len(pool))]
-        flips = self._transform.mirrored(numbers)
+            windows[slots] = pool[draw(seeds.current, Purpose.WINDOW, numbers[slots], len(pool))]
+        flips = self._transform.mirrored(numbers, seeds.current)
 
-        data = np.zeros((len(numbers), *self._mean.shape), self.context.dtype)
+        data = np.zeros((len(numbers), *self._mean.shape), self.dtype)
         images = self._file.images[windows]
-        for image in np.unique(images):
+
+        def warp_windows(image: int) -> None:
             path = self._file.paths[image]
             pixels = self._read(path)
             for slot in np.flatnonzero(images == image):
                 self._warp(data[slot], pixels, path, self._file.boxes[windows[slot]].tolist(), flips[slot])
+
+        workers.map(warp_windows, np.unique(images).tolist())
         return [data, np.where(is_object, self._file.labels[windows], 0).astype(data.dtype)]
 
     def _read(self, path: str) -> Array:
@@ -136,7 +138,7 @@ class WindowData(RecordStream):
     def _with_context(self, first: int, last: int, side: int | None, limit: int, flip: bool) -> _Stretch:
         """Grow the box so that context_pad surrounds it in the crop. What falls outside the image stays 0."""
         # The precision decides which way a pixel rounds.
-        real = np.dtype(self.context.dtype).type
+        real = self.dtype.type
         growth = real(self._size) / real(self._size - 2 * self.param.context_pad)
         centre = real(first + (last - first + 1) / 2)
         reach = real((side or last - first + 1) / 2) * growth
@@ -146,3 +148,7 @@ class WindowData(RecordStream):
         first, last = first + before, last - after
         offset = _round(real(after if flip else before) * scale)
         return _Stretch(first, last, offset, min(_round(real(last - first + 1) * scale), self._size - offset))
+
+
+class WindowData(RecordStream):
+    reader_type = _WindowReader
