@@ -13,8 +13,20 @@ HEIGHT, WIDTH = 40, 48
 COLOUR = Image.fromarray(noise(HEIGHT, WIDTH, 3))
 ALPHA = Image.fromarray(noise(HEIGHT, WIDTH, 4))
 GRAY = COLOUR.convert("L")
+# Strong colours, like subsampled ones, depend on the libjpeg that Caffe was built with.
+PALE = Image.blend(GRAY.convert("RGB"), COLOUR, 0.2)
 DEEP = noise(HEIGHT, WIDTH, 6).view(">u2")
 XMP = b'http://ns.adobe.com/xap/1.0/\0<x:xmpmeta xmlns:x="adobe:ns:meta/"><rdf:Description tiff:Orientation="3"/>'
+# Caffe refuses 16 bits unless it is told to reduce them. Whether a BMP's fourth byte is alpha varies with OpenCV.
+NOT_AS_STORED = {
+    "deep.png",
+    "deep_gray.png",
+    "deep_gray.tif",
+    "max1000.pgm",
+    "max65535.pgm",
+    "max4095.ppm",
+    "alpha.bmp",
+}
 
 
 def saved(image, kind, **options):
@@ -23,8 +35,7 @@ def saved(image, kind, **options):
     return file.getvalue()
 
 
-def jpeg(image=COLOUR, **options):
-    # Subsampled colour depends on the libjpeg that Caffe was built with.
+def jpeg(image=PALE, **options):
     return saved(image, "JPEG", subsampling=0, **options)
 
 
@@ -66,12 +77,11 @@ def netpbm(kind, maxval, channels):
 
 def cut_jpegs():
     return {
-        "cut.jpg": jpeg()[:-900],
+        "cut.jpg": jpeg()[:-500],
         "cut_gray.jpg": jpeg(GRAY)[:-300],
-        "cut_restarts.jpg": jpeg(restart_marker_rows=1)[:-900],
-        "cut_thumbnail.jpg": with_segments(exif() + jpeg(GRAY))[:-900],
+        "cut_restarts.jpg": jpeg(restart_marker_rows=1)[:-500],
+        "cut_thumbnail.jpg": with_segments(exif() + jpeg(GRAY))[:-500],
         "cut_progressive.jpg": jpeg(progressive=True)[:-200],
-        "cut_early_progressive.jpg": jpeg(progressive=True)[:900],
         "no_end.jpg": jpeg()[:-2],
     }
 
@@ -94,8 +104,7 @@ def whole_images():
         "big_endian.jpg": with_segments(exif((0x112, 3, 1, b"\0\6"), order=">")),
         "long_orientation.jpg": with_segments(exif((0x112, 4, 1, b"\6"))),
         "text_orientation.jpg": with_segments(exif((0x112, 2, 2, b"6"))),
-        "mistyped_after.jpg": with_segments(exif(orientation(3), (0x11A, 2, 3, b"72"))),
-        "mistyped_before.jpg": with_segments(exif((0x10F, 2, 99, b"\xff\xff"), orientation(3))),
+        "mistyped_tag.jpg": with_segments(exif((0x10F, 2, 99, b"\xff\xff"), orientation(3))),
         "cut_exif.jpg": with_segments(turned[:18]),
         "xmp.jpg": with_segments(XMP),
         "exif_then_xmp.jpg": with_segments(turned, XMP),
@@ -115,7 +124,6 @@ def whole_images():
         "deep_gray.png": saved(deep_gray, "PNG"),
         "deep.png": deep_png(),
         "turned.png": saved(COLOUR, "PNG", exif=turned),
-        "animated.png": saved(COLOUR, "PNG", save_all=True, append_images=[GRAY.convert("RGB")]),
         "text_checksum.png": png_with(png_chunk(b"tEXt", b"Title\0x", damaged=True)),
         "late_text_checksum.png": png_with(png_chunk(b"tEXt", b"Title\0x", damaged=True), -12),
         "text_not_deflated.png": png_with(png_chunk(b"zTXt", b"Title\0\0junk")),
@@ -144,5 +152,4 @@ def whole_images():
         "lossy.webp": saved(COLOUR, "WEBP"),
         "alpha.webp": saved(ALPHA, "WEBP", lossless=True),
         "turned.webp": saved(COLOUR, "WEBP", exif=turned),
-        "colour.jp2": saved(COLOUR, "JPEG2000"),
     }

@@ -1,19 +1,17 @@
 """Every comparison here is exact."""
 
 import json
-import struct
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
-from PIL import Image, PngImagePlugin
 
 from caffec.cli.main import main
 from caffec.runtime.data.databases import DatabaseReader
 from caffec.runtime.data.datums import decode_records, serialize_encoded
 from caffec.runtime.data.images import Color
-from tests.data import samples
+from tests.data import odd_images, samples
 from tests.data.samples import layer_text, noise
 
 BATCHES = 3
@@ -33,47 +31,56 @@ numpy.savez("tops.npz", **tops)
 
 
 def write_every_kind_of_image():
-    colour = Image.fromarray(noise(14, 18, 3))
-    alpha = Image.fromarray(noise(14, 18, 4))
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    gamma, srgb = PngImagePlugin.PngInfo(), PngImagePlugin.PngInfo()
-    gamma.add(b"gAMA", struct.pack(">I", 55000))
-    srgb.add(b"sRGB", b"\0")
-    kinds = {
-        "colour.png": (colour, {}),
-        "gamma.png": (colour, {"pnginfo": gamma}),
-        "srgb.png": (colour, {"pnginfo": srgb}),
-        "gray.png": (colour.convert("L"), {}),
-        "bits.png": (colour.convert("1"), {}),
-        "palette.png": (colour.convert("P"), {}),
-        "clear_palette.png": (colour.convert("P"), {"transparency": 3}),
-        "alpha.png": (alpha, {}),
-        "gray_alpha.png": (alpha.convert("LA"), {}),
-        "colour.bmp": (colour, {}),
-        "colour.ppm": (colour, {}),
-        "gray.jpg": (colour.convert("L"), {}),
-        # Subsampled colour is left out: it depends on the libjpeg that Caffe was built with.
-        "colour.jpg": (colour, {"subsampling": 0}),
-        "turned.jpg": (colour, {"subsampling": 0, "exif": turned}),
-        "inks.jpg": (Image.frombytes("CMYK", alpha.size, alpha.tobytes()), {}),
-        "deep.png": (Image.fromarray(noise(14, 36).view(np.uint16)), {}),
-    }
-    for name, (image, options) in kinds.items():
-        image.save(name, **options)
-    Path("kinds.txt").write_text("".join(f"{name} {label}\n" for label, name in enumerate(kinds)))
-    return list(kinds)
+    files = odd_images.whole_images()
+    for name, content in files.items():
+        Path(name).write_bytes(content)
+    Path("kinds.txt").write_text("".join(f"{name} {label}\n" for label, name in enumerate(files)))
+    return list(files)
+
+
+def compare_layers(real_caffe, layers):
+    Path("layers.json").write_text(json.dumps(layers))
+    subprocess.run([real_caffe / "bin/python", "-I", "-c", RUN_LAYERS], check=True)
+    expected = np.load("tops.npz")
+    for case, text in enumerate(layers):
+        source = samples.make(text)
+        for batch in range(BATCHES):
+            for name, top in zip(("data", "label"), source.forward([]), strict=True):
+                np.testing.assert_array_equal(top, expected[f"{case} {batch} {name}"], text, strict=True)
+
+
+def image_layers(files):
+    """Each file alone, in colour and in gray."""
+    for name, content in files.items():
+        Path(name).write_bytes(content)
+        Path(f"{name}.txt").write_text(f"{name} 1\n")
+        for colour in ("true", "false"):
+            yield layer_text("ImageData", f'source: "{name}.txt" is_color: {colour}')
+
+
+def test_odd_images(real_caffe):
+    files = odd_images.whole_images()
+    layers = list(image_layers(files))
+    for name, content in files.items():
+        if name.endswith(".webp"):
+            continue  # Caffe fails on these in a record.
+        samples.write_records([serialize_encoded(content, 1)], f"{name}.db")
+        for transform in ["force_color: true", "force_gray: true"] + [""] * (name not in odd_images.NOT_AS_STORED):
+            layers.append(layer_text("Data", f'source: "{name}.db" backend: LMDB batch_size: 1', transform))
+    compare_layers(real_caffe, layers)
+
+
+def test_jpegs_cut_short(real_caffe):
+    compare_layers(real_caffe, list(image_layers(odd_images.cut_jpegs())))
 
 
 def test_layers(real_caffe):
-    names = write_every_kind_of_image()
+    count = len(write_every_kind_of_image())
     samples.write_images()
     samples.write_hdf5()
     samples.write_mean(noise(3, 12, 15) / 7)
     samples.write_arrays(noise(5, 3, 12, 15))
     samples.write_arrays(noise(5, 3, 12, 15) / 3, "floats")
-    encoded = [serialize_encoded(Path(name).read_bytes(), 1) for name in names]
-    samples.write_records(encoded, "encoded")
     mean = 'mean_file: "mean.binaryproto"'
 
     layers = [layer_text("HDF5Data", 'source: "files.txt" batch_size: 5')]
@@ -86,15 +93,10 @@ def test_layers(real_caffe):
         layers.append(layer_text("Data", 'source: "db" backend: LMDB batch_size: 3', transform))
         layers.append(layer_text("Data", 'source: "floats" backend: LMDB batch_size: 3', transform))
         layers.append(layer_text("ImageData", 'source: "list.txt" batch_size: 3', transform))
-    for transform in ("force_color: true crop_size: 13", "force_gray: true crop_size: 13"):
-        layers.append(layer_text("Data", 'source: "encoded" backend: LMDB batch_size: 6', transform))
-    for index, record in enumerate(encoded[:-1]):
-        samples.write_records([record], f"one{index}")
-        layers.append(layer_text("Data", f'source: "one{index}" backend: LMDB batch_size: 1'))
-    for height, width in ((14, 18), (7, 9), (5, 31), (40, 11)):
+    for height, width in ((40, 48), (20, 24), (5, 71), (60, 11)):
         for colour in ("true", "false"):
             fields = f"new_height: {height} new_width: {width} is_color: {colour}"
-            layers.append(layer_text("ImageData", f'source: "kinds.txt" batch_size: 6 {fields}'))
+            layers.append(layer_text("ImageData", f'source: "kinds.txt" batch_size: {count // BATCHES + 1} {fields}'))
     # With one window of each kind, sampling leaves nothing to chance.
     for index, boxes in enumerate([("0 0 6 3", "9 5 14 11"), ("3 2 11 9", "0 0 14 11")]):
         samples.write_windows([f"2 0.8 {boxes[0]}", f"1 0.2 {boxes[1]}"], f"windows{index}.txt")
@@ -106,22 +108,15 @@ def test_layers(real_caffe):
             for transform in (mean, "mean_value: 9.5"):
                 source = f'source: "windows{index}.txt" batch_size: 4 {fields}'
                 layers.append(layer_text("WindowData", source, f"crop_size: 9 {transform}"))
-
-    Path("layers.json").write_text(json.dumps(layers))
-    subprocess.run([real_caffe / "bin/python", "-I", "-c", RUN_LAYERS], check=True)
-    expected = np.load("tops.npz")
-    for case, text in enumerate(layers):
-        source = samples.make(text)
-        for batch in range(BATCHES):
-            for name, top in zip(("data", "label"), source.forward([]), strict=True):
-                np.testing.assert_array_equal(top, expected[f"{case} {batch} {name}"], text, strict=True)
+    compare_layers(real_caffe, layers)
 
 
 def run_both(real_caffe, capsys, command):
     """Runs a tool twice, with `OUT` as "theirs" and then "ours", and compares what it logs."""
 
     def messages(log):
-        lines = [line.split("] ", 1)[1] for line in log.splitlines()]
+        # The image libraries write their own warnings, with no prefix.
+        lines = [line.split("] ", 1)[1] for line in log.splitlines() if line.startswith(("I", "W", "E"))]
         return [line for line in lines if not line.startswith("Opened")]
 
     tool, *words = command.replace("OUT", "theirs").split()
@@ -160,3 +155,27 @@ def test_compute_image_mean(real_caffe, capsys, backend):
     samples.write_arrays(noise(7, 3, 2, 2), backend=backend)
     run_both(real_caffe, capsys, f"compute_image_mean -backend {backend} db OUT")
     assert Path("ours").read_bytes() == Path("theirs").read_bytes()
+
+
+REWRITE_FILES = """
+import caffe, h5py, numpy
+def write(name, first, rows):
+    with h5py.File(name, "w") as file:
+        file["label"] = numpy.arange(first, first + rows, dtype="f")
+for names in ("a.h5", "a.h5 b.h5"):
+    write("a.h5", 0, 4), write("b.h5", 10, 3)
+    with open("files.txt", "w") as file:
+        file.write(names)
+    net = caffe.Net("net.prototxt", caffe.TEST)
+    for turn in range(1, 20):
+        write("a.h5", 100 * turn, 2 + turn % 5), write("b.h5", 100 * turn + 50, 1 + turn % 3)
+        print(net.forward()["label"].tolist())
+"""
+
+
+def test_hdf5_files_rewritten_between_forwards(real_caffe, capsys):
+    text = layer_text("HDF5Data", 'source: "files.txt" batch_size: 2', tops='top: "label"')
+    Path("net.prototxt").write_text(f'layer {{ name: "feed" {text} }}')
+    theirs = subprocess.check_output([real_caffe / "bin/python", "-I", "-c", REWRITE_FILES], text=True)
+    exec(REWRITE_FILES, {})
+    assert capsys.readouterr().out == theirs

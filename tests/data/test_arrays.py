@@ -1,6 +1,8 @@
 """HDF5Data, HDF5Output and MemoryData."""
 
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import h5py
@@ -8,6 +10,7 @@ import numpy as np
 import pytest
 
 from caffec.diagnostics import Diagnostic
+from caffec.runtime.data import hdf5_file
 from tests.data import samples
 from tests.data.samples import labels, write_hdf5
 
@@ -74,6 +77,103 @@ def test_bad_hdf5_files(datasets, message):
             file.update(datasets)
     with pytest.raises(Diagnostic, match=message):
         hdf5_layer().forward([])
+
+
+@pytest.fixture
+def large(monkeypatch):
+    """Every file counts as large, and a window holds 80 rows."""
+    limits = {"_MAX_WHOLE_VALUES": 0, "_MAX_SMALL_VALUES": 1000, "_WINDOW_VALUES": 480, "_MIN_BLOCK_VALUES": 1}
+    for name, limit in limits.items():
+        monkeypatch.setattr(hdf5_file, name, limit)
+
+
+def rewrite_elsewhere():
+    subprocess.run([sys.executable, "-c", "import h5py; h5py.File('0.h5', 'w')['data'] = [2]"], check=True)
+
+
+def test_an_ordinary_file_is_read_whole_and_closed():
+    write_hdf5((1000,))
+    source = hdf5_layer()
+    rewrite_elsewhere()
+    h5py.File("0.h5", "w").close()
+    assert labels(source, 200) == list(range(1000))
+
+
+def test_a_large_file_that_changes_is_an_error_and_its_writer_succeeds(large):
+    write_hdf5((1000,))
+    source = hdf5_layer()
+    labels(source)
+    rewrite_elsewhere()
+    with pytest.raises(Diagnostic, match="changed while it was being read"):
+        for _ in range(10):
+            data, label = source.forward([])
+            assert (data[:, 0, 0] == label).all()
+
+
+@pytest.mark.parametrize("mode", ["r", "r+"])
+@pytest.mark.parametrize("is_large", [False, True])
+def test_the_script_may_have_the_file_open(mode, is_large, request):
+    if is_large:
+        request.getfixturevalue("large")
+    write_hdf5((1000,), chunks=(10, 2, 3))
+    with h5py.File("0.h5", mode) as file:
+        if mode == "r+":
+            file["data"][0] = 7
+        assert hdf5_layer().forward([])[0][:2, 0, 0].tolist() == [7 * (mode == "r+"), 1]
+        assert file["label"][3] == 3
+
+
+def test_a_file_is_read_anew_at_each_turn():
+    write_hdf5((4, 4))
+    source = hdf5_layer("batch_size: 2")
+    assert labels(source, 3) == [0, 1, 2, 3, 4, 5]
+    write_hdf5((2, 6))
+    assert labels(source, 5) == [6, 7, 0, 1, 2, 3, 4, 5, 6, 7]
+
+
+def test_a_bad_file_fails_its_own_batch_only():
+    write_hdf5((4, 4))
+    os.rename("1.h5", "aside")
+    source = hdf5_layer("batch_size: 2")
+    assert labels(source, 2) == [0, 1, 2, 3]
+    with pytest.raises(Diagnostic, match=r'"1\.h5" cannot be read'):
+        source.forward([])
+    os.rename("aside", "1.h5")
+    assert labels(source) == [4, 5]
+
+
+@pytest.mark.parametrize(("chunk_rows", "reads_per_epoch"), [(7, 143), (25, 112)])
+def test_a_large_shuffled_file_is_read_by_the_chunk(large, monkeypatch, chunk_rows, reads_per_epoch):
+    write_hdf5((1000,), chunks=(chunk_rows, 1, 3), compression="gzip")
+    source, reads, read_rows = hdf5_layer("batch_size: 8 shuffle: true"), [], hdf5_file._read_rows
+    monkeypatch.setattr(hdf5_file, "_read_rows", lambda *arguments: reads.append(0) or read_rows(*arguments))
+    data, label = map(np.concatenate, zip(*(source.forward([]) for _ in range(250)), strict=True))
+    source.close()
+    assert (data[:, 1, 2] == label).all()
+    first, second = label.reshape(2, 1000).tolist()
+    assert sorted(first) == sorted(second) == list(range(1000)) and first != second
+    assert np.ptp(first[:40]) > 400
+    # A third epoch's first window is prefetched.
+    assert len(reads) <= 2 * reads_per_epoch + 12
+    resumed = hdf5_layer("batch_size: 8 shuffle: true")
+    resumed.seek({"records": 1400})
+    assert labels(resumed, 20) == second[400:560]
+
+
+@pytest.mark.parametrize("storage", [{}, {"chunks": (1, 2, 3), "compression": "gzip"}])
+def test_a_large_file_stored_by_the_row_has_the_order_of_a_small_one(storage, request):
+    write_hdf5((1000,), **storage)
+    expected = hdf5_layer("batch_size: 50 shuffle: true").forward([])
+    request.getfixturevalue("large")
+    np.testing.assert_equal(hdf5_layer("batch_size: 50 shuffle: true").forward([]), expected)
+
+
+def test_saved_positions_keep_their_meaning():
+    write_hdf5((3, 0, 40, 4))
+    source = hdf5_layer("batch_size: 8 shuffle: true")
+    source.seek({"records": 1030})
+    # As release 53c4571 gives them.
+    assert labels(source) == [45, 46, 44, 43, 6, 16, 37, 3]
 
 
 def test_hdf5_data_refuses_a_transform():

@@ -3,9 +3,9 @@ import os
 import shutil
 import sys
 import tempfile
+import weakref
 from pathlib import Path
 
-import lmdb
 import numpy as np
 import pytest
 
@@ -63,12 +63,10 @@ def test_a_layer_in_a_reference_cycle_is_collected_and_lets_go(backend):
     write_arrays([RAMP] * 5, backend=backend)
     source = data_layer("batch_size: 2 prefetch: 0")
     labels(source)
-    source.cycle = source
+    source.cycle, reference = source, weakref.ref(source)
     del source
     gc.collect()
-    if backend == "lmdb":
-        # This raises if the layer still has it open.
-        lmdb.open("db").close()
+    assert reference() is None
     assert labels(data_layer()) == [0, 1]
 
 

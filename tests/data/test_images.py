@@ -1,12 +1,16 @@
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from PIL import Image
 
+from caffec.cli.main import main
 from caffec.diagnostics import Diagnostic
+from caffec.runtime.data.datums import serialize_encoded
 from caffec.runtime.data.images import resize
-from tests.data import samples
+from tests.data import odd_images, samples
 from tests.data.samples import labels, write_images, write_windows
 
 
@@ -138,3 +142,70 @@ def test_bad_windows(windows, message):
     write_windows(windows)
     with pytest.raises(Diagnostic, match=message):
         window_layer("batch_size: 4").forward([])
+
+
+def decoded(content, fields=""):
+    Path("image").write_bytes(content)
+    Path("list.txt").write_text("image 0")
+    return image_layer(fields).forward([])[0][0]
+
+
+def test_a_jpeg_cut_short_is_read_with_a_warning(caplog):
+    whole = decoded(odd_images.jpeg())
+    assert not caplog.text.count("cut short")
+    cut = decoded(odd_images.cut_jpegs()["cut.jpg"])
+    np.testing.assert_array_equal(cut[:, :16], whole[:, :16])
+    assert (cut[:, -8:, -8:] == 128).all()
+    assert 'the image "image" is cut short' in caplog.text
+    samples.write_records([serialize_encoded(odd_images.cut_jpegs()["cut.jpg"], 0)])
+    np.testing.assert_array_equal(samples.data_layer("batch_size: 1").forward([])[0][0], cut)
+
+
+def test_only_images_that_are_cut_short_warn(caplog):
+    for name, content in (odd_images.whole_images() | odd_images.cut_jpegs()).items():
+        caplog.clear()
+        assert decoded(content).size == 3 * odd_images.HEIGHT * odd_images.WIDTH
+        assert ("cut short" in caplog.text) == (name in odd_images.cut_jpegs()), name
+
+
+@pytest.mark.parametrize(
+    ("name", "plain", "turns"),
+    [
+        ("turned6.jpg", "colour.jpg", -1),
+        ("turned3.jpg", "colour.jpg", 2),
+        ("exif_then_xmp.jpg", "colour.jpg", -1),
+        ("xmp.jpg", "colour.jpg", 0),
+        ("xmp_then_exif.jpg", "colour.jpg", 0),
+        ("cut_exif.jpg", "colour.jpg", 0),
+        ("turned.png", "colour.png", 0),
+        ("text_checksum.png", "colour.png", 0),
+        ("long_text.png", "colour.png", 0),
+    ],
+)
+def test_what_metadata_does(name, plain, turns):
+    files = odd_images.whole_images()
+    np.testing.assert_array_equal(decoded(files[name]), np.rot90(decoded(files[plain]), turns, (1, 2)))
+
+
+def test_a_label_map_keeps_its_values():
+    assert decoded(b"P5 2 1 20\n\x11\x03", "is_color: false").tolist() == [[[17, 3]]]
+
+
+def test_a_tiff_is_multiplied_by_its_alpha():
+    content = odd_images.saved(Image.new("RGBA", (1, 1), (200, 100, 50, 51)), "TIFF")
+    assert decoded(content).ravel().tolist() == [10, 20, 40]
+
+
+def test_opencv_is_imported_only_for_images():
+    samples.write_arrays(samples.noise(2, 1, 3, 3))
+    text = samples.layer_text("Data", 'source: "db" batch_size: 2', "crop_size: 2")
+    Path("net.prototxt").write_text(f'layer {{ name: "feed" {text} }}')
+    script = "import caffe, sys; caffe.Net('net.prototxt', caffe.TEST).forward(); sys.exit('cv2' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_without_opencv_the_error_names_the_package(monkeypatch, capsys):
+    write_images(2)
+    monkeypatch.setitem(sys.modules, "cv2", None)
+    assert main(["convert_imageset", "./", "list.txt", "db"]) == 1
+    assert capsys.readouterr().err.count("pip install opencv-python-headless") == 1

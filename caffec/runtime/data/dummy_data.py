@@ -46,12 +46,12 @@ class DummyData(HostLayer):
         return tops
 
     def position(self) -> dict[str, Any]:
-        if self._seed == self._initial_seed:
+        if self._seed == self._initial_seed == self.context.seed:
             return {"batches": self._batches}
         return {"batches": self._batches, "seed": self._seed}
 
     def seek(self, position: dict[str, Any]) -> None:
-        seed = position.get("seed", self._initial_seed)
+        seed = position.get("seed", self.context.seed)
         if not isinstance(seed, int) or seed < 0:
             raise self.layer.problem("bad-position", f"cannot resume from the saved seed {seed!r}")
         self._batches, self._seed = saved_count(self.layer, position, "batches"), seed

@@ -6,23 +6,22 @@ tell whether one is missing: pages that were freed before they were written are 
 """
 
 import bisect
-import itertools
 import os
 import struct
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_MAGIC = struct.pack("=I", 0xBEEFC0DE)
+_MAGIC = struct.pack("<I", 0xBEEFC0DE)
 # The magic number, version and page size; the main tree's flags, depth, record count and root; the last page and
 # the transaction.
-_META = struct.Struct("=4sI16xI44x4xHH24xQQQQ")
+_META = struct.Struct("<4sI16xI44x4xHH24xQQQQ")
 # The end of a page's header: its flags, and the end of its table of nodes.
-_PAGE = struct.Struct("=HH2x")
+_PAGE = struct.Struct("<HH2x")
 # A value's size, flags and the key's size. In a branch, the first two are the number of a page.
-_NODE = struct.Struct("=IHH")
-_PAGE_NUMBER = struct.Struct("=Q")
+_NODE = struct.Struct("<IHH")
+_PAGE_NUMBER = struct.Struct("<Q")
 
 _BRANCH_PAGE, _LEAF_PAGE = 1, 2
 _OVERFLOW_NODE, _DUPLICATES_NODE = 1, 4
@@ -54,12 +53,8 @@ class _Meta(NamedTuple):
     transaction: int
 
 
-class _Node(NamedTuple):
-    key: bytes
-    size: int
-    flags: int
-    # Where the value, or the number of its first page, lies in the node's page.
-    place: int
+# A key; its value's size; flags; and where in the page the value, or the number of the value's first page, lies.
+_Node = tuple[bytes, int, int, int]
 
 
 class LmdbFile:
@@ -72,7 +67,7 @@ class LmdbFile:
         weakref.finalize(self, os.close, self._file)
         head = os.pread(self._file, 256, 0)
         for version, self._format in _FORMATS.items():
-            if head.startswith(_MAGIC + struct.pack("=I", version), self._format.header_size):
+            if head.startswith(_MAGIC + struct.pack("<I", version), self._format.header_size):
                 break
         else:
             raise OSError("data.mdb is not the file of a 64-bit LMDB 0.9 or 1.0")
@@ -90,7 +85,7 @@ class LmdbFile:
     def key(self, index: int) -> bytes:
         for page, offsets in self._leaves(self._meta(), None):
             if index < len(offsets):
-                return self._node(page, offsets[index]).key
+                return self._key(page, offsets[index])
             index -= len(offsets)
         raise _damaged()
 
@@ -99,7 +94,7 @@ class LmdbFile:
         for _ in range(_MAX_ATTEMPTS):
             meta = self._meta()
             try:
-                records = list(itertools.islice(self._records(meta, after), count))
+                records = self._records(meta, after, count)
             except OSError:
                 if self._meta() == meta:
                     raise
@@ -126,20 +121,23 @@ class LmdbFile:
 
     def _check_complete(self, meta: _Meta) -> None:
         for page, offsets in self._leaves(meta, None):
-            for node in (self._node(page, offset) for offset in offsets):
-                if node.flags & _OVERFLOW_NODE:
-                    self._bytes(self._overflow_offset(page, node) + node.size - 1, 1)
+            for _, size, flags, place in self._nodes(page, offsets):
+                if flags & _OVERFLOW_NODE:
+                    self._bytes(self._overflow_offset(page, place) + size - 1, 1)
 
-    def _records(self, meta: _Meta, after: bytes | None) -> Iterator[tuple[bytes, bytes]]:
+    def _records(self, meta: _Meta, after: bytes | None, count: int) -> list[tuple[bytes, bytes]]:
+        records: list[tuple[bytes, bytes]] = []
         for page, offsets in self._leaves(meta, after):
-            for offset in offsets:
-                node = self._node(page, offset)
-                if node.flags & _DUPLICATES_NODE:
+            for key, size, flags, place in self._nodes(page, offsets[: count - len(records)]):
+                if flags & _DUPLICATES_NODE:
                     raise OSError("it has several values under one key")
-                if node.flags & _OVERFLOW_NODE:
-                    yield node.key, self._bytes(self._overflow_offset(page, node), node.size)
+                if flags & _OVERFLOW_NODE:
+                    records.append((key, self._bytes(self._overflow_offset(page, place), size)))
                 else:
-                    yield node.key, page[node.place : node.place + node.size]
+                    records.append((key, page[place : place + size]))
+            if len(records) == count:
+                break
+        return records
 
     def _leaves(self, meta: _Meta, after: bytes | None) -> Iterator[tuple[bytes, tuple[int, ...]]]:
         """Each leaf, with the offsets of those of its nodes that follow a key."""
@@ -156,33 +154,38 @@ class LmdbFile:
         found = (*_PAGE_NUMBER.unpack_from(page), flags & (_BRANCH_PAGE | _LEAF_PAGE))
         if found != expected or not header_size <= origin + end <= len(page):
             raise _damaged()
-        offsets = struct.unpack_from(f"={(origin + end - header_size) // 2}H", page, header_size)
+        offsets = struct.unpack_from(f"<{(origin + end - header_size) // 2}H", page, header_size)
         if after is not None:
             # Such keys are compared from their last byte. A branch's first node has no key.
             way = -1 if meta.flags & (_REVERSE_KEYS | _INTEGER_KEYS) else 1
-            passed = bisect.bisect(offsets, after[::way], is_branch, key=lambda at: self._node(page, at).key[::way])
+            passed = bisect.bisect(offsets, after[::way], is_branch, key=lambda at: self._key(page, at)[::way])
             offsets = offsets[passed - is_branch :]
         if not is_branch:
             yield page, offsets
             return
-        for offset in offsets:
-            node = self._node(page, offset)
-            yield from self._descend(meta, node.size | node.flags << 32, depth - 1, after)
+        for _, low, high, _ in self._nodes(page, offsets):
+            yield from self._descend(meta, low | high << 32, depth - 1, after)
             after = None
 
-    def _node(self, page: bytes, offset: int) -> _Node:
-        key = self._format.origin + offset + _NODE.size
-        if key > len(page):
-            raise _damaged()
-        size, flags, key_size = _NODE.unpack_from(page, key - _NODE.size)
-        return _Node(page[key : key + key_size], size, flags, key + key_size + key_size % self._format.key_alignment)
+    def _nodes(self, page: bytes, offsets: Sequence[int]) -> Iterator[_Node]:
+        _, origin, alignment = self._format
+        unpack, header_size = _NODE.unpack_from, _NODE.size
+        try:
+            for offset in offsets:
+                size, flags, key_size = unpack(page, origin + offset)
+                end = origin + offset + header_size + key_size
+                yield page[end - key_size : end], size, flags, end + key_size % alignment
+        except struct.error:
+            raise _damaged() from None
 
-    def _overflow_offset(self, page: bytes, node: _Node) -> int:
+    def _key(self, page: bytes, offset: int) -> bytes:
+        [(key, _, _, _)] = self._nodes(page, [offset])
+        return key
+
+    def _overflow_offset(self, page: bytes, place: int) -> int:
         """Where in the file a value lies that has pages of its own."""
-        if node.place + _PAGE_NUMBER.size > len(page):
-            raise _damaged()
-        [number] = _PAGE_NUMBER.unpack_from(page, node.place)
-        return int(number * self._page_size + self._format.header_size)
+        number = int.from_bytes(page[place : place + _PAGE_NUMBER.size], "little")
+        return number * self._page_size + self._format.header_size
 
 
 def _damaged() -> OSError:

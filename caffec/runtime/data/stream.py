@@ -97,12 +97,12 @@ class RecordStream(HostLayer):
         return self._loader.peek(self._consumed, self._seeds)[: len(self.layer.tops)] if self._loader else []
 
     def position(self) -> dict[str, Any]:
-        if self._seeds == self._initial_seeds:
+        if self._seeds == self._initial_seeds == Seeds.of(self.context.seed):
             return {"records": self._consumed}
         return {"records": self._consumed, "seeds": list(self._seeds)}
 
     def seek(self, position: dict[str, Any]) -> None:
-        seeds = position.get("seeds", list(self._initial_seeds))
+        seeds = position.get("seeds", list(Seeds.of(self.context.seed)))
         if not isinstance(seeds, list) or [type(seed) for seed in seeds] != [int] * len(Seeds._fields):
             raise self.layer.problem("bad-position", f"cannot resume from the saved seeds {seeds!r}")
         self._consumed, self._seeds = saved_count(self.layer, position, "records"), Seeds(*seeds)
