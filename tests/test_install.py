@@ -26,7 +26,7 @@ def source(tmp_path):
     folder = tmp_path / "source"
     for name in ("caffec", "caffe"):
         shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, folder)
     return folder
 
@@ -64,3 +64,17 @@ def test_installed_copy_trains(package, source, tmp_path):
     weights = "build/fashion_mnist/net_iter_200.caffemodel"
     log = run(site / "bin/caffe", "test", "-model", example / "train_test.prototxt", "-weights", weights, **there)
     assert float(re.findall(r"] accuracy = (.*)", log)[-1]) > 0.7
+
+
+@pytest.mark.parametrize("has_opencv", [False, True])
+def test_opencv_is_required_only_where_there_is_none(has_opencv, source, tmp_path):
+    if has_opencv:
+        (tmp_path / "cv2.py").touch()
+    script = f"""
+import runpy, setuptools, site
+site.getsitepackages = lambda: [{str(tmp_path)!r}]
+setuptools.setup = lambda install_requires: print(install_requires)
+runpy.run_path("setup.py")
+"""
+    required = run(sys.executable, "-c", script, cwd=source)
+    assert ("numpy" in required, "opencv" in required) == (True, not has_opencv)
