@@ -5,6 +5,7 @@ import gc
 import json
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import time
@@ -260,3 +261,25 @@ def test_parent_and_child_both_carry_on_after_a_fork(build):
     child.join(20)
     assert child.exitcode == 0
     carry_on()
+
+
+EXIT = """
+import atexit, threading, caffe
+atexit.register(lambda: print(net.forward()["data"].shape))
+net, other = caffe.Net("net.prototxt", caffe.TEST), caffe.Net("net.prototxt", caffe.TEST)
+net.forward()
+running = threading.Event()
+def infer():
+    while other.forward():
+        running.set()
+threading.Thread(target=infer, daemon=True).start()
+running.wait()
+"""
+
+
+def test_exit_is_quiet_while_a_daemon_thread_takes_batches():
+    samples.write_images()
+    text = samples.layer_text("ImageData", 'source: "list.txt" batch_size: 8 new_height: 300 new_width: 300')
+    Path("net.prototxt").write_text(f'layer {{ name: "feed" {text} }}')
+    done = subprocess.run([sys.executable, "-c", EXIT], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, "Traceback" in done.stderr) == (0, "(8, 3, 300, 300)\n", False)

@@ -1,5 +1,6 @@
 """Loads a data layer's batches ahead of their use, in order, sharing the work within each batch among threads."""
 
+import atexit
 import functools
 import itertools
 import os
@@ -11,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
+from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -95,7 +97,7 @@ class BatchReader(ABC):
         # Files are opened as they are needed, perhaps after a script has moved to another folder.
         self.folder = os.getcwd()
         # Held by whoever uses the reader, since a cancelled thread may still be leaving it.
-        self.lock = threading.Lock()
+        self.lock = threading.RLock()
 
     @abstractmethod
     def open(self, seeds: Seeds) -> list[Shape]:
@@ -179,20 +181,28 @@ class _Prefetcher:
 class Loader:
     """Gives any batch of a reader, and is fast when they are taken in order. It holds no reference to its layer."""
 
-    def __init__(self, reader: BatchReader, depth: int) -> None:
+    def __init__(self, reader: BatchReader, seeds: Seeds, depth: int) -> None:
+        """This opens the reader."""
         self.reader = reader
         self._depth = depth
         self._prefetcher: _Prefetcher | None = None
         # The batch that the prefetcher gives next, and the process that its thread is in.
         self._next: tuple[int, Seeds, int] | None = None
-        _readers[id(reader)] = reader
-        _guard_forks(type(reader))
+        with _opening:
+            self.shapes = reader.open(seeds)
+            _loaders[id(self)] = self
+        _register_hooks(type(reader))
 
     def take(self, start: int, seeds: Seeds) -> Batch:
         """After an error or an interrupt, any batch can be taken again."""
-        if not self._depth:
-            with self.reader.lock:
-                return self.reader.load(self.reader.numbers(start), seeds, Workers())
+        if self._depth and not _exiting.is_set():
+            # The process's exit cancels what a daemon thread is waiting for.
+            with suppress(CancelledError):
+                return self._take_prefetched(start, seeds)
+        with self.reader.lock:
+            return self.reader.load(self.reader.numbers(start), seeds, Workers())
+
+    def _take_prefetched(self, start: int, seeds: Seeds) -> Batch:
         expected, self._next = self._next, None
         try:
             prefetcher = self._prefetcher
@@ -226,29 +236,46 @@ class Loader:
 
 
 _max_workers = functools.cache(usable_cores)
-_readers: "weakref.WeakValueDictionary[int, BatchReader]" = weakref.WeakValueDictionary()
-# By the thread that is forking, the locks that it holds.
-_held: dict[int, set[threading.Lock]] = {}
+_loaders: "weakref.WeakValueDictionary[int, Loader]" = weakref.WeakValueDictionary()
+# Held while a reader is opened, across a fork, and from the process's exit on.
+_opening = threading.RLock()
+_exiting = threading.Event()
+# The readers that are locked for a fork.
+_locked: list[BatchReader] = []
+
+
+def _live_loaders() -> list[Loader]:
+    return [loader for reference in _loaders.valuerefs() if (loader := reference())]
 
 
 def _lock_readers() -> None:
-    held = _held.setdefault(threading.get_ident(), set())
-    for reference in _readers.valuerefs():
-        if (reader := reference()) and reader.lock not in held:
-            reader.lock.acquire()
-            held.add(reader.lock)
+    """A child gets no threads, so it must not inherit a half-read batch or a lock that one of them holds."""
+    _opening.acquire()
+    for loader in _live_loaders():
+        loader.reader.lock.acquire()
+        _locked.append(loader.reader)
 
 
 def _unlock_readers() -> None:
-    for lock in _held.pop(threading.get_ident(), ()):
-        lock.release()
+    while _locked:
+        _locked.pop().lock.release()
+    _opening.release()
+
+
+def _keep_other_threads_out() -> None:
+    """Python ends daemon threads where they stand, which inside a C++ library aborts the process."""
+    _exiting.set()
+    _opening.acquire()
+    for loader in _live_loaders():
+        loader.stop()
+        loader.reader.lock.acquire()
 
 
 @functools.cache
-def _guard_forks(kind: type) -> None:
-    """A child gets no threads, so it must not inherit a half-read batch or a lock that one of them holds.
+def _register_hooks(kind: type) -> None:
+    """The newest hook runs first, so each kind of reader registers after its libraries have.
 
-    The newest hook runs first. Each kind of reader registers after its libraries have, because h5py's own hook takes
-    a lock that our thread needs in order to finish.
+    h5py's own hook for forks takes a lock that our thread needs in order to finish.
     """
     os.register_at_fork(before=_lock_readers, after_in_parent=_unlock_readers, after_in_child=_unlock_readers)
+    atexit.register(_keep_other_threads_out)

@@ -1,11 +1,10 @@
 """What the file-backed data layers share: a place in a stream of records, which can be saved and restored."""
 
+import math
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, ClassVar
-
-import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.ir.net import Layer
@@ -69,6 +68,10 @@ class RecordStream(HostLayer):
         return blamed_on(self.layer, self.reader_type.block, "source")
 
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
+        loader = self._open()
+        return [(loader.reader.batch_size, *shape) for shape in loader.shapes[: len(self.layer.tops)]]
+
+    def _open(self) -> Loader:
         self.close()
         reader = self.reader_type(self.layer, self.context)
         for field in ("source", "batch_size"):
@@ -76,21 +79,19 @@ class RecordStream(HostLayer):
                 need = "a source" if field == "source" else "a batch_size of at least 1"
                 raise self.layer.problem("missing-field", f"needs {need} in {reader.block}", reader.block, field)
         with self._blamed():
-            shapes = [(reader.batch_size, *shape) for shape in reader.open(self._seeds)]
-        if any(np.prod(shape, dtype=float) > _MAX_VALUES for shape in shapes):
+            loader = Loader(reader, self._seeds, self.batches_ahead(self.layer))
+        if any(reader.batch_size * math.prod(shape) > _MAX_VALUES for shape in loader.shapes):
             text = f"makes a batch of more than {_MAX_VALUES} values"
             raise self.layer.problem("blob-too-large", text, reader.block, "batch_size")
-        self._loader = Loader(reader, self.batches_ahead(self.layer))
-        self._stop_loader = weakref.finalize(self, self._loader.stop)
-        return shapes[: len(self.layer.tops)]
+        self._stop_loader = weakref.finalize(self, loader.stop)
+        self._loader = loader
+        return loader
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
-        if not self._loader:
-            self.setup([])
-            return self.forward(bottoms)
+        loader = self._loader or self._open()
         with self._blamed():
-            batch = self._loader.take(self._consumed, self._seeds)
-        self._consumed += self._loader.reader.step
+            batch = loader.take(self._consumed, self._seeds)
+        self._consumed += loader.reader.step
         return batch[: len(self.layer.tops)]
 
     def upcoming(self) -> list[Array]:
