@@ -5,16 +5,16 @@ from pathlib import Path
 
 import numpy as np
 
-from caffec import grammar, proto
+from caffec import proto
+from caffec.api.nets import open_net
 from caffec.cli.main import main
-from caffec.compiler.unit import Mode
-from caffec.grammar import Document
 from caffec.ir import cost
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import Options
 from caffec.ir.types import Array
+from caffec.ir.unit import Mode
+from caffec.proto import Document, to_text
 from caffec.runtime.loading import save_weights
-from caffec.runtime.net import Net
 from caffec.runtime.opening import read_net
 
 # Within the corpus folder.
@@ -66,13 +66,13 @@ def write_case(
         inputs["label"] = random.integers(classes, size=batch).astype(np.float32)
         (folder / "solver.prototxt").write_text(SOLVER)
     np.savez(folder / "inputs.npz", allow_pickle=False, **inputs)
-    (folder / "net.prototxt").write_text(grammar.to_text(document.message))
+    (folder / "net.prototxt").write_text(to_text(document.message))
     flops = _count_flops(document, training)
     # Losses can be compared only without dropout, since each program draws its own masks.
     for layer in layers:
         if layer.type == "Dropout":
             layer.dropout_param.dropout_ratio = 0
-    (folder / "check.prototxt").write_text(grammar.to_text(document.message))
+    (folder / "check.prototxt").write_text(to_text(document.message))
     if with_onnx:
         net, weights, onnx = (str(folder / name) for name in ("net.prototxt", "weights.caffemodel", "net.onnx"))
         if main(["export", net, "--weights", weights, "-o", onnx, "--minloglevel=2"]):
@@ -97,7 +97,7 @@ def _with_live_fillers(document: Document) -> Document:
 
 def _write_weights(document: Document, inputs: dict[str, Array], path: Path, backend: str) -> int:
     """One training pass gives BatchNorm its statistics, and the scores their scale. Gives the number of classes."""
-    net = Net(document, NetState(TRAIN), Options(backend), seed=0)
+    net = open_net(document, NetState(TRAIN), Options(backend), seed=0)
     last = max(index for index, layer in enumerate(net.graph.layers) if layer.type in _BLOCKS)
     name = net.graph.layers[last].tops[0]
     scores = net.forward(inputs, observe=[name]).blobs[name]
@@ -108,6 +108,6 @@ def _write_weights(document: Document, inputs: dict[str, Array], path: Path, bac
 
 
 def _count_flops(document: Document, training: bool) -> int:
-    net = Net(document, NetState(TRAIN if training else TEST), Options(optimize=False))
+    net = open_net(document, NetState(TRAIN if training else TEST), Options(optimize=False))
     (graph,) = net.graphs(Mode.GRADIENTS if training else Mode.FORWARD)
     return sum(cost.flops(node) for node in graph.nodes)

@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.gpu_nets import NETS, SOLVER, open_net
+from caffec.api import nets
 from caffec.backends import backends
 from caffec.backends.cpu.cores import usable_cores
 from caffec.cli.main import main as caffec
@@ -28,7 +29,6 @@ from caffec.diagnostics import Diagnostic
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import Options
 from caffec.runtime.loading import load_weights
-from caffec.runtime.net import Net
 from caffec.runtime.opening import read_net
 
 ROOT = Path(__file__).parents[1]
@@ -64,7 +64,7 @@ def example(args: argparse.Namespace) -> Record:
         if caffec(["train", "--solver", f"{data}/solver.prototxt", *flags]):
             return {"passed": False}
         # Scored by the reference engine, so that the GPU does not mark its own work.
-        net = Net(read_net(f"{data}/train_test.prototxt"), NetState(TEST), Options(optimize=False))
+        net = nets.open_net(read_net(f"{data}/train_test.prototxt"), NetState(TEST), Options(optimize=False))
         load_weights(net, f"{build}/net_iter_{args.iterations}.caffemodel", complete=True)
         accuracy = statistics.fmean(float(net.forward().blobs["accuracy"]) for _ in range(10))
         net.close()

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import cpu_nets
+from caffec.api import nets
 from caffec.grammar import parse_text
 from caffec.ir.net import TRAIN, NetState
 from caffec.ir.options import Options
@@ -25,7 +26,7 @@ def open_net(path: Path, phase: str, batch: int, options: Options) -> tuple[Net,
     """A net that has one input and ends in a Softmax, and a batch to feed it."""
     with tempfile.TemporaryDirectory() as scratch:
         folder = cpu_nets.write_case(path, Path(scratch, "case"), phase == TRAIN, batch, backend=options.backend).folder
-        net = Net(read_net(folder / "net.prototxt"), NetState(phase), options, solver=SOLVER, seed=0)
+        net = nets.open_net(read_net(folder / "net.prototxt"), NetState(phase), options, solver=SOLVER, seed=0)
         load_weights(net, folder / "weights.caffemodel", complete=True)
         with np.load(folder / "inputs.npz") as inputs:
             return net, dict(inputs)

@@ -28,10 +28,11 @@ def _caffec_net(task: str, **options: Any) -> Any:
     from caffec.ir.net import TRAIN, NetState
     from caffec.ir.options import Options
     from caffec.runtime.loading import load_weights
-    from caffec.runtime.net import Net
+    from caffec.api.nets import open_net
+from caffec.runtime.net import Net
     from caffec.runtime.opening import read_net, read_solver
 
-    net = Net(read_net(_training_net(task)), NetState(TRAIN), Options(**options), solver=read_solver(SOLVER).message)
+    net = open_net(read_net(_training_net(task)), NetState(TRAIN), Options(**options), solver=read_solver(SOLVER).message)
     load_weights(net, WEIGHTS)
     return net
 
@@ -43,7 +44,7 @@ def caffec(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]
         model = load(NET, weights=WEIGHTS, threads=threads)
         return lambda: model.run(inputs)[model.outputs[0]]
     net = _caffec_net(task, threads=threads)
-    return lambda: net.step(net.compiler.solver.base_lr, 0, inputs).loss
+    return lambda: net.step(net.programs.compiler.solver.base_lr, 0, inputs).loss
 
 
 def real_caffe(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
@@ -107,7 +108,7 @@ def pytorch(task: str, inputs: dict[str, Any], threads: int, channels_last: bool
 
     torch.set_num_threads(threads)
     net = _caffec_net(task, optimize=False)
-    solver, layout = net.compiler.solver, torch.channels_last if channels_last else torch.contiguous_format
+    solver, layout = net.programs.compiler.solver, torch.channels_last if channels_last else torch.contiguous_format
     module = TorchNet(net).to(memory_format=layout)
     optimiser = torch.optim.SGD(module.parameters(), solver.base_lr, solver.momentum, 0, solver.weight_decay)
     tensors = {name: torch.tensor(array) for name, array in inputs.items()}

@@ -11,11 +11,12 @@ import numpy as np
 
 from benchmarks.cpu_nets import NETS
 from caffec import grammar, proto
-from caffec.compiler.unit import Mode
+from caffec.api.nets import open_net, open_solver
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import Options
-from caffec.runtime.net import Net
-from caffec.runtime.training import Settings, Solver
+from caffec.ir.unit import Mode
+from caffec.proto import to_text
+from caffec.runtime.training import Settings
 
 _READINGS = 5
 _CONVOLUTION = 'convolution_param { num_output: 8 kernel_size: 3 pad: 1 weight_filler { type: "xavier" } }'
@@ -46,12 +47,12 @@ def report_memory(title: str, steps: int, step: Callable[[int], object]) -> None
 
 def memory_over_iterations(iterations: int) -> None:
     text = f"{_RULE} test_iter: 2 test_interval: 100 net_param {{ {_SMALL} }}"
-    solver = Solver(Settings(grammar.parse_text(text, "SolverParameter"), "solver"), Options(threads=1))
+    solver = open_solver(Settings(grammar.parse_text(text, "SolverParameter"), "solver"), Options(threads=1))
     report_memory("training iterations", iterations, lambda _: solver.step())
 
 
 def memory_over_shapes(shapes: int) -> None:
-    net = Net(grammar.parse_text(_SMALL, "NetParameter"), NetState(TEST), Options(threads=1))
+    net = open_net(grammar.parse_text(_SMALL, "NetParameter"), NetState(TEST), Options(threads=1))
     sizes = np.random.default_rng(0).permutation(shapes)
 
     def forward(number: int) -> None:
@@ -82,7 +83,7 @@ def deepened(resnet: str, times: int) -> str:
     layers[-1].loss_weight.append(1)
     deep = proto.new("NetParameter", input=net.input, input_dim=net.input_dim)
     deep.layer.extend([*layers[:start], *copies, *layers[start:]])
-    return grammar.to_text(deep)
+    return to_text(deep)
 
 
 def compile_seconds(text: str, training: bool) -> tuple[int, float]:
@@ -91,9 +92,9 @@ def compile_seconds(text: str, training: bool) -> tuple[int, float]:
     start = time.perf_counter()
     solver = grammar.parse_text(_RULE, "SolverParameter").message if training else None
     state = NetState(TRAIN if training else TEST)
-    net = Net(grammar.parse_text(text, "NetParameter"), state, Options(), solver=solver)
+    net = open_net(grammar.parse_text(text, "NetParameter"), state, Options(), solver=solver)
     for unit in net.declared_units(Mode.STEP if training else Mode.FORWARD):
-        net.executor.bind(unit)
+        net.executor.link(unit)
     return len(net.graph.layers), time.perf_counter() - start
 
 

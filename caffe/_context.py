@@ -11,6 +11,8 @@ from caffec.log import log_to_stderr, logger
 
 _LOG_LEVELS = (logging.INFO, logging.WARNING, logging.ERROR, logging.CRITICAL)
 
+_CPU = Options()
+
 
 class _Choice(threading.local):
     """A thread's own choice if it has made one, as in Caffe, and otherwise the last that any thread made."""
@@ -58,7 +60,7 @@ def _check_gpu(number: int) -> None:
 
 
 def options() -> Options:
-    return Options("cuda", gpu=_choice.gpu) if _choice.on_gpu else Options()
+    return Options("cuda", gpu=_choice.gpu) if _choice.on_gpu else _CPU
 
 
 def set_random_seed(seed: int) -> None:

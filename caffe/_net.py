@@ -16,11 +16,12 @@ from caffe import _context
 from caffe._layer import Layer
 from caffe._live.net import LiveNet
 from caffe._live.params import ParamBlob
-from caffe._live.shapes import propagate_shapes
+from caffec.api.nets import open_net
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.formats.files import FilePath
 from caffec.ir.net import TEST, TRAIN
 from caffec.ir.types import Array, shape_text
+from caffec.layers import layer_types
 from caffec.layers.python import PythonLayer
 from caffec.runtime import loading
 from caffec.runtime.opening import direct_state, read_net
@@ -57,11 +58,11 @@ class Net:
         document = read_net(file)
         stages = [stages] if isinstance(stages, str) else stages or ()
         state = direct_state(document, (TRAIN, TEST)[phase], level, stages)
-        net = LiveNet(document, state, _context.options(), seed=_context.seeds().getrandbits(32))
+        net = open_net(document, state, _context.options(), seed=_context.seeds().getrandbits(32))
         log_setup(net)
         if weights is not None:
             loading.load_weights(net, weights)
-        self._adopt(net)
+        self._adopt(LiveNet(net))
 
     @classmethod
     def _of(cls, net: LiveNet) -> Net:
@@ -72,11 +73,12 @@ class Net:
     def _adopt(self, net: LiveNet) -> None:
         self._live = net
         self._seeds = _context.seeds()
-        weakref.finalize(net, net.hosts.close)
-        net.fill_weights()
-        layers = net.graph.layers
+        weakref.finalize(net.net, net.net.hosts.close)
+        # Whatever is wrong with the weights or the device shows now.
+        with net.using():
+            layers = net.info.net.layers
         self.blobs = OrderedDict(net.blobs)
-        self.layers = [_layer_object(net, index) for index in net.all_layers]
+        self.layers = [_layer_object(net, index) for index in range(len(layers))]
         self._blob_names = list(self.blobs)
         self._blobs = list(self.blobs.values())
         self._layer_names = [layer.name for layer in layers]
@@ -85,8 +87,8 @@ class Net:
         self.params = OrderedDict((name, layer.blobs) for name, layer in named if layer.blobs)
         self.top_names = OrderedDict((layer.name, list(layer.tops)) for layer in layers)
         self.bottom_names = OrderedDict((layer.name, list(layer.bottoms)) for layer in layers)
-        self.inputs = [top for layer in layers if layer.type == "Input" for top in layer.tops]
-        self.outputs = list(net.graph.outputs)
+        self.inputs = [top for layer in layers if layer_types.get(layer.type).is_input for top in layer.tops]
+        self.outputs = list(net.info.net.outputs)
         self._inputs = list(map(self._blob_names.index, self.inputs))
         self._outputs = list(map(self._blob_names.index, self.outputs))
         self._blob_loss_weights = [blob.diff_slot.fill for blob in self._blobs]
@@ -99,7 +101,7 @@ class Net:
         if isinstance(blobs, np.ndarray) and blobs.dtype.kind in "biuf":
             raise TypeError("inputs are given by blob name: write net.forward(data=x)")
         first, last = self._index(start, 0), self._index(end, len(self.layers) - 1)
-        results = self.outputs if end is None else self._live.graph.layers[last].tops
+        results = self.outputs if end is None else self._live.info.net.layers[last].tops
         names = self._known([*results, *(blobs or ())])
         self._assign(inputs, self.inputs, "data")
         self._forward(first, last, names)
@@ -110,7 +112,7 @@ class Net:
     ) -> Arrays:
         """Run back from layer `start` to layer `end`. Gives the `diff` of the inputs and of `diffs`."""
         last, first = self._index(start, len(self.layers) - 1), self._index(end, 0)
-        results = self.inputs if end is None else self._live.graph.layers[first].bottoms
+        results = self.inputs if end is None else self._live.info.net.layers[first].bottoms
         names = self._known([*results, *(diffs or ())])
         self._assign(seeds, self.outputs, "diff")
         self._backward(last, first, names)
@@ -134,7 +136,7 @@ class Net:
 
     def reshape(self) -> None:
         """Give every blob the shape that follows from those of the inputs. `forward` does this too."""
-        propagate_shapes(self._live)
+        self._live.reshape()
 
     def clear_param_diffs(self) -> None:
         self._live.clear_gradients()
@@ -142,27 +144,27 @@ class Net:
     def set_input_arrays(self, data: Array, labels: Array) -> None:
         from caffec.runtime.data.memory_data import MemoryData
 
-        layer = next((host for host in self._live.hosts.layers.values() if isinstance(host, MemoryData)), None)
+        layer = next((host for host in self._live.net.hosts.layers.values() if isinstance(host, MemoryData)), None)
         if layer is None:
             raise Diagnostic("no-memory-data", "set_input_arrays needs a net with a MemoryData layer")
         layer.set_arrays(data, labels)
 
     def copy_from(self, filename: FilePath) -> None:
-        with self._live.in_use():
-            loading.load_weights(self._live, filename)
+        with self._live.using():
+            loading.load_weights(self._live.net, filename)
 
     def share_with(self, other: Net) -> None:
         """From now on, use the very weights of the layers of `other` that have this net's layers' names."""
-        with other._ready().in_use(), self._ready().in_use():
-            loading.share_weights(self._live, other._live)
+        with other._ready().using(), self._ready().using():
+            loading.share_weights(self._live.net, other._live.net)
 
     def save(self, filename: FilePath) -> None:
-        with self._live.in_use():
-            loading.save_weights(self._live, filename)
+        with self._live.using():
+            loading.save_weights(self._live.net, filename)
 
     def save_hdf5(self, filename: FilePath) -> None:
-        with self._live.in_use():
-            loading.save_weights(self._live, filename, hdf5=True)
+        with self._live.using():
+            loading.save_weights(self._live.net, filename, hdf5=True)
 
     load_hdf5 = copy_from
     _set_input_arrays = set_input_arrays
@@ -192,20 +194,21 @@ class Net:
         self._ready().backward(None, self._range(end, start), wanted)
 
     def _top_ids(self, index: int) -> list[int]:
-        return list(map(self._blob_names.index, self._live.graph.layers[index].tops))
+        return list(map(self._blob_names.index, self._live.info.net.layers[index].tops))
 
     def _bottom_ids(self, index: int) -> list[int]:
-        return list(map(self._blob_names.index, self._live.graph.layers[index].bottoms))
+        return list(map(self._blob_names.index, self._live.info.net.layers[index].bottoms))
 
     def _ready(self) -> LiveNet:
         """The net, on the device and with the seed that the script has chosen by now."""
-        net = self._live
-        if net.options != _context.options():
-            net.move_to(_context.options())
+        net = self._live.net
+        if (options := _context.options()) is not net.options and options != net.options:
+            with self._live.using():
+                net.move_to(options)
         if self._seeds is not _context.seeds():
             self._seeds = _context.seeds()
-            net.seed, net.passes = self._seeds.getrandbits(32), 0
-        return net
+            net.reseed(self._seeds.getrandbits(32), restart=False)
+        return self._live
 
     def _range(self, first: int, last: int) -> range:
         if first < 0 or last >= len(self.layers):
@@ -266,10 +269,10 @@ def _copies(arrays: Arrays) -> Arrays:
 
 
 def _layer_object(net: LiveNet, index: int) -> Any:
-    host = net.hosts.layers.get(index)
+    host = net.net.hosts.layers.get(index)
     if isinstance(host, PythonLayer):
         return host.instance
     layer = Layer()
-    layer.type = net.graph.layers[index].type
-    layer.blobs.extend(ParamBlob(net, use) for use in net.info.uses[index])
+    layer.type = net.info.net.layers[index].type
+    layer.blobs.extend(ParamBlob(use, net.variable) for use in net.info.uses[index])
     return layer

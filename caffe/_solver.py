@@ -1,17 +1,16 @@
 """`caffe.SGDSolver` and its siblings."""
 
-import contextlib
-from collections.abc import Callable, Iterator
-from typing import ClassVar, cast
+from collections.abc import Callable
+from typing import ClassVar
 
 from caffe import _context, _parallel
 from caffe._live.net import LiveNet
-from caffe._live.variables import live
+from caffe._live.params import notice_edits
 from caffe._net import Net
+from caffec.api.nets import open_solver
 from caffec.diagnostics import quoted, warn
 from caffec.formats.files import FilePath
-from caffec.grammar import Document
-from caffec.ir.graph import Kind
+from caffec.proto import Document
 from caffec.runtime import training
 from caffec.runtime.opening import read_solver
 
@@ -35,12 +34,10 @@ class Solver:
             message = f"has the type {quoted(str(written))}, which {type(self).__name__} overrides"
             warn(settings.problem("ignored-field", message, "type", help="open it with caffe.get_solver"))
         seed = None if self.param.random_seed >= 0 else _context.seeds().getrandbits(31)
-        self._solver = training.Solver(settings, _context.options(), seed=seed, net_type=LiveNet)
-        self.net = Net._of(cast(LiveNet, self._solver.net))
-        self.test_nets = [Net._of(cast(LiveNet, net)) for net in self._solver.test_nets]
-        self._has_callbacks = False
-        self._last_iteration = 0
-        self._solver.on_start.append(self._choose_program)
+        solver = self._solver = open_solver(settings, _context.options(), seed=seed)
+        nets = {net: LiveNet(net) for net in solver.runners}
+        solver.runners.update(nets)
+        self.net, *self.test_nets = map(Net._of, nets.values())
 
     @property
     def iter(self) -> int:
@@ -51,53 +48,48 @@ class Solver:
         return self._solver.settings.rate(self.iter)
 
     def step(self, iters: int) -> None:
-        with self._running(self.iter + iters):
-            self._solver.step(iters)
+        self._train(iters, self._solver.step, iters)
 
     def solve(self, resume_file: FilePath | None = None) -> None:
         if resume_file is not None:
             self.restore(resume_file)
-        with self._running(self.param.max_iter):
-            self._solver.solve()
+        self._train(self.param.max_iter - self.iter, self._solver.solve)
 
     def apply_update(self) -> None:
         """Update the weights from their diffs. As in Caffe's last source, this counts as an iteration."""
-        with self._running():
-            self._solver.apply_update()
+        self._ready()
+        self._solver.apply_update()
 
     def snapshot(self) -> None:
-        with self._running():
+        with self._ready().using():
             self._solver.snapshot()
 
     def restore(self, state_file: FilePath) -> None:
-        with self._running():
+        with self._ready().using():
             self._solver.restore(state_file)
 
     def share_weights(self, net: Net) -> None:
         net.share_with(self.net)
 
     def add_callback(self, on_start: Callable[[], None], on_gradients_ready: Callable[[], None]) -> None:
-        self._has_callbacks = True
         self._solver.on_start.append(on_start)
         self._solver.on_gradients_ready.append(on_gradients_ready)
 
-    @contextlib.contextmanager
-    def _running(self, until: int = 0) -> Iterator[None]:
-        self._last_iteration = until - 1
-        with contextlib.ExitStack() as stack:
-            for net in (self.net, *self.test_nets):
-                stack.enter_context(net._ready().in_use())
-            stack.callback(setattr, self.net._live, "unseen", False)
-            yield
+    def _ready(self) -> LiveNet:
+        net = self.net._ready()
+        for test_net in self.test_nets:
+            test_net._ready()
+        return net
 
-    def _choose_program(self) -> None:
+    def _train(self, iterations: int, train: Callable[..., None], *arguments: int) -> None:
         """Only the last iteration of a call leaves anything to see, unless callbacks look in between."""
-        net = self.net._live
-        watching = self._has_callbacks or net.forward_callbacks or net.backward_callbacks
-        net.unseen = not watching and self.iter < self._last_iteration
-        gradients = net.weights.of_kind(Kind.GRADIENT).values()
-        wanted = net.interest_in_updates.is_keen or any(live(variable).is_lent for variable in gradients)
-        self._solver.keep_updates = self.param.snapshot_diff or (wanted and not net.unseen)
+        net = self._ready()
+        notice_edits(net.net)
+        net.hidden_steps = 0 if self._solver.on_start else iterations - 1
+        try:
+            train(*arguments)
+        finally:
+            net.hidden_steps = 0
 
 
 class SGDSolver(Solver):

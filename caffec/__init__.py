@@ -7,20 +7,20 @@ from caffec.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from caffec import dnn
+    from caffec.api.model import Model, load
+    from caffec.api.planning import compile
     from caffec.diagnostics import Diagnostic
-    from caffec.runtime.model import Model, load
-    from caffec.runtime.plan import Plan
-    from caffec.runtime.planning import compile
+    from caffec.formats.plan import Plan
 
 __all__ = ["Diagnostic", "Model", "Plan", "__version__", "compile", "dnn", "load"]
 
 # Imported on first use, so that `import caffec` costs nothing.
 _HOMES = {
     "Diagnostic": "caffec.diagnostics",
-    "Model": "caffec.runtime.model",
-    "Plan": "caffec.runtime.plan",
-    "compile": "caffec.runtime.planning",
-    "load": "caffec.runtime.model",
+    "Model": "caffec.api.model",
+    "Plan": "caffec.formats.plan",
+    "compile": "caffec.api.planning",
+    "load": "caffec.api.model",
 }
 
 

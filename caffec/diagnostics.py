@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import difflib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from caffec.log import logger
 
@@ -69,6 +70,25 @@ class Origin:
                 return Origin(origin.span)
             origin = occurrences[index]
         return origin
+
+
+class DeferredOrigin(Origin):
+    """Found only when somebody asks for a span, which spares a plan the parsing of its text."""
+
+    __slots__ = ("_find",)
+
+    def __init__(self, find: Callable[[], Origin]) -> None:
+        self._find = find
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in ("span", "fields"):
+            raise AttributeError(name)
+        found = self._find()
+        self.span, self.fields = found.span, found.fields
+        return getattr(found, name)
+
+    def at(self, *path: str | int) -> Origin:
+        return DeferredOrigin(lambda: self._find().at(*path))
 
 
 class Diagnostic(RuntimeError):

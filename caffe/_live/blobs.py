@@ -1,20 +1,18 @@
 """A net's blobs, and which of them a range of layers reads and changes."""
 
-import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import SupportsIndex
 
-from caffe._live.slots import Slot
-from caffe._live.views import Clock
-from caffec import proto
-from caffec.compiler.net.describe import NetInfo
+from caffe._live.slots import Session, Slot
+from caffec.ir.description import NetInfo
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape
 from caffec.layers import layer_types
 from caffec.layers.blob import Blob
 
-_RANGES_KEPT = 1024
+_MAX_RANGES = 4096
 
 
 class NetBlob(Blob):
@@ -36,75 +34,98 @@ class NetBlob(Blob):
         self.data_slot.reserve(self._count)
         self.diff_slot.reserve(self._count)
 
+    def peek(self) -> Array:
+        return self.data_slot.peek(self._shape)
+
     def _view(self, name: str) -> Array:
         return (self.data_slot if name == "data" else self.diff_slot).view(self.shape)
 
 
 @dataclass(frozen=True)
 class ForwardUse:
-    # The blobs whose present contents go in.
+    # The blobs whose present contents go in, and their slots.
     fed: tuple[str, ...]
-    # For each slot that compiled layers change, the name under which the last of them does.
+    fed_slots: frozenset[Slot]
+    # The layers without bottoms that fill their tops, and those tops by position.
+    sources: tuple[tuple[int, int, str], ...]
+    # For each slot that other layers change, the name under which the last of them does.
     computed: dict[Slot, str]
 
 
 @dataclass(frozen=True)
 class BackwardUse:
-    # The blobs whose present diffs go in, and those whose diffs are replaced.
+    # The layers that run.
+    layers: tuple[int, ...]
+    # The blobs whose present diffs go in, those whose diffs are replaced, and those of them that earlier layers make.
     seeds: tuple[str, ...]
-    computed: tuple[str, ...]
+    computed: dict[Slot, str]
+    leaving: tuple[str, ...]
 
 
 class Blobs(dict[str, NetBlob]):
-    def __init__(self, info: NetInfo, clock: Clock) -> None:
+    def __init__(self, info: NetInfo, kept: Mapping[str, float], session: Session) -> None:
+        """What scripts write to the `kept` blobs stays, since in Caffe their layers fill them only once."""
         super().__init__()
         self._info = info
-        # What scripts write to these stays, since in Caffe their layers never write to them after setup.
-        self.kept: dict[str, float] = {name: value for layer in info.net.layers for name, value in _kept_tops(layer)}
+        self.kept = kept
         weights = {top: w for layer in info.net.layers for top, w in zip(layer.tops, layer.loss_weights, strict=True)}
         for layer in info.net.layers:
             for name in layer.tops:
                 if name not in self:
                     shared = _shares_storage(layer)
-                    data = self[layer.bottoms[0]].data_slot if shared else Slot(clock, self.kept.get(name, 0.0))
-                    self[name] = NetBlob(info.blob_shapes[name], data, Slot(clock, weights[name]))
-        self.forward_use = functools.lru_cache(_RANGES_KEPT)(self._forward_use)
-        self.backward_use = functools.lru_cache(_RANGES_KEPT)(self._backward_use)
+                    data = self[layer.bottoms[0]].data_slot if shared else Slot(session, kept.get(name, 0.0))
+                    self[name] = NetBlob(info.blob_shapes[name], data, Slot(session, weights[name]))
+        self._forward_uses: dict[range, ForwardUse] = {}
+        self._backward_uses: dict[range, BackwardUse] = {}
 
-    def _forward_use(self, layers: range) -> ForwardUse:
+    def resize(self, shapes: Mapping[str, Shape]) -> None:
+        for name, shape in shapes.items():
+            if self[name]._shape != shape:
+                self[name].resize(shape)
+
+    def forward_use(self, layers: range) -> ForwardUse:
+        if layers not in self._forward_uses:
+            if len(self._forward_uses) > _MAX_RANGES:
+                self._forward_uses, self._backward_uses = {}, {}
+            self._forward_uses[layers] = self._find_forward_use(layers)
+        return self._forward_uses[layers]
+
+    def backward_use(self, layers: range) -> BackwardUse:
+        if layers not in self._backward_uses:
+            self._backward_uses[layers] = self._find_backward_use(layers)
+        return self._backward_uses[layers]
+
+    def _find_forward_use(self, layers: range) -> ForwardUse:
         fed: dict[str, None] = {}
         made: set[str] = set()
+        sources = []
         computed: dict[Slot, str] = {}
-        for layer in (self._info.net.layers[index] for index in layers):
+        for index in layers:
+            layer = self._info.net.layers[index]
             fed.update((name, None) for name in layer.bottoms if name not in made)
-            fed.update((name, None) for name in layer.tops if name in self.kept and not layer.bottoms)
             made.update(layer.tops)
-            if layer_types.get(layer.type).expand and not _shares_storage(layer):
+            if not layer.bottoms and layer_types.get(layer.type).expand is None:
+                fed.update((name, None) for name in layer.tops if name in self.kept)
+                sources += [(index, place, name) for place, name in enumerate(layer.tops) if name not in self.kept]
+            elif not _shares_storage(layer):
                 computed.update((self[name].data_slot, name) for name in layer.tops)
-        return ForwardUse(tuple(fed), computed)
+        return ForwardUse(tuple(fed), frozenset(self[name].data_slot for name in fed), tuple(sources), computed)
 
-    def _backward_use(self, layers: range) -> BackwardUse:
+    def _find_backward_use(self, layers: range) -> BackwardUse:
         needs = self._info.backward
+        running = tuple(index for index in layers if needs.layers[index])
         seeds: dict[str, None] = {}
         computed: dict[str, None] = {}
-        for index in reversed(layers):
-            if needs.layers[index]:
-                layer = self._info.net.layers[index]
-                seeds.update((name, None) for name in layer.tops if name not in computed)
-                wanted = zip(layer.bottoms, needs.bottoms[index], strict=True)
-                computed.update((name, None) for name, wants in wanted if wants)
-        return BackwardUse(tuple(seeds), tuple(computed))
+        for index in reversed(running):
+            layer = self._info.net.layers[index]
+            seeds.update((name, None) for name in layer.tops if name not in computed)
+            wanted = zip(layer.bottoms, needs.bottoms[index], strict=True)
+            computed.update((name, None) for name, wants in wanted if wants)
+        members = [self._info.net.layers[index] for index in layers]
+        made = {name for layer in members for name in layer.tops if name not in layer.bottoms}
+        leaving = tuple(name for name in computed if name not in made)
+        return BackwardUse(running, tuple(seeds), {self[name].diff_slot: name for name in computed}, leaving)
 
 
 def _shares_storage(layer: Layer) -> bool:
     return layer_types.get(layer.type).shares_storage(len(layer.bottoms), len(layer.tops))
-
-
-def _kept_tops(layer: Layer) -> list[tuple[str, float]]:
-    if layer.type == "Input":
-        return [(name, 0.0) for name in layer.tops]
-    if layer.type != "DummyData":
-        return []
-    fillers = list(layer.message.dummy_data_param.data_filler) or [proto.new("FillerParameter")]
-    pairs = zip(layer.tops, fillers * len(layer.tops), strict=False)
-    return [(name, filler.value) for name, filler in pairs if filler.type == "constant"]

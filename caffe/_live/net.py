@@ -1,35 +1,32 @@
-"""The runtime's net, made to keep its blobs up to date whoever runs it: a script or a solver."""
+"""Runs a net for a script or a solver, and keeps its blobs up to date."""
 
 import contextlib
 import functools
-import gc
+import itertools
 import math
-import weakref
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from collections.abc import Callable, Collection, Generator, Iterator, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from caffe._live.blobs import Blobs
 from caffe._live.edits import Edits
-from caffe._live.python_params import Twin
-from caffe._live.replay import Replay, Stage
-from caffe._live.variables import LiveWeights
-from caffe._live.views import Clock, Interest
-from caffec.backends import backends
-from caffec.compiler.autodiff.tape import blob_ports
-from caffec.compiler.net.expand import expand
-from caffec.compiler.unit import Job, Mode, Unit
-from caffec.ir.graph import RANDOM_KEY, Graph, Kind, Port
-from caffec.ir.options import Options
+from caffe._live.params import Using, holds_gradient
+from caffe._live.replay import NO_GRADIENT, BackwardReplay, ForwardReplay, complete_tape
+from caffe._live.slots import ReadHistory, Session, Slot
+from caffec.ir.description import ParamUse
+from caffec.ir.graph import Port, Role, Section
 from caffec.ir.types import Array
+from caffec.layers import layer_types
 from caffec.layers.python import PythonLayer
-from caffec.runtime.net import Feed, Net, Result
+from caffec.runtime.hosts import Tops
+from caffec.runtime.net import Net
+from caffec.runtime.run import Abandoned, Feed, Result, Run
+from caffec.runtime.variables import Variable
+from caffec.runtime.weights import Scope, Weights
 
-# A net with fewer numbers than this in its blobs and weights is not worth a run of the cycle collector.
-_LARGE = 2**20
+# A pass that runs in parts. It stops before each host layer, and names it.
+Parts = Generator[Role, None, Result]
 
 
 @dataclass
@@ -50,286 +47,343 @@ class Callbacks:
                 callback(index)
 
 
-class LiveNet(Net):
-    weights: LiveWeights
-    _existing: ClassVar[weakref.WeakSet["LiveNet"]] = weakref.WeakSet()
+class LiveNet:
+    """A `Runner`. Host layers and callbacks may look at any blob, so a pass stops for each; only a step takes a chance.
 
-    def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        # Scripts count on `del net` to make room for the next one, but a net's parts refer to each other.
-        if any(net._size() > _LARGE for net in self._existing):
-            gc.collect()
-        super().__init__(*arguments, **keywords)
-        self.clock = Clock()
-        self.blobs = Blobs(self.info, self.clock)
-        self._edits = Edits(self.info, self.blobs)
+    Nothing that it holds refers back to it, so its memory goes as soon as it is dropped.
+    """
+
+    def __init__(self, net: Net) -> None:
+        self.net = net
+        self.info = net.info
+        self._session = Session()
+        kept = {name: fill for host in net.hosts.layers.values() for name, fill in host.constant_tops().items()}
+        self.blobs = Blobs(net.info, kept, self._session)
         self.forward_callbacks = Callbacks()
         self.backward_callbacks = Callbacks()
-        # While this is set, another pass is sure to follow before the script can look.
-        self.unseen = False
-        self.interest_in_updates = Interest(self.clock)
-        self._interest_in_tape = Interest(self.clock)
-        # For each layer that has run and needs backward: the pass that can give its tape, or None once it has.
-        self._taped_by: dict[int, Replay | None] = {}
-        # A fused step stores no gradients. This is the one whose updates they are to hold.
-        self._owed_updates: Replay | None = None
-        self._twins: list[Twin] = []
-        self._moves_seen = LiveWeights.moves
-        self._existing.add(self)
+        # So many steps are sure to be followed by another before the script can look.
+        self.hidden_steps = 0
+        self._edits = Edits(net.info, self.blobs)
+        self._calls = [x for x, host in net.hosts.layers.items() if not layer_types.get(host.layer.type).is_source]
+        self._has_python = any(isinstance(host, PythonLayer) for host in net.hosts.layers.values())
+        self._was_peeked_at = False
+        self._update_reads = ReadHistory(self._session)
+        self._tape_reads = ReadHistory(self._session)
+        # For each layer that has run and needs backward, the pass that can give its tape.
+        self._forwards: dict[int, ForwardReplay] = {}
+        # A fused step stores no gradients. This gives what they are to hold.
+        self._deferred_updates: Callable[[], Mapping[Port, Array]] | None = None
 
     @property
-    def is_one_unit(self) -> bool:
-        """A solver fuses forward and backward only if this holds, so it does not while a script is in between."""
-        if self.forward_callbacks or self.backward_callbacks or not super().is_one_unit:
-            return False
-        return not self._watched_diffs(self.all_layers) and not self._seeds(self.all_layers)
+    def weights(self) -> Weights:
+        return self.net.weights
 
-    @contextlib.contextmanager
-    def in_use(self) -> Iterator[None]:
-        """The script's edits to the weights count from here, and what happens to them inside shows afterwards."""
-        if self._moves_seen != LiveWeights.moves:
-            self._moves_seen = LiveWeights.moves
-            self.executor.unbind()
-        for twin in self._twins:
-            twin.notice_edits()
-        self.weights.notice_edits()
-        try:
-            yield
-        finally:
-            self._twins = list(self._python_twins())
+    @property
+    def can_fuse(self) -> bool:
+        wants_updates = self._update_reads.read_recently or holds_gradient(self.net)
+        return self.net.can_fuse and not (wants_updates and self._is_seen) and self._can_run_whole
 
-    def fill_weights(self) -> None:
-        """Draw the weights that no file has given, so that every later pass can name their versions."""
-        with self.in_use():
-            for param in self.info.params:
-                self.weights.data(param)
+    def begin(self) -> Run:
+        self._catch_up()
+        self._session.passes += self._is_seen
+        return self.net.begin()
 
-    def move_to(self, options: Options) -> None:
-        table = backends.get(options.backend).kernels(options)
-        self.device = backends.get(options.backend).open(options)
-        for index, layer in enumerate(self.graph.layers):
-            if index not in self.hosts.layers:
-                layer.engine = table.choose_engine(layer)
-        self.weights.move_to(self.device, options)
-        self.options, self.compiler = options, replace(self.compiler, table=table, options=options)
-        for cached in ("executor", "_stage"):
-            self.__dict__.pop(cached, None)
+    def using(self) -> Using:
+        self._catch_up()
+        return Using(self.net)
 
-    def expanded(self, unit: Unit) -> Job:
-        """The unit as ops, compiled no further."""
-        job = Job(self.info, unit, self.compiler.table, self.options, None)
-        expand.run(Graph(self.options.dtype), job)
-        return job
+    def variable(self, use: ParamUse, part: str) -> Variable:
+        """Behind a param's "data" or "diff"."""
+        self._catch_up()
+        if part == "data":
+            return self.weights.data(use.param)
+        self._settle_gradients()
+        self._update_reads.note_read(missed=False)
+        return self.weights.gradient(use.param)
 
-    def settle_gradients(self) -> None:
-        """Make the params' gradients what they would be in Caffe."""
-        if self._owed_updates:
-            self.interest_in_updates.note_use(missed=True)
-            updates, self._owed_updates = self._owed_updates.updates(), None
-            self.weights.clear_gradients()
-            for port, array in updates.items():
-                self.weights.variable(port, array.shape).write(array)
+    def reshape(self) -> None:
+        self.blobs.resize(self.net.propagate_shapes({name: blob.shape for name, blob in self.blobs.items()}))
 
-    def clear_gradients(self) -> None:
-        with self.in_use():
-            self._owed_updates = None
-            self.weights.clear_gradients()
-
-    def accumulate_gradients(self, feed: Feed | None = None, observe: Collection[str] | None = None) -> Result:
-        # Only a solver calls this, after it has cleared the gradients.
-        self._owed_updates = None
-        return super().accumulate_gradients(feed, observe)
-
-    def update(self, rate: float, iteration: int, update_frozen: bool = False) -> None:
-        with self.in_use():
-            self.settle_gradients()
-            super().update(rate, iteration, update_frozen)
+    def forward(
+        self,
+        feed: Feed | None = None,
+        layers: range | None = None,
+        observe: Collection[str] | None = None,
+        record: bool = False,
+        run: Run | None = None,
+    ) -> Result:
+        layers, run = self.net.all_layers if layers is None else layers, run or self.begin()
+        observe = self.info.net.outputs if observe is None else observe
+        record = record or self._tape_reads.read_recently
+        if not (self._calls or self.forward_callbacks):
+            return self._forward_part(feed or {}, layers, observe, record, run)
+        return _finish(self._forward_parts(feed or {}, layers, observe, record, run))
 
     def backward(
-        self, diffs: Feed | None = None, layers: range | None = None, observe: Collection[str] = ()
+        self,
+        diffs: Feed | None = None,
+        layers: range | None = None,
+        observe: Collection[str] = (),
+        run: Run | None = None,
     ) -> dict[str, Array]:
-        layers = self.all_layers if layers is None else layers
-        found = {}
-        for part in self.backward_callbacks.around(layers[::-1]) if self.backward_callbacks else [layers]:
-            with self.in_use():
-                self.settle_gradients()
-                self._complete_tape(part)
-                wanted = [*observe, *self._watched_diffs(part)]
-                found.update(super().backward({**self._seeds(part), **(diffs or {})}, part, wanted))
-        return {name: found[name] for name in observe if name in found}
+        self._catch_up()
+        layers = self.net.all_layers if layers is None else layers
+        return _finish(self._backward_parts(diffs or {}, layers, observe, run or Run((0, 0)))).blobs
+
+    def clear_gradients(self) -> None:
+        with self.using():
+            self._deferred_updates = None
+            self.net.clear_gradients()
+
+    def accumulate_gradients(self, *, run: Run | None = None) -> Result:
+        run = run or self.begin()
+        if self._calls or not self._can_run_whole:
+            return _finish(self._gradient_parts(run))
+        return self._whole_pass(functools.partial(self.net.accumulate_gradients, run=run), run, Scope.FORWARD)[0]
+
+    def update(self, rate: float, iteration: int, update_frozen: bool = False) -> bool:
+        with self.using():
+            self._settle_gradients()
+            self.hidden_steps -= 1
+            return self.net.update(rate, iteration, update_frozen)
+
+    def step(self, rate: float, iteration: int, *, run: Run | None = None) -> Result:
+        """One program, unless a Python layer looks at the net. The step then catches up, and goes on in parts."""
+        run = run or self.begin()
+        if not self._has_python:
+            return self._fused_step(rate, iteration, run)
+        parts, before = self._gradient_parts(run), self.weights.checkpoint(Scope.STATISTICS)
+
+        def catch_up() -> None:
+            self._session.before_access, self._was_peeked_at = None, True
+            calling = run.calling
+            before.restore()
+            self.clear_gradients()
+            while next(parts) != calling:
+                pass
+            run.calling, run.abandoned = calling, True
+
+        self._session.before_access = lambda: catch_up() if run.calling else None
+        result = None
+        try:
+            with contextlib.suppress(Abandoned):
+                result = self._fused_step(rate, iteration, run)
+            if result is None:
+                summed = _finish(parts)
+                result = summed._replace(committed=math.isfinite(summed.loss) and self.update(rate, iteration))
+            return result
+        finally:
+            self._session.before_access = None
+            if not (result and result.committed):
+                before.restore()
+
+    @property
+    def _is_seen(self) -> bool:
+        """Whether anybody can look at the results of the pass that is to come."""
+        return self.hidden_steps <= 0 or bool(self._calls or self.forward_callbacks or self.backward_callbacks)
+
+    @property
+    def _can_run_whole(self) -> bool:
+        """Whether forward and backward may be one program: it gives out no diffs, and takes none."""
+        use, layers = self.blobs.backward_use(self.net.all_layers), self.net.all_layers
+        if self._was_peeked_at or self.forward_callbacks or self.backward_callbacks:
+            return False
+        if any(slot.is_watched for slot in use.computed) or self._seeds(layers):
+            return False
+        # A Python layer may use a view that was taken earlier, which nothing tells us of.
+        return not (self._has_python and any(slot.is_held for slot in self._slots_near_calls))
 
     @functools.cached_property
-    def _stage(self) -> Stage:
-        return Stage(self.compiler, self.device)
+    def _slots_near_calls(self) -> set[Slot]:
+        """Those that are written before a host layer runs, and the inputs that are read after one."""
+        before = self.blobs.forward_use(range(self._calls[-1]))
+        after = self.blobs.forward_use(range(self._calls[0] + 1, len(self.info.net.layers)))
+        inputs = {self.blobs[name].data_slot for name in self.blobs.kept}
+        filled = {self.blobs[name].data_slot for _, _, name in before.sources}
+        return {*before.computed, *filled, *(after.fed_slots & inputs)}
 
-    def _size(self) -> int:
-        weights = sum(math.prod(param.shape) for param in self.info.params)
-        return weights + sum(blob.count for blob in self.blobs.values())
+    def _catch_up(self) -> None:
+        if self._session.before_access:
+            self._session.before_access()
 
-    def _new_weights(self) -> LiveWeights:
-        return LiveWeights(self.info, self.device, self.options, self.seed)
+    def _settle_gradients(self) -> None:
+        """Make the params' gradients what they would be in Caffe."""
+        if self._deferred_updates:
+            self._update_reads.note_read(missed=True)
+            updates, self._deferred_updates = self._deferred_updates(), None
+            with Using(self.net):
+                self.net.clear_gradients()
+                for port, array in updates.items():
+                    self.weights.variable(port, array.shape).write(array)
 
-    def _python_twins(self) -> Iterator[Twin]:
-        for index, host in self.hosts.layers.items():
-            if isinstance(host, PythonLayer):
-                for use, blob in zip(self.info.uses[index], host.instance.blobs, strict=False):
-                    yield Twin(blob.data, self.weights.data(use.param))
-                    yield Twin(blob.diff, self.weights.gradient(use.param))
-
-    def _watched_diffs(self, layers: range) -> list[str]:
-        return [name for name in self.blobs.backward_use(layers).computed if self.blobs[name].diff_slot.is_watched]
-
-    def _seeds(self, layers: range) -> dict[str, Array]:
-        """Caffe keeps a loss weight in the blob's diff, and the runtime adds it by itself."""
-        blobs = {name: self.blobs[name] for name in self.blobs.backward_use(layers).seeds}
-        seeds = {name: blob.diff - blob.diff_slot.fill for name, blob in blobs.items() if not blob.diff_slot.is_blank}
-        return {name: seed for name, seed in seeds.items() if seed.any()}
-
-    def _complete_tape(self, layers: range) -> None:
-        """A layer that has never run forward goes backward from what its bottoms hold."""
-        needed = [index for index in layers if self.info.backward.layers[index]]
-        self._edits.notice()
-        edited = [index for index in needed if self._edits.touch(index) and self._fits_tape(index)]
-        for index in layers:
-            layer = self.graph.layers[index]
-            self._tape.bottom_shapes.setdefault(index, tuple(self.blobs[name].shape for name in layer.bottoms))
-            if (index in needed and index not in self._taped_by) or (index in edited and index in self.hosts.layers):
-                self._tape_from(index, self._contents(layer.bottoms))
-            elif index in edited and (bottoms := self._edits.bottoms_to_retape(index)):
-                self._tape_from(index, bottoms)
-        replays = {index: replay for index in needed if (replay := self._taped_by[index])}
-        self._interest_in_tape.note_use(missed=bool(replays))
-        for replay in set(replays.values()):
-            indices = [index for index, each in self._taped_by.items() if each is replay]
-            prefixes = tuple(f"{index}/" for index in indices)
-            self._tape.arrays.update(
-                (port, array) for port, array in replay.tape().items() if port.name.startswith(prefixes)
+    def _fused_step(self, rate: float, iteration: int, run: Run) -> Result:
+        # Only a step that the script can follow with a look at a param's diff needs the history from before it.
+        scope = Scope.STEP if self.hidden_steps <= 0 else Scope.FORWARD
+        result, replay = self._whole_pass(functools.partial(self.net.step, rate, iteration, run=run), run, scope)
+        if result.committed:
+            self._deferred_updates = (
+                functools.partial(replay.updates, rate, iteration) if replay and scope is Scope.STEP else None
             )
-            self._taped_by.update(dict.fromkeys(indices))
-        for index in edited:
-            self._edit_tape(index, self._edits.taped_blobs(index))
+            self.hidden_steps -= 1
+        return result
+
+    def _whole_pass(
+        self, execute: Callable[[Feed, Collection[str]], Result], run: Run, scope: Scope
+    ) -> tuple[Result, ForwardReplay | None]:
+        """Forward and backward."""
+        layers = self.net.all_layers
+        result, replay = self._pass(execute, {}, layers, self.info.net.outputs, run, scope if self._is_seen else None)
+        if replay:
+            for slot, name in self.blobs.backward_use(layers).computed.items():
+                slot.defer(replay.diff, name)
+        return result, replay
+
+    def _forward_part(self, feed: Feed, layers: range, observe: Collection[str], record: bool, run: Run) -> Result:
+        def execute(feed: Feed, observe: Collection[str]) -> Result:
+            return self.net.forward(feed, layers, observe, record, run)
+
+        return self._pass(execute, feed, layers, observe, run, Scope.FORWARD)[0]
+
+    def _pass(
+        self,
+        execute: Callable[[Feed, Collection[str]], Result],
+        feed: Feed,
+        layers: range,
+        observe: Collection[str],
+        run: Run,
+        scope: Scope | None,
+    ) -> tuple[Result, ForwardReplay | None]:
+        """Run layers on what the blobs hold, and show the results there. With no `scope`, nothing is deferred."""
+        blobs, use = self.blobs, self.blobs.forward_use(layers)
+        # What a layer writes in place over an input, the next pass reads.
+        given = [x for slot, x in use.computed.items() if x in observe or slot in use.fed_slots or slot.is_watched]
+        taped = blobs.backward_use(layers).layers
+        replays = scope is not None and (len(given) < len(use.computed) or bool(taped))
+        arrays = {name: blobs[name].peek() for name in use.fed if name not in feed}
+        if replays or self._calls:
+            arrays = {name: array.copy() for name, array in arrays.items()}
+        arrays.update((name, np.array(numbers, np.float32)) for name, numbers in feed.items())
+        self._edits.note_forward(layers)
+        with Using(self.net):
+            replay = ForwardReplay(self.net, layers, arrays, run, scope) if scope and replays else None
+            result = execute(arrays, [*given, *(name for name in observe if name not in given)])
+            blobs.resize(result.shapes)
+            for index, place, name in use.sources:
+                blobs[name].data_slot.defer(functools.partial(_given, run.tops[index].arrays[place]), name)
+            for slot, name in use.computed.items():
+                if name in result.blobs:
+                    slot.put(result.blobs[name], is_own=not self._calls)
+                elif replay:
+                    slot.defer(replay.data, name)
+            for index in self._calls:
+                for name, array in run.tops[index].edits.items() if index in layers else ():
+                    if blobs[name].data_slot not in use.computed:
+                        blobs[name].data_slot.view(array.shape)[...] = array
+            if replay and taped:
+                self._forwards.update(dict.fromkeys(taped, replay))
+        return Result({name: result.blobs[name] for name in observe}, result.loss, {}, result.committed), replay
+
+    def _cut(self, layers: range) -> list[range]:
+        """Each host layer that may look at the net is a range of its own."""
+        ends = {end for index in self._calls if index in layers for end in (index, index + 1)}
+        return [range(*pair) for pair in itertools.pairwise(sorted({layers.start, layers.stop, *ends}))]
+
+    def _forward_parts(self, feed: Feed, layers: range, observe: Collection[str], record: bool, run: Run) -> Parts:
+        loss, callbacks = 0.0, self.forward_callbacks
+        for part in callbacks.around(layers) if callbacks else self._cut(layers):
+            is_call = part.start in self._calls
+            if is_call:
+                yield Role(self.info.net.layers[part.start], Section.FORWARD)
+            use, later = self.blobs.forward_use(part), self.blobs.forward_use(range(part.stop, layers.stop))
+            slots = {self.blobs[name].data_slot for name in observe} | later.fed_slots
+            wanted = [name for slot, name in use.computed.items() if is_call or callbacks or slot in slots]
+            given = feed if part == layers else {name: feed[name] for _, _, name in use.sources if name in feed}
+            loss += self._forward_part(given, part, wanted, record or is_call, run).loss
+        return Result({name: self.blobs[name].peek().copy() for name in observe}, loss)
+
+    def _backward_parts(self, diffs: Feed, layers: range, observe: Collection[str], run: Run) -> Parts:
+        callbacks = self.backward_callbacks
+        found: dict[str, Array] = {}
+        # The gradients that a layer in place has taken from the blobs that share its storage.
+        taken: set[str] = set()
+        for part in callbacks.around(layers[::-1]) if callbacks else self._cut(layers)[::-1]:
+            if part.start in self._calls:
+                yield Role(self.info.net.layers[part.start], Section.BACKWARD)
+            members = [self.info.net.layers[index] for index in part]
+            seeds = {name: seed for name, seed in self._seeds(part).items() if name not in taken}
+            shared = [name for layer in members for name in layer.written[len(layer.tops) :] if name in found]
+            seeds.update((name, found[name]) for name in shared if name not in taken)
+            taken.update(shared)
+            seeds.update(
+                (name, np.array(diffs[name], np.float32)) for each in members for name in each.written if name in diffs
+            )
+            found.update(self._backward_part(seeds, part, observe, run))
+        return Result({name: found[name] for name in observe if name in found}, 0.0)
+
+    def _gradient_parts(self, run: Run) -> Parts:
+        layers = self.net.all_layers
+        result = yield from self._forward_parts({}, layers, self.info.net.outputs, True, run)
+        yield from self._backward_parts({}, layers, (), run)
+        return result
+
+    def _backward_part(
+        self, seeds: dict[str, Array], layers: range, observe: Collection[str], run: Run
+    ) -> dict[str, Array]:
+        use = self.blobs.backward_use(layers)
+        if not use.layers:
+            return {}
+        self._settle_gradients()
+        edited = {index: blobs for index, blobs in self._edits.among(use.layers).items() if index in self._forwards}
+        for index in use.layers:
+            if index not in self._forwards:
+                edited.update(self._pretend_forward(index))
+        forwards = {index: self._forwards[index] for index in use.layers}
+        self._tape_reads.note_read(missed=complete_tape(self.net, forwards))
+        edited = {index: blobs for index, blobs in edited.items() if self._fits_tape(index)}
+        watched = [name for slot, name in use.computed.items() if slot.is_watched]
+        wanted = {*observe, *use.leaving, *watched}
+        with Using(self.net):
+            replay = BackwardReplay(self.net, layers, seeds, edited, forwards)
+            found = self.net.backward(seeds, layers, wanted, run, edited)
+            for slot, name in use.computed.items():
+                if name in wanted:
+                    slot.put(found.get(name, NO_GRADIENT))
+                else:
+                    slot.defer(replay.diff, name)
+        return found
+
+    def _pretend_forward(self, index: int) -> dict[int, dict[str, Array]]:
+        """A layer that has never run goes backward from what its blobs hold. A host layer is to be shown them."""
+        layer, run = self.info.net.layers[index], Run((0, 0))
+        bottoms, tops = ({name: self.blobs[name].peek().copy() for name in x} for x in (layer.bottoms, layer.tops))
+        run.tops[index] = Tops(list(tops.values()), {})
+        self._forwards[index] = ForwardReplay(self.net, range(index, index + 1), bottoms, run)
+        return {index: bottoms | tops} if index in self.net.hosts.layers else {}
 
     def _fits_tape(self, index: int) -> bool:
         """A blob that has been reshaped since the layer ran has no meaning for it."""
-        shapes = tuple(self.blobs[name].shape for name in self.graph.layers[index].bottoms)
-        return index in self.hosts.layers or shapes == self._tape.bottom_shapes.get(index)
+        layer, (recorded,) = self.info.net.layers[index], self.net.tape.recorded([index])
+        shapes = dict(zip([*layer.bottoms, *layer.tops], [*recorded.bottoms, *recorded.tops], strict=True))
+        return all(self.blobs[name].shape == shape for name, shape in shapes.items())
 
-    def _edit_tape(self, index: int, arrays: dict[str, Array]) -> None:
-        if arrays:
-            shapes = tuple(zip(self.graph.layers[index].bottoms, self._tape.bottom_shapes[index], strict=True))
-            (layer,) = self.expanded(Unit(Mode.FORWARD, range(index, index + 1), shapes)).expanded
-            for name, port in blob_ports(layer):
-                if name in arrays and port in self._tape.arrays and arrays[name].size == self._tape.arrays[port].size:
-                    self._tape.arrays[port] = arrays[name].reshape(self._tape.arrays[port].shape)
+    def _seeds(self, layers: range) -> dict[str, Array]:
+        """Caffe keeps a loss weight in the blob's diff, and the runtime adds it by itself."""
+        seeds = {}
+        for name in self.blobs.backward_use(layers).seeds:
+            blob = self.blobs[name]
+            if not blob.diff_slot.is_blank and (seed := blob.diff_slot.peek(blob.shape) - blob.diff_slot.fill).any():
+                seeds[name] = seed
+        return seeds
 
-    def _contents(self, names: Collection[str]) -> dict[str, Array]:
-        return {name: self.blobs[name].data.copy() for name in names}
 
-    def _tape_from(self, index: int, bottoms: dict[str, Array]) -> None:
-        layer = self.graph.layers[index]
-        if index in self.hosts.layers:
-            arrays = [bottoms[name] for name in layer.bottoms], list(self._contents(layer.tops).values())
-            self._tape.host_blobs[index] = arrays
-            if isinstance(host := self.hosts.layers[index], PythonLayer):
-                host.replace_data(*arrays)
-            self._taped_by[index] = None
-            return
-        unit = Unit(Mode.RECORD, range(index, index + 1), tuple((name, x.shape) for name, x in bottoms.items()))
-        inputs: dict[Port, ArrayLike] = {Port(Kind.BLOB, name): array for name, array in bottoms.items()}
-        self._tape.bottom_shapes[index] = tuple(bottoms[name].shape for name in layer.bottoms)
-        self._taped_by[index] = self._replay(unit, inputs | {RANDOM_KEY: (0, 0)})
+def _given(array: Array, name: str) -> Array:
+    return array
 
-    def _replay(self, unit: Unit, inputs: Mapping[Port, ArrayLike]) -> Replay:
-        kinds = (Kind.PARAM, Kind.STATE, Kind.HISTORY) if unit.mode is Mode.STEP else (Kind.PARAM, Kind.STATE)
-        return Replay(self._stage, unit, inputs, self.weights.versions(kinds))
 
-    def _forward(
-        self,
-        mode: Mode,
-        feed: Feed | None,
-        layers: range | None,
-        observe: Collection[str] | None,
-        controls: dict[Port, ArrayLike],
-    ) -> Result:
-        layers = self.all_layers if layers is None else layers
-        observe = self.graph.outputs if observe is None else observe
-        self.clock.now += not self.unseen
-        if mode is Mode.FORWARD and self._interest_in_tape.is_keen:
-            mode = Mode.RECORD
-        if not self.forward_callbacks:
-            return self._forward_part(mode, feed or {}, layers, observe, controls)
-        this_pass, loss = self.passes, 0.0
-        for part in self.forward_callbacks.around(layers):
-            self.passes, layer = this_pass, self.graph.layers[part.start]
-            given = {name: feed[name] for name in layer.tops if name in feed} if feed and not layer.bottoms else {}
-            loss += self._forward_part(mode, given, part, layer.tops, controls).loss
-        return Result({name: self.blobs[name].data.copy() for name in observe}, loss)
-
-    def _forward_part(
-        self, mode: Mode, feed: Feed, layers: range, observe: Collection[str], controls: dict[Port, ArrayLike]
-    ) -> Result:
-        use = self.blobs.forward_use(layers)
-        # Copies, because a replay needs them as they are now.
-        fed = self._contents([name for name in use.fed if name not in feed])
-        self._edits.note_forward(layers)
-        # What a layer writes in place over an input, the next pass reads.
-        carried = {self.blobs[name].data_slot for name in use.fed}
-        watched = [name for slot, name in use.computed.items() if slot in carried or slot.is_watched]
-        with self.in_use():
-            result = super()._forward(mode, {**fed, **feed}, layers, dict.fromkeys([*observe, *watched]), controls)
-        return Result({name: result.blobs[name] for name in observe}, result.loss)
-
-    def _execute(
-        self, unit: Unit, inputs: Mapping[Port, ArrayLike], meanwhile: Callable[[], None] | None = None
-    ) -> dict[Port, Array]:
-        replay = None if self.unseen or unit.mode is Mode.UPDATE else self._replay(unit, inputs)
-        outputs = super()._execute(unit, inputs, meanwhile)
-        if unit.mode not in (Mode.BACKWARD, Mode.UPDATE):
-            self._show_data(unit, outputs, replay)
-        if replay and unit.mode not in (Mode.FORWARD, Mode.RECORD):
-            self._show_diffs(unit, outputs, replay)
-        if unit.mode is Mode.STEP:
-            self._owed_updates = replay
-        return outputs
-
-    def _show_data(self, unit: Unit, outputs: dict[Port, Array], replay: Replay | None) -> None:
-        shapes = self.executor.shapes(unit)
-        for name, shape in shapes.blobs:
-            if self.blobs[name].shape != shape:
-                self.blobs[name].resize(shape)
-        for slot, name in self.blobs.forward_use(unit.layers).computed.items():
-            array = outputs.get(Port(Kind.BLOB, name))
-            if array is not None:
-                slot.put(array)
-            elif replay:
-                slot.owe(functools.partial(replay.data, name))
-        if replay or unit.mode is Mode.RECORD:
-            self._tape.bottom_shapes.update(shapes.bottoms)
-            needed = [index for index, _ in shapes.bottoms if self.info.backward.layers[index]]
-            self._taped_by.update(dict.fromkeys(needed, None if unit.mode is Mode.RECORD else replay))
-
-    def _show_diffs(self, unit: Unit, outputs: dict[Port, Array], replay: Replay) -> None:
-        for name in self.blobs.backward_use(unit.layers).computed:
-            blob, port = self.blobs[name], Port(Kind.DIFF, name)
-            if port in outputs:
-                blob.diff_slot.put(outputs[port])
-            elif unit.mode is Mode.BACKWARD and name in unit.observe:
-                blob.diff_slot.put(np.zeros(blob.count, np.float32))
-            else:
-                blob.diff_slot.owe(functools.partial(replay.diff, name, blob.count))
-
-    def _host_forward(self, index: int, blobs: dict[str, Array], mode: Mode) -> None:
-        layer, needs_backward = self.graph.layers[index], self.info.backward.layers[index]
-        super()._host_forward(index, blobs, Mode.RECORD if needs_backward else mode)
-        for name, array in self.hosts.layers[index].overwritten_bottoms().items():
-            self.blobs[name].data_slot.put(array)
-        self._taped_by[index] = None
-        for name in layer.tops:
-            if layer.bottoms or name not in self.blobs.kept:
-                self.blobs[name].resize(blobs[name].shape)
-                self.blobs[name].data_slot.owe(blobs[name].view)
-
-    def _host_backward(self, index: int, pending: dict[str, Array]) -> None:
-        super()._host_backward(index, pending)
-        for name in self.blobs.backward_use(range(index, index + 1)).computed:
-            if name in pending:
-                self.blobs[name].diff_slot.put(pending[name])
+def _finish(parts: Parts) -> Result:
+    while True:
+        try:
+            next(parts)
+        except StopIteration as end:
+            result: Result = end.value
+            return result

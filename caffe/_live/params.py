@@ -1,32 +1,107 @@
-"""A param as a blob."""
+"""Params as blobs. A script may edit one through a view at any time, so while it holds one, a copy shows the edits."""
 
 import math
+import weakref
+from collections.abc import Callable
 from typing import SupportsIndex
 
-from caffe._live.net import LiveNet
-from caffe._live.variables import live
-from caffec.compiler.net.params import ParamUse
+from caffe._live.slots import Views
+from caffec.ir.description import ParamUse
+from caffec.ir.graph import Kind
 from caffec.ir.types import Array, shape_text
-from caffec.layers.blob import Blob
+from caffec.layers.blob import Blob, same_bits
+from caffec.runtime import interrupts
+from caffec.runtime.net import Net
+from caffec.runtime.variables import Checkpoint, Variable
 
 
 class ParamBlob(Blob):
-    def __init__(self, net: LiveNet, use: ParamUse) -> None:
+    def __init__(self, use: ParamUse, find: Callable[[ParamUse, str], Variable]) -> None:
+        """`find` gives the variable behind "data" or "diff"."""
         super().__init__()
         super().reshape(*use.shape)
-        self._net = net
-        self._param = use.param
+        self._use = use
+        self._find = find
 
     def reshape(self, *dims: SupportsIndex) -> None:
         shape = tuple(map(int, dims))
         if math.prod(shape) != self.count:
             message = f"has weights of shape {shape_text(self.shape)}, which cannot become {shape_text(shape)}"
-            raise self._param.owner.problem("weights-do-not-fit", message, help="change the layer in the prototxt")
+            raise self._use.param.owner.problem("weights-do-not-fit", message, help="change the layer in the prototxt")
         super().reshape(*dims)
 
     def _view(self, name: str) -> Array:
-        if name == "data":
-            return live(self._net.weights.data(self._param)).view(self.shape)
-        self._net.settle_gradients()
-        self._net.interest_in_updates.note_use(missed=False)
-        return live(self._net.weights.gradient(self._param)).view(self.shape)
+        variable = self._find(self._use, name)
+        if variable not in _loans:
+            _loans[variable] = _Loan(variable)
+        return _loans[variable].take(self.shape)
+
+
+class _Loan(Views):
+    def __init__(self, variable: Variable) -> None:
+        super().__init__(variable.read())
+        self.renew(variable)
+
+    def renew(self, variable: Variable) -> None:
+        # On a GPU, reading brings the script's view up to date.
+        self.shadow = variable.read().copy()
+        self.renewed_at = variable.changed_at
+
+
+# Nets share variables, so a view that is taken through one matters to all.
+_loans: "weakref.WeakKeyDictionary[Variable, _Loan]" = weakref.WeakKeyDictionary()
+
+
+def _loans_of(net: Net) -> list[tuple[Variable, _Loan]]:
+    if not _loans:
+        return []
+    variables = [variable for reference in _loans.keyrefs() if (variable := reference()) and variable in net.weights]
+    return [(variable, _loans[variable]) for variable in variables]
+
+
+def notice_edits(net: Net) -> None:
+    """Make the script's edits to the net's params count."""
+    net.calls.push_params()
+    for variable, loan in _loans_of(net):
+        is_held = loan.are_held
+        if not same_bits(variable.read(), loan.shadow):
+            Checkpoint.protect([variable], loan.shadow.reshape(-1).view("uint8"))
+            variable.commit()
+            loan.renew(variable)
+        if not is_held:
+            del _loans[variable]
+
+
+def show_changes(net: Net) -> None:
+    """Bring the script's views up to date with what the net has done to its params."""
+    net.calls.pull_params()
+    for variable, loan in _loans_of(net):
+        if loan.renewed_at != variable.changed_at:
+            loan.renew(variable)
+
+
+def holds_gradient(net: Net) -> bool:
+    held = {variable for variable, loan in _loans_of(net) if loan.are_held}
+    return bool(held) and not held.isdisjoint(net.weights.of_kind(Kind.GRADIENT).values())
+
+
+class Using:
+    """A block in which the net's params may be read and changed, and which Ctrl-C does not cut short."""
+
+    def __init__(self, net: Net) -> None:
+        self._net = net
+        self._signals = interrupts.held()
+
+    def __enter__(self) -> None:
+        self._signals.__enter__()
+        try:
+            notice_edits(self._net)
+        except BaseException:
+            self._signals.__exit__()
+            raise
+
+    def __exit__(self, *_: object) -> None:
+        try:
+            show_changes(self._net)
+        finally:
+            self._signals.__exit__()

@@ -1,88 +1,114 @@
-"""Running a unit again, to get what it did not give out the first time."""
+"""Runs a pass again, to get what it did not give out the first time. It leaves no trace, and calls no host layer."""
 
-import dataclasses
-import functools
-from collections.abc import Mapping
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from caffe._live.variables import Version
-from caffec.backends import Device
-from caffec.compiler.pipeline import Compiler
-from caffec.compiler.unit import Mode, Unit
+from caffe._live.params import Using
 from caffec.ir.graph import Kind, Port
 from caffec.ir.types import Array
-from caffec.runtime.executor import Executor
-from caffec.runtime.weights import Weights
+from caffec.runtime.net import Net
+from caffec.runtime.run import Run
+from caffec.runtime.weights import Scope
+
+NO_GRADIENT = np.zeros((), np.float32)
 
 
-class Stage:
-    """Where a net's units run again. It has variables of its own, so that nothing done here has an effect."""
+class _Replay:
+    def __init__(self, net: Net, scope: Scope) -> None:
+        self._net = net
+        self._checkpoint = net.weights.checkpoint(scope)
 
-    def __init__(self, compiler: Compiler, device: Device) -> None:
-        self.info = compiler.info
-        self.weights = Weights(self.info, device, compiler.options.dtype, seed=0)
-        self.executor = Executor(compiler, device, self.weights.variable)
-
-    def load(self, versions: Mapping[Port, Version]) -> None:
-        for kind in (Kind.STATE, Kind.HISTORY, Kind.GRADIENT):
-            for variable in self.weights.of_kind(kind).values():
-                variable.write(0)
-        params = {param.port: param for param in self.info.params}
-        for port, version in versions.items():
-            if port in params:
-                self.weights.assign(params[port], version.read())
-            else:
-                self.weights.variable(port, version.shape).write(version.read())
+    @contextlib.contextmanager
+    def _back_then(self) -> Iterator[None]:
+        """The variables go back to what they were, and afterwards to what they are."""
+        with Using(self._net):
+            now, norm = self._net.weights.checkpoint(Scope.ALL), self._net.gradient_norm
+            try:
+                self._checkpoint.restore()
+                self._net.calls.pull_params()
+                yield
+            finally:
+                now.restore()
+                self._net.gradient_norm = norm
 
 
-class Replay:
-    """One run of a unit, with all that decided its results. A unit holds no Python layer and no data layer."""
+class ForwardReplay(_Replay):
+    """Of a range of layers going forward; or of the whole net, if backward and perhaps an update followed at once."""
 
     def __init__(
-        self, stage: Stage, unit: Unit, inputs: Mapping[Port, ArrayLike], versions: dict[Port, Version]
+        self, net: Net, layers: range, feed: Mapping[str, Array], run: Run, scope: Scope = Scope.FORWARD
     ) -> None:
-        self._stage = stage
-        self._unit = unit
-        self._inputs = inputs
-        self._versions = versions
-        self._layers = [stage.info.net.layers[index] for index in unit.layers]
+        super().__init__(net, scope)
+        self.run = run
+        self._layers = layers
+        self._feed = feed
+        self._blobs: dict[str, Array] | None = None
+        self._diffs: dict[str, Array] | None = None
 
     def data(self, name: str) -> Array:
-        return self._blobs[Port(Kind.BLOB, name)]
+        """A script that reads a second blob often goes on to read the rest, so then one program gives them all."""
+        if self._blobs is None or name not in self._blobs:
+            layers = [self._net.graph.layers[index] for index in self._layers]
+            names = [name] if self._blobs is None else dict.fromkeys(top for each in layers for top in each.tops)
+            with self._back_then():
+                self._blobs = self._net.forward(self._feed, self._layers, names, run=self.run).blobs
+        return self._blobs.pop(name)
 
-    def diff(self, name: str, count: int) -> Array:
-        """Zeros for a blob that no gradient reaches."""
-        port = Port(Kind.DIFF, name)
-        return self._diffs[port] if port in self._diffs else np.zeros(count, np.float32)
+    def record(self, layers: Sequence[int]) -> None:
+        with self._back_then():
+            self._net.forward(self._feed, self._layers, (), layers, self.run)
 
-    def tape(self) -> dict[Port, Array]:
-        return self._run(dataclasses.replace(self._unit, mode=Mode.RECORD, observe=()), self._inputs)
+    def diff(self, name: str) -> Array:
+        if self._diffs is None:
+            with self._back_then():
+                self._diffs = self._net.blob_gradients(self._net.info.blob_shapes, self._feed, self.run)
+        return self._diffs.get(name, NO_GRADIENT)
 
-    def updates(self) -> dict[Port, Array]:
-        """For a step: what it subtracted from each param, under the port of the param's gradient."""
-        self._run(dataclasses.replace(self._unit, mode=Mode.GRADIENTS, observe=()), self._inputs)
-        self._stage.executor.run(Unit(Mode.UPDATE), self._inputs)
-        return {port: variable.read() for port, variable in self._stage.weights.of_kind(Kind.GRADIENT).items()}
+    def updates(self, rate: float, iteration: int) -> dict[Port, Array]:
+        """What a step subtracted from each param, under the port of the param's gradient."""
+        net = self._net
+        with self._back_then():
+            net.clear_gradients()
+            net.accumulate_gradients(self._feed, (), self.run)
+            net.update(rate, iteration)
+            return {port: variable.copy() for port, variable in net.weights.of_kind(Kind.GRADIENT).items()}
 
-    # A script that reads one blob often goes on to read the rest, so one program gives them all.
 
-    @functools.cached_property
-    def _blobs(self) -> dict[Port, Array]:
-        names = tuple(dict.fromkeys(name for layer in self._layers for name in layer.tops))
-        return self._run(dataclasses.replace(self._unit, mode=Mode.FORWARD, observe=names), self._inputs)
+class BackwardReplay(_Replay):
+    """Of a range of layers with no host layer among them."""
 
-    @functools.cached_property
-    def _diffs(self) -> dict[Port, Array]:
-        unit, inputs = self._unit, self._inputs
-        if unit.mode is not Mode.BACKWARD:
-            shapes = dict(self._stage.executor.shapes(dataclasses.replace(unit, mode=Mode.RECORD, observe=())).bottoms)
-            unit = Unit(Mode.BACKWARD, unit.layers, (), (), tuple(shapes.get(index, ()) for index in unit.layers))
-            inputs = self.tape()
-        names = tuple(dict.fromkeys(name for layer in self._layers for name in layer.bottoms))
-        return self._run(dataclasses.replace(unit, observe=names), inputs)
+    def __init__(
+        self,
+        net: Net,
+        layers: range,
+        seeds: Mapping[str, Array],
+        edited: Mapping[int, Mapping[str, Array]],
+        forwards: Mapping[int, ForwardReplay],
+    ) -> None:
+        super().__init__(net, Scope.FORWARD)
+        self._layers = layers
+        self._seeds = seeds
+        self._edited = edited
+        self._forwards = forwards
+        self._diffs: dict[str, Array] | None = None
 
-    def _run(self, unit: Unit, inputs: Mapping[Port, ArrayLike]) -> dict[Port, Array]:
-        self._stage.load(self._versions)
-        return self._stage.executor.run(unit, inputs)
+    def diff(self, name: str) -> Array:
+        if self._diffs is None:
+            net = self._net
+            complete_tape(net, self._forwards)
+            names = [bottom for index in self._layers for bottom in net.graph.layers[index].bottoms]
+            with self._back_then():
+                self._diffs = net.backward(self._seeds, self._layers, names, edited=self._edited)
+        return self._diffs.get(name, NO_GRADIENT)
+
+
+def complete_tape(net: Net, forwards: Mapping[int, ForwardReplay]) -> bool:
+    """Put on the tape what each of these layers left in its pass. Gives whether anything was missing."""
+    was_missing = False
+    # Recording some layers can cost others a value that they shared.
+    while stale := [replay for index, replay in forwards.items() if net.tape.run_of(index) is not replay.run]:
+        stale[0].record([index for index, replay in forwards.items() if replay is stale[0]])
+        was_missing = True
+    return was_missing

@@ -1,80 +1,152 @@
-"""The memory behind a blob's `data` or `diff`."""
+"""The memory behind a blob's `data` or `diff`, and whether a script holds a view of it or is likely to ask for one."""
 
+import math
+import weakref
 from collections.abc import Callable
 
 import numpy as np
 
-from caffe._live.variables import same_bits
-from caffe._live.views import Clock, Interest, Loan
 from caffec.ir.types import Array, Shape
+from caffec.layers.blob import same_bits
+
+_MEMORY_GROWTH = 8
 
 
-class Slot:
+class Views:
+    """Hands out views of one array, and knows whether any is left."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+        self._root: weakref.ref[Array] | None = None
+
+    def take(self, shape: Shape) -> Array:
+        root = self._root() if self._root else None
+        if root is None:
+            # NumPy makes every view of a view refer to the last array before a foreign buffer: this one.
+            root = np.frombuffer(self.array.reshape(-1).data, self.array.dtype)
+            self._root = weakref.ref(root)
+        return root[: math.prod(shape)].reshape(shape)
+
+    @property
+    def are_held(self) -> bool:
+        return self._root is not None and self._root() is not None
+
+
+class Session:
+    """What all the blobs of one net share."""
+
+    # Counts the passes whose results a script could look at.
+    passes = 0
+    # Set while a fused step runs, in which a Python layer may look at the net.
+    before_access: Callable[[], None] | None = None
+
+
+class ReadHistory:
+    """Guesses whether the next pass should produce something, from how the script has asked for it so far.
+
+    One look, as when printing every blob's shape, slows a single pass. Each wrong guess lengthens the memory.
+    """
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._memory = 0
+        self._until = -1
+
+    def note_read(self, missed: bool) -> None:
+        if missed:
+            self._memory = self._memory * _MEMORY_GROWTH or 1
+        if self._memory:
+            self._until = self._session.passes + self._memory
+
+    @property
+    def read_recently(self) -> bool:
+        return self._session.passes <= self._until
+
+
+class Slot(ReadHistory):
     """As in Caffe, it keeps its contents and its views until it has to grow, and is then `fill` again."""
 
-    def __init__(self, clock: Clock, fill: float = 0.0) -> None:
+    def __init__(self, session: Session, fill: float = 0.0) -> None:
+        super().__init__(session)
         self.fill = fill
         self.tracks_edits = False
         # If edits are tracked, the contents from before the script could change them.
         self._shadow: Array | None = None
-        self._interest = Interest(clock)
         self._capacity = 1
-        self._memory: tuple[Array, Loan] | None = None
-        self._owed: Callable[[], Array] | None = None
+        self._views: Views | None = None
+        # What gives the contents, and the name to ask it for.
+        self._deferred: tuple[Callable[[str], Array], str] | None = None
 
     @property
     def is_blank(self) -> bool:
-        return self._memory is None and self._owed is None
+        return self._views is None and self._deferred is None
 
     @property
-    def is_lent(self) -> bool:
-        return self._memory is not None and self._memory[1].is_out
+    def is_held(self) -> bool:
+        return self._views is not None and self._views.are_held
 
     @property
     def is_watched(self) -> bool:
-        return self.is_lent or self._interest.is_keen
+        return self._session.passes <= self._until or (self._views is not None and self._views.are_held)
 
     def reserve(self, count: int) -> None:
         if count > self._capacity:
-            self._capacity, self._memory, self._owed, self._shadow = count, None, None, None
+            self._capacity, self._views, self._deferred, self._shadow = count, None, None, None
 
     def view(self, shape: Shape) -> Array:
-        self._interest.note_use(missed=self._owed is not None)
-        if self._owed:
-            self.put(self._owed())
-        buffer, loan = self._allocated()
+        """For the script, which may keep it and write to it."""
+        if self._session.before_access:
+            self._session.before_access()
+        self.note_read(missed=self._deferred is not None)
+        views = self._contents()
         if self.tracks_edits and self._shadow is None:
-            self._shadow = buffer.copy()
-        return loan.view(shape)
+            self._shadow = views.array.copy()
+        return views.take(shape)
 
-    def take_edit(self) -> Array | None:
-        """The earlier contents, if the script has changed them since the last call or `put`."""
+    def peek(self, shape: Shape) -> Array:
+        """For a pass, which only reads it."""
+        if self._deferred:
+            self.note_read(missed=True)
+        return self._contents().array[: math.prod(shape)].reshape(shape)
+
+    def take_edit(self) -> bool:
+        """Whether the script has changed the contents since the last call or `put`."""
         before = self._shadow
         if before is None:
-            return None
+            return False
         self._renew_shadow()
-        return None if same_bits(before, self._allocated()[0]) else before
+        return not same_bits(before, self._allocated().array)
 
-    def put(self, array: Array) -> None:
+    def put(self, array: Array, is_own: bool = False) -> None:
+        """An array that `is_own` is used by nothing else, and so need not be copied. One of no axes fills the slot."""
         self.reserve(array.size)
-        self._allocated()[0][: array.size] = array.reshape(-1)
-        self._owed = None
-        self._renew_shadow()
-
-    def owe(self, compute: Callable[[], Array]) -> None:
-        """The contents are what `compute` gives. It is called only if somebody can see them."""
-        if self.is_lent:
-            self.put(compute())
+        if is_own and array.size == self._capacity and array.base is None and not self.is_held:
+            self._views = Views(array.reshape(-1))
         else:
-            self._owed, self._shadow = compute, None
+            self._allocated().array[: array.size if array.ndim else None] = array.reshape(-1)
+        self._deferred = None
+        if self.tracks_edits:
+            self._renew_shadow()
+
+    def defer(self, compute: Callable[[str], Array], name: str) -> None:
+        """The contents are `compute(name)`. It is called only if somebody can see them."""
+        if self._views is not None and self._views.are_held:
+            self.put(compute(name))
+        else:
+            self._deferred, self._shadow = (compute, name), None
+
+    def _contents(self) -> Views:
+        if self._deferred:
+            compute, name = self._deferred
+            self.put(compute(name))
+        return self._allocated()
 
     def _renew_shadow(self) -> None:
-        self._shadow = self._allocated()[0].copy() if self.tracks_edits and self.is_lent else None
+        self._shadow = self._allocated().array.copy() if self.is_held else None
 
-    def _allocated(self) -> tuple[Array, Loan]:
-        if self._memory is None:
-            buffer = np.zeros(self._capacity, np.float32)
+    def _allocated(self) -> Views:
+        if self._views is None:
+            self._views = Views(np.zeros(self._capacity, np.float32))
             if self.fill:
-                buffer[...] = self.fill
-            self._memory = (buffer, Loan(buffer))
-        return self._memory
+                self._views.array[...] = self.fill
+        return self._views

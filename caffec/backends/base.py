@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
+import numpy as np
+
 from caffec.ir.graph import Node, Storage
 from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
@@ -28,14 +30,25 @@ class Memory(ABC):
         """Fill a contiguous array."""
 
     @abstractmethod
-    def clone(self) -> "Memory":
-        """A copy, on the same device."""
+    def save(self) -> "Saved":
+        """A copy of the contents, for `restore`."""
+
+    def restore(self, saved: "Saved") -> None:
+        """They may come from another device, or from a smaller memory; the rest is then 0."""
+        contents = np.zeros(self.size, np.uint8)
+        if isinstance(saved, Memory):
+            saved.read(0, contents[: saved.size])
+        else:
+            contents[: saved.size] = saved[: self.size]
+        self.write(0, contents)
 
     def host_view(self, offset: int, shape: Shape, dtype: str) -> Array | None:
         """The bytes themselves as an array, if the host can reach them."""
         return None
 
 
+# Bytes, wherever they are cheapest to keep.
+Saved = Memory | Array
 # The memory that holds a storage, and the storage's offset in it.
 Locator = Callable[[Storage], tuple[Memory, int]]
 
@@ -71,9 +84,15 @@ class Peers(Protocol):
 class Device(ABC):
     # Whether inputs have to travel, so that it pays to `stage` them.
     stages_inputs = False
+    # What it was opened with.
+    options: Options
 
     @abstractmethod
     def allocate(self, size: int) -> Memory: ...
+
+    def borrow(self, array: Array) -> Memory | None:
+        """A contiguous array as memory that kernels may read, if they can where it is."""
+        return None
 
     @abstractmethod
     def load(self, nodes: Sequence[Node], locate: Locator) -> Executable: ...

@@ -40,8 +40,8 @@ SHAPE = Flag("shape", None, "an input's shape; may be repeated", type=shape, rep
     Flag("output", "", "the plan to write; NAME.plan in the working directory if not given", short="o"),
 )
 def compile_plan(args: argparse.Namespace) -> None:
+    from caffec.api import planning
     from caffec.compiler.pipeline import PASS_NAMES
-    from caffec.runtime import planning
 
     known = [*PASS_NAMES, _FINAL, _ALL]
     if args.dump_ir not in (None, *known):

@@ -31,16 +31,16 @@ if TYPE_CHECKING:
     SHAPE,
 )
 def export(args: argparse.Namespace) -> None:
+    from caffec.api.nets import open_plan
+    from caffec.api.planning import draft_plan
     from caffec.runtime.loading import assign_weights, read_weight_files
-    from caffec.runtime.net import Net
-    from caffec.runtime.planning import draft_plan
 
     as_onnx = suffix_of(args.output, ".onnx", ".prototxt", ".caffemodel") == ".onnx"
     output = Path(args.output)
     targets = [output] if as_onnx else [output.with_suffix(".prototxt"), output.with_suffix(".caffemodel")]
     refuse_to_overwrite(targets, [args.net, args.weights, *map(str.strip, flags.names(args.weights))])
     plan = draft_plan(args.net, Options(), phase=TEST, stages=args.stage, level=args.level, shapes=dict(args.shape))
-    with contextlib.closing(Net(plan.net, plan.state(TEST), plan.options, shapes=plan.shapes, seed=0)) as net:
+    with contextlib.closing(open_plan(plan, TEST, plan.options)) as net:
         if net.info.params and not args.weights:
             raise Diagnostic("no-weights", "an export needs trained weights", help="add --weights MODEL.caffemodel")
         assign_weights(net, read_weight_files(args.weights), complete=True)

@@ -27,10 +27,10 @@ _DATUM_AXES = 3
 )
 def extract_features(args: argparse.Namespace) -> None:
     from caffec import proto
+    from caffec.api.nets import open_trained
+    from caffec.api.planning import draft_plan
     from caffec.formats.atomic import all_or_none
     from caffec.runtime.data.writer import create_database
-    from caffec.runtime.model import open_trained
-    from caffec.runtime.planning import draft_plan
 
     if not args.blobs or len(args.blobs) != len(set(map(os.path.abspath, args.databases))):
         raise Diagnostic("usage", "each blob needs a database of its own", help="list as many of one as of the other")

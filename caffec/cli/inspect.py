@@ -20,9 +20,9 @@ from caffec.diagnostics import Diagnostic
 def inspect(args: argparse.Namespace) -> None:
     from caffec.export.inspection import inspect_net, read_leniently
     from caffec.export.summary import summary
+    from caffec.formats.plan import checked_shapes
     from caffec.runtime.loading import read_weight_files
     from caffec.runtime.opening import direct_state, phase_name
-    from caffec.runtime.plan import checked_shapes
 
     document, skipped = read_leniently(args.net)
     state = direct_state(document, phase_name(args.phase), args.level, args.stage)

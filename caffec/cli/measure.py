@@ -13,7 +13,7 @@ from caffec.ir.options import Options
 from caffec.log import logger
 
 if TYPE_CHECKING:
-    from caffec.runtime.plan import Plan
+    from caffec.formats.plan import Plan
 
 ITERATIONS = 50
 
@@ -28,7 +28,7 @@ _COMMON = (
 
 
 def _draft(args: argparse.Namespace, phase: str) -> Plan:
-    from caffec.runtime.planning import draft_plan
+    from caffec.api.planning import draft_plan
 
     return draft_plan(args.model, Options(), phase=args.phase or phase, stages=args.stage, level=args.level)
 
@@ -45,7 +45,7 @@ def score_model(args: argparse.Namespace) -> None:
 
 
 def score_plan(args: argparse.Namespace, plan: Plan) -> None:
-    from caffec.runtime.model import open_trained
+    from caffec.api.nets import input_shapes, open_trained
     from caffec.runtime.opening import phase_name
     from caffec.runtime.report import log_setup
     from caffec.runtime.scoring import score
@@ -53,7 +53,7 @@ def score_plan(args: argparse.Namespace, plan: Plan) -> None:
     if not (args.weights or plan.weights):
         raise Diagnostic("usage", "there are no weights to score", help="give --weights")
     options = flags.run_options(args, plan.options)
-    net = open_trained(plan, phase_name(args.phase or "TEST"), options, args.weights, plan.input_shapes)
+    net = open_trained(plan, phase_name(args.phase or "TEST"), options, args.weights, input_shapes(plan))
     with contextlib.closing(net):
         log_setup(net)
         score(net, args.iterations or ITERATIONS)
@@ -71,13 +71,12 @@ def time_model(args: argparse.Namespace) -> None:
 def time_plan(args: argparse.Namespace, plan: Plan) -> None:
     import numpy as np
 
+    from caffec.api.nets import open_plan
     from caffec.runtime.loading import assign_weights, read_weight_files
-    from caffec.runtime.net import Net
     from caffec.runtime.report import log_setup
     from caffec.runtime.timing import kernel_table, time_net
 
-    state = plan.state(chosen_phase(args, plan, "TRAIN"))
-    net = Net(plan.net, state, flags.run_options(args, plan.options), shapes=plan.shapes, seed=0)
+    net = open_plan(plan, chosen_phase(args, plan, "TRAIN"), flags.run_options(args, plan.options))
     with contextlib.closing(net):
         log_setup(net)
         assign_weights(net, read_weight_files(args.weights) or plan.weights)

@@ -14,8 +14,8 @@ from caffec.diagnostics import Diagnostic, printable, quoted, unreadable_file
 from caffec.log import logger
 
 if TYPE_CHECKING:
+    from caffec.formats.plan import Plan
     from caffec.ir.types import Array
-    from caffec.runtime.plan import Plan
 
 # The flags that not every job takes.
 _JOBS = {
@@ -44,7 +44,7 @@ _JOBS = {
     *flags.SIGNALS,
 )
 def run(args: argparse.Namespace) -> None:
-    from caffec.runtime.plan import read_plan
+    from caffec.api.planning import read_plan
 
     for name in sorted(set().union(*_JOBS.values()) - set(_JOBS[args.job])):
         if getattr(args, name):
@@ -58,11 +58,12 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _forward(args: argparse.Namespace, plan: Plan) -> None:
-    from caffec.runtime.model import Model, open_trained
+    from caffec.api.model import Model
+    from caffec.api.nets import open_trained
     from caffec.runtime.opening import phase_name
 
     options = flags.run_options(args, plan.options)
-    model = Model(open_trained(plan, phase_name(args.phase or "TEST"), options, args.weights, plan.shapes))
+    model = Model(open_trained(plan, phase_name(args.phase or "TEST"), options, args.weights), plan)
     with contextlib.closing(model):
         outputs = model.run(_read_inputs(args.input, list(model.inputs)), args.blobs or None)
     if args.output:

@@ -17,7 +17,7 @@ from caffec.ir.options import Options
 from caffec.log import logger
 
 if TYPE_CHECKING:
-    from caffec.runtime.plan import Plan
+    from caffec.formats.plan import Plan
     from caffec.runtime.ranks.group import Group
     from caffec.runtime.training import Settings
 
@@ -72,9 +72,8 @@ def _train_solver(args: argparse.Namespace, group: Group) -> bool:
 
 
 def _train_plan(args: argparse.Namespace, group: Group) -> bool:
+    from caffec.api.planning import DEFAULT_SOLVER, default_solver, read_plan
     from caffec.runtime.opening import read_solver
-    from caffec.runtime.plan import read_plan
-    from caffec.runtime.planning import DEFAULT_SOLVER, default_solver
     from caffec.runtime.training import Settings
 
     plan = read_plan(args.plan)
@@ -131,8 +130,8 @@ def _warn_of_cpu(settings: Settings, reason: str) -> None:
 def _solve(
     args: argparse.Namespace, settings: Settings, options: Options, group: Group, plan: Plan | None = None
 ) -> bool:
+    from caffec.api.nets import open_solver
     from caffec.runtime.loading import read_weight_files
-    from caffec.runtime.training import Solver
     from caffec.runtime.training.signals import handling_signals
 
     if args.weights and args.snapshot:
@@ -144,13 +143,13 @@ def _solve(
     snapshot, until = group.broadcast((args.snapshot, args.iterations))
     # A snapshot has its own weights. None leaves the choice to the solver file.
     weights = [] if snapshot or not group.leads else read_weight_files(args.weights) or (plan and plan.weights) or None
-    solver = Solver(settings, options, weights=weights, shapes=plan.input_shapes if plan else None, group=group)
+    solver = open_solver(settings, options, plan, weights=weights, group=group)
     del weights
     with contextlib.closing(solver):
         if snapshot:
             logger.info("Resuming from %s", snapshot)
             solver.restore(snapshot)
-        with handling_signals(solver.requests, args.sigint_effect, args.sighup_effect):
+        with handling_signals(solver.requests, args.sigint_effect, args.sighup_effect, alone=group.size == 1):
             logger.info("Starting Optimization")
             solver.solve(until)
             # The other ranks must go on catching signals until rank 0 has written its snapshot.

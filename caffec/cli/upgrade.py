@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 from caffec.cli.actions import Argument, action
-from caffec.grammar import Document, parse_file, to_text
+from caffec.grammar import parse_file
 from caffec.log import logger
+from caffec.proto import Document, to_text
 
 _FILES = (
     Argument("source", "the file to read"),

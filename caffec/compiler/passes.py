@@ -1,13 +1,38 @@
-"""What a pass over ops is, and the conditions that passes state their contracts in."""
+"""What a pass over ops is and knows, and the conditions that passes state their contracts in."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
-from caffec.compiler.unit import Job
+from caffec.compiler.net.expansion import ExpandedLayer
 from caffec.diagnostics import InternalError
-from caffec.ir.graph import Graph
-from caffec.ir.kernels import needs_kernel
+from caffec.ir.description import NetInfo
+from caffec.ir.graph import Graph, Port, Value
+from caffec.ir.kernels import KernelTable, needs_kernel
+from caffec.ir.options import Options
+from caffec.ir.unit import Unit
 from caffec.ir.verifier import verify
+from caffec.proto import Message
+
+
+@dataclass(eq=False)
+class Job:
+    """What the passes know while they turn a unit into a program."""
+
+    info: NetInfo
+    unit: Unit
+    table: KernelTable
+    options: Options
+    solver: Message | None = None
+    # How many processes average their gradients before each update.
+    ranks: int = 1
+    # What `expand` has made: each layer, and each blob as it is at the end of the forward pass.
+    expanded: list[ExpandedLayer] = field(default_factory=list)
+    blobs: dict[str, Value] = field(default_factory=dict)
+    # For each layer that is taped, the variable that holds each of its places.
+    tape: dict[int, dict[int, Port]] = field(default_factory=dict)
+    # What `hoist` has moved out of the graph.
+    prepare: Graph | None = None
+
 
 Condition = Callable[[Graph], bool]
 Transform = Callable[[Graph, Job], None]

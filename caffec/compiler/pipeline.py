@@ -3,14 +3,15 @@
 from collections.abc import Callable, Container
 from dataclasses import dataclass
 
-from caffec import grammar
+from caffec import proto
+from caffec.compiler.autodiff.commit import commit
 from caffec.compiler.autodiff.differentiate import differentiate
+from caffec.compiler.autodiff.tape import recorded_layers
 from caffec.compiler.autodiff.update import add_update
 from caffec.compiler.lowering.in_place import update_in_place
 from caffec.compiler.lowering.layouts import assign_layouts
 from caffec.compiler.lowering.lower import lower
 from caffec.compiler.lowering.partition import partition
-from caffec.compiler.net.describe import NetInfo
 from caffec.compiler.net.expand import expand
 from caffec.compiler.net.filter_layers import filter_layers
 from caffec.compiler.net.find_aliases import find_aliases
@@ -20,11 +21,11 @@ from caffec.compiler.optimisation.fold import fold
 from caffec.compiler.optimisation.fuse import fuse
 from caffec.compiler.optimisation.hoist import hoist
 from caffec.compiler.optimisation.simplify import simplify
-from caffec.compiler.unit import Job, Unit
+from caffec.compiler.passes import Job
 from caffec.diagnostics import InternalError
 from caffec.garbage import collection_paused
-from caffec.grammar import Document
 from caffec.grammar.upgrade import upgrade_net
+from caffec.ir.description import NetInfo
 from caffec.ir.graph import Graph
 from caffec.ir.kernels import KernelTable
 from caffec.ir.net import LayerGraph, NetState
@@ -33,10 +34,12 @@ from caffec.ir.printer import net_text, program_text
 from caffec.ir.program import Function, Program, Shapes
 from caffec.ir.sizes import SizeTrace, symbolic
 from caffec.ir.specialise import preparation, specialise
-from caffec.proto import Message
+from caffec.ir.types import Shape
+from caffec.ir.unit import Unit
+from caffec.proto import Document, Message
 
 # These see the one graph that there is until `hoist` splits off the preparation...
-_WHOLE_PASSES = [expand, differentiate, add_update, simplify, fold, lower, hoist]
+_WHOLE_PASSES = [expand, differentiate, add_update, commit, simplify, fold, lower, hoist]
 # ...and these see each half.
 _HALF_PASSES = [fuse, partition, assign_layouts, update_in_place]
 
@@ -61,9 +64,9 @@ def ignore_passes(name: str, text: Callable[[], str]) -> None:
 def build_layers(
     document: Document, state: NetState, table: KernelTable, observe: Observer = ignore_passes
 ) -> LayerGraph:
-    observe("parse", lambda: grammar.to_text(document.message))
+    observe("parse", lambda: proto.to_text(document.message))
     upgraded = upgrade_net(document)
-    observe("upgrade", lambda: grammar.to_text(upgraded.message))
+    observe("upgrade", lambda: proto.to_text(upgraded.message))
     net = filter_layers(upgraded, state)
     observe("filter", lambda: net_text(net))
     insert_splits(net)
@@ -83,9 +86,10 @@ class Compiler:
     options: Options
     solver: Message | None = None
     ranks: int = 1
+    observe: Observer = ignore_passes
 
     @collection_paused()
-    def compile(self, unit: Unit, free: Container[int] = (), observe: Observer = ignore_passes) -> Program:
+    def compile(self, unit: Unit, free: Container[int] = ()) -> Program:
         """A program for the unit. As far as it can, it also suits other sizes along the `free` axes of its shapes."""
         trace, graph = SizeTrace(), Graph(self.options.dtype)
         traced = unit.map_shapes(lambda shape: tuple(trace.input(n, axis in free) for axis, n in enumerate(shape)))
@@ -96,7 +100,7 @@ class Compiler:
             if job.prepare and each in _HALF_PASSES:
                 each.run(job.prepare, job)
             if each is not update_in_place:
-                observe(each.name, lambda: program_text(graph, job.prepare, title))
+                self.observe(each.name, lambda: program_text(graph, job.prepare, title))
         prepare = job.prepare or Graph(graph.dtype)
         program = Program(
             graph.dtype,
@@ -105,11 +109,17 @@ class Compiler:
             Function.of(prepare),
             graph.constants | prepare.constants,
             symbolic(tuple(graph.checks.items())),
-            symbolic(Shapes(tuple(job.blob_shapes.items()), tuple(job.bottom_shapes.items()))),
+            symbolic(Shapes(tuple((name, x.shape) for name, x in job.blobs.items()), recorded_layers(graph, job))),
             self.options.optimize,
         )
-        observe(update_in_place.name, lambda: listing(program, unit, title))
+        self.observe(update_in_place.name, lambda: listing(program, unit, title))
         return program
+
+    def blob_shapes(self, unit: Unit) -> dict[str, Shape]:
+        """What a forward unit would give its blobs. It is expanded, and compiled no further."""
+        job = Job(self.info, unit, self.table, self.options)
+        expand.run(Graph(self.options.dtype), job)
+        return {name: value.shape for name, value in job.blobs.items()}
 
 
 def listing(program: Program, unit: Unit, title: str) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.compiler.unit import Mode
+from caffec.api.nets import open_net
 from caffec.diagnostics import Diagnostic, quoted, suggest, warn
 from caffec.dnn.layers import (
     STATE,
@@ -23,11 +23,13 @@ from caffec.dnn.layers import (
 )
 from caffec.formats.files import FilePath
 from caffec.formats.weights import StoredLayer, decode_weights, read_weights
-from caffec.grammar import Document, parse_file, parse_text
+from caffec.grammar import parse_file, parse_text
 from caffec.ir import cost
 from caffec.ir.graph import Kind
 from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
+from caffec.ir.unit import Mode
+from caffec.proto import Document
 from caffec.runtime import net as runtime
 
 __all__ = ["Layer", "Net", "readNet", "readNetFromCaffe"]
@@ -227,7 +229,7 @@ class Net:
         return layer, layer.tops[0]
 
     def _open(self, shapes: Mapping[str, Shape], options: Options) -> runtime.Net:
-        return runtime.Net(self._document, STATE, options, shapes=shapes, seed=0)
+        return open_net(self._document, STATE, options, shapes=shapes, seed=0)
 
     def _describe(self, given: _Shapes, options: Options) -> runtime.Net:
         shapes: Any = given if np.ndim(given[0]) else [given]

@@ -10,11 +10,11 @@ from numpy.typing import ArrayLike
 from caffec.compiler.net.filter_layers import filter_layers
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.formats.weights import StoredLayer
-from caffec.grammar import Document, editing
+from caffec.grammar import editing
 from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.net import TEST, NetState
 from caffec.ir.types import Array, Shape, shape_text
-from caffec.proto import Message, new
+from caffec.proto import Document, Message, new
 from caffec.runtime.loading import adapt_weights, has_fixed_weights
 from caffec.runtime.net import Net
 

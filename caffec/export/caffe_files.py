@@ -7,14 +7,16 @@ from pathlib import Path
 import numpy as np
 
 from caffec import proto
+from caffec.api.nets import open_net
 from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
 from caffec.export.filters import scaled_filters
 from caffec.formats.atomic import all_or_none, replacing
 from caffec.formats.weights import LayerWeights, write_weights
-from caffec.grammar import parse_text, to_text
+from caffec.grammar import parse_text
 from caffec.ir.net import TRAIN, Layer, NetState
 from caffec.ir.types import Array
-from caffec.proto import Message
+from caffec.layers import layer_types
+from caffec.proto import Message, to_text
 from caffec.runtime.net import Net
 
 _LINEAR_BLOCKS = {
@@ -46,7 +48,7 @@ def fold_net(net: Net) -> FoldedNet:
         message.CopyFrom(layer.message)
         for name in ("include", "exclude", "blobs"):
             message.ClearField(name)
-        if layer.type == "Input":
+        if layer_types.get(layer.type).is_input:
             del message.input_param.shape[:]
             for shape in net.info.top_shapes[index]:
                 message.input_param.shape.add(dim=shape)
@@ -130,7 +132,7 @@ def check_folded(net: Net, folded: FoldedNet) -> float:
     shapes = declared_inputs(net)
     feed = sample_inputs(shapes)
     document = parse_text(folded.prototxt(), "NetParameter", "<folded net>")
-    with contextlib.closing(Net(document, NetState(), net.options, shapes=shapes, seed=net.seed)) as copy:
+    with contextlib.closing(open_net(document, NetState(), net.options, shapes=shapes, seed=net.seed)) as copy:
         written = [uses for layer, uses in zip(copy.graph.layers, copy.info.uses, strict=True) if layer in layer.peers]
         for uses, stored in zip(written, folded.layers, strict=True):
             for use, array in zip(uses, stored.arrays, strict=True):

@@ -8,29 +8,29 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from caffec.api.planning import check_shape_names
 from caffec.backends import backends
-from caffec.compiler.net.describe import NetInfo
 from caffec.compiler.net.expansion import expand_layer
 from caffec.compiler.net.filter_layers import filter_layers
 from caffec.compiler.net.insert_splits import insert_splits
-from caffec.compiler.net.params import Param, ParamTable, ParamUse
+from caffec.compiler.net.params import ParamTable
 from caffec.compiler.net.select_engines import select_engines
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.diagnostics import Diagnostic
 from caffec.formats.files import FilePath
-from caffec.formats.weights import StoredLayer
-from caffec.grammar import Document, parse_file
+from caffec.formats.weights import StoredLayer, WeightsFile
+from caffec.grammar import parse_file
 from caffec.grammar.upgrade import upgrade_net
 from caffec.ir import cost
+from caffec.ir.description import NetInfo, Param, ParamUse
 from caffec.ir.graph import Graph, Kind, Port
 from caffec.ir.net import Layer, LayerGraph, NetState
 from caffec.ir.options import Options
 from caffec.ir.types import Shape
 from caffec.layers import HostContext, layer_types
-from caffec.proto import Message
+from caffec.proto import Document, Message
 from caffec.runtime.hosts import Hosts
-from caffec.runtime.loading import WeightsFile, has_fixed_weights, match_weights
-from caffec.runtime.planning import check_shape_names
+from caffec.runtime.loading import has_fixed_weights, match_weights
 
 _STAND_IN_SIZE = 128
 
@@ -135,11 +135,11 @@ class _Walk:
             facts.has_params = guess.has_params
 
     def _probe(self, facts: LayerFacts, alone: LayerGraph, bottoms: list[Shape]) -> None:
-        with contextlib.closing(Hosts(alone, lambda index: HostContext(), self._given)) as hosts:
+        with contextlib.closing(Hosts(alone, HostContext(shapes=self._given))) as hosts:
             try:
                 facts.top_shapes, params = hosts.probe(0, bottoms)
             except Diagnostic as problem:
-                if not bottoms and facts.layer.type != "Input":
+                if not bottoms and not layer_types.get(facts.layer.type).is_input:
                     problem.notes = (*problem.notes, "to go on without it, give its shape: --shape data=64,3,224,224")
                 raise
             # A Python layer's own code may raise anything.

@@ -49,6 +49,11 @@ class StoredLayer:
     owned_only: bool = False
 
 
+class WeightsFile(NamedTuple):
+    name: str
+    layers: list[StoredLayer]
+
+
 @dataclass(frozen=True, eq=False)
 class LayerWeights:
     """A layer to save. `owned` says, for each array, whether this layer is its first user; None means all."""

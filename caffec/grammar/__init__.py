@@ -4,21 +4,12 @@ from __future__ import annotations
 
 import io
 import os
-from dataclasses import dataclass, field
 
-from caffec.diagnostics import Diagnostic, Origin, Source, quoted, unreadable_file
+from caffec.diagnostics import Diagnostic, Source, quoted, unreadable_file
 from caffec.garbage import collection_paused
-from caffec.proto import Message, new
+from caffec.proto import Document, new
 
 MAX_CHARACTERS = 16 * 2**20
-
-
-@dataclass
-class Document:
-    """A message, and where its parts were written."""
-
-    message: Message
-    origin: Origin = field(default_factory=Origin)
 
 
 def parse_file(path: str | os.PathLike[str], type_name: str, skipped: list[Diagnostic] | None = None) -> Document:
@@ -47,12 +38,6 @@ def parse_text(text: str, type_name: str, name: str = "<text>", skipped: list[Di
     message = new(type_name)
     source = Source(name, io.StringIO(text, newline=None).read())
     return Document(message, read_into(message, source, skipped))
-
-
-def to_text(message: Message) -> str:
-    from google.protobuf import text_format
-
-    return str(text_format.MessageToString(message, as_utf8=True))
 
 
 def _refuse_other_content(text: str, name: str) -> None:

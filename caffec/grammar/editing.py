@@ -5,8 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from caffec.diagnostics import Origin, Span
-from caffec.grammar import Document
-from caffec.proto import is_repeated
+from caffec.proto import Document, is_repeated
 
 
 def copy(document: Document) -> Document:

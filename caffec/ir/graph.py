@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike
 
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.formula import Formula, FormulaBuilder
-from caffec.ir.layout import Layout
+from caffec.ir.layout import Layout, Order
 from caffec.ir.net import Layer
 from caffec.ir.opset import Broadcast, Cast, Map, Op
 from caffec.ir.types import ITEMSIZES, Array, Shape
@@ -35,7 +35,6 @@ class Kind(StrEnum):
     # Passed in and out on each run.
     BLOB = "blob"
     DIFF = "diff"
-    TAPE = "tape"  # a forward value that a later backward program reads
     CONTROL = "control"  # the loss, the rate, the iteration and the random key
     CHECK = "check"  # above -inf if the data was bad
     # Variables, which outlive a run. A variable that is both input and output is updated in place.
@@ -43,15 +42,16 @@ class Kind(StrEnum):
     GRADIENT = "gradient"
     HISTORY = "history"
     STATE = "state"
+    TAPE = "tape"  # a forward value that a later backward program reads
     CONSTANT = "constant"
     DERIVED = "derived"  # computed from params and constants alone: packed weights, folded scales
 
 
-_PER_RUN = frozenset([Kind.BLOB, Kind.DIFF, Kind.TAPE, Kind.CONTROL, Kind.CHECK])
+_PER_RUN = frozenset([Kind.BLOB, Kind.DIFF, Kind.CONTROL, Kind.CHECK])
 
 
 class Port(NamedTuple):
-    """A graph's input or output. Ops are pure, so ports are a graph's only effects."""
+    """A graph's input or output. Ports and host calls are a graph's only effects."""
 
     kind: Kind
     name: str
@@ -69,6 +69,8 @@ class Port(NamedTuple):
 LOSS, RATE, ITERATION, RANDOM_KEY = (Port(Kind.CONTROL, name) for name in ("loss", "rate", "iteration", "key"))
 # Before clipping. Only an update that clips gives it.
 GRADIENT_NORM = Port(Kind.CONTROL, "gradient norm")
+# 0 if the run went wrong, and so left every variable as it was.
+COMMITTED = Port(Kind.CONTROL, "committed")
 
 
 class Section(StrEnum):
@@ -248,6 +250,8 @@ class Graph:
         self.inputs: dict[Port, Value] = {}
         self.outputs: dict[Port, Value] = {}
         self.constants: dict[Port, Array] = {}
+        # For the inputs that are not in row-major order.
+        self.orders: dict[Port, Order] = {}
         self.checks: dict[Port, IndexCheck] = {}
         # Given to the nodes added next.
         self.role = Role()

@@ -10,7 +10,7 @@ from caffec.diagnostics import InternalError
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.net import Layer
-from caffec.ir.opset import Concat, Map, Op, Reshape, View
+from caffec.ir.opset import Concat, HostCall, Map, Op, Reshape, View
 from caffec.ir.target import Target
 from caffec.registry import Registry
 
@@ -79,7 +79,7 @@ class Engine:
 
 
 def needs_kernel(node: Node) -> bool:
-    return not isinstance(node.op, View | Concat)
+    return not isinstance(node.op, View | Concat | HostCall)
 
 
 @dataclass(frozen=True)
@@ -113,8 +113,9 @@ class KernelTable:
 
     def needs(self, node: Node) -> Needs:
         """With a need for every input."""
-        if isinstance(node.op, Reshape):
-            return [Need(row_major(node.inputs[0].rank), dense=True)], ANY
+        if isinstance(node.op, Reshape | HostCall):
+            dense = [Need(row_major(value.rank), dense=True) for value in node.inputs]
+            return dense, Need(dense=isinstance(node.op, HostCall))
         if not needs_kernel(node):
             return [ANY] * len(node.inputs), ANY
         needs, output_need = self.kernel_of(node).needs(node)

@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from caffec.diagnostics import Diagnostic, Origin, Span, quoted
 from caffec.ir.types import Shape, shape_text
 from caffec.proto import Message
+
+T = TypeVar("T", bound=Any)
 
 TRAIN, TEST = "TRAIN", "TEST"
 
@@ -40,11 +44,13 @@ class Layer:
     engine: str = ""
     # For each top written in place, the other blobs that share its storage in Caffe and so change with it.
     aliases: dict[str, list[str]] = field(default_factory=dict)
+    # Its place in the file. A Split layer that the compiler adds has that of the layer before it.
+    number: int = 0
     # Its net's layers before any Split is inserted, for the few types whose meaning depends on their neighbours.
     peers: tuple[Layer, ...] = field(default=(), repr=False)
 
     @classmethod
-    def of(cls, message: Message, origin: Origin | None = None, phase: str = TEST) -> Layer:
+    def of(cls, message: Message, origin: Origin | None = None, phase: str = TEST, number: int = 0) -> Layer:
         return cls(
             message,
             origin or Origin(),
@@ -52,6 +58,7 @@ class Layer:
             list(message.bottom),
             list(message.top),
             list(message.loss_weight),
+            number=number,
         )
 
     @property
@@ -92,6 +99,12 @@ class Layer:
 
     def check_table(self, entries: int) -> None:
         self.check_limit(entries, MAX_TABLE, "needs a table of {} positions", help="use a smaller input")
+
+
+def write_through(blobs: dict[str, T], names: Iterable[str], new: T, reshape: Callable[[T, Shape], T]) -> None:
+    """Give an array or a value to the blobs that are the same storage in Caffe, each in its own shape."""
+    same_size = [name for name in names if name in blobs and blobs[name].size == new.size]
+    blobs.update((name, reshape(new, blobs[name].shape)) for name in same_size)
 
 
 @dataclass(eq=False)

@@ -315,6 +315,30 @@ class AvePoolGrad(Pool):
     """(dy)."""
 
 
+@dataclass(frozen=True)
+class HostCall(Op):
+    """Python runs here: a host layer's forward pass, given its bottoms, or else its backward pass.
+
+    That is given the gradients of the tops and then the blobs named in `rereads`, and gives the gradients that are
+    wanted. The last result is a scalar, 1 if the call succeeded.
+    """
+
+    effects = True
+
+    layer: int
+    backward: bool
+    shapes: tuple[Shape, ...]
+    dtype: str
+    rereads: tuple[str, ...] = ()
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return [*self.shapes, ()]
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(self.dtype in REAL_TYPES and set(dtypes) <= {self.dtype}, dtypes)
+        return [self.dtype]
+
+
 # Ops between ranks, on vectors. Every rank starts the same buckets in the same order.
 
 

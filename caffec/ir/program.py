@@ -14,8 +14,9 @@ from caffec.ir.layout import Order
 from caffec.ir.opset import Op
 from caffec.ir.sizes import SizeRule, Symbol, symbolic, template
 from caffec.ir.types import Array, Shape
+from caffec.ir.unit import NamedShapes, Recorded, Unit
 
-Filler = Callable[[Callable[[Symbol], Any]], Any]
+Template = Callable[[Callable[[Symbol], Any]], Any]
 
 
 class Argument(NamedTuple):
@@ -30,8 +31,8 @@ class Instruction(NamedTuple):
     tail: tuple[Member, ...]
     # Values are numbered: first the arguments, then each instruction's results.
     inputs: tuple[int, ...]
-    # Of its results.
-    order: Order
+    # Of each result.
+    orders: tuple[Order, ...]
     engine: str
     role: Role
 
@@ -52,7 +53,7 @@ class Function:
             Instruction(
                 *symbolic((node.op, node.tail)),
                 tuple(numbers[value] for value in node.inputs),
-                node.outputs[0].layout.order,
+                tuple(value.layout.order for value in node.outputs),
                 node.engine,
                 node.role,
             )
@@ -63,7 +64,7 @@ class Function:
         )
 
     @functools.cached_property
-    def templates(self) -> tuple[list[Filler | None], list[Filler | None]]:
+    def templates(self) -> tuple[list[Template | None], list[Template | None]]:
         """For each argument its shape, and for each instruction its ops, as functions of the symbols in them."""
         return (
             [template(argument.shape, Symbol) for argument in self.arguments],
@@ -75,9 +76,9 @@ class Shapes(NamedTuple):
     """What a program has found out about the net's blobs."""
 
     # Every blob that it reads or writes, as it is at the end.
-    blobs: tuple[tuple[str, Shape], ...] = ()
-    # For each layer that it runs, by index: the shapes of its bottoms.
-    bottoms: tuple[tuple[int, tuple[Shape, ...]], ...] = ()
+    blobs: NamedShapes = ()
+    # For each layer that it puts on the tape.
+    recorded: tuple[Recorded, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,5 +95,12 @@ class Program:
     reuses_operands: bool
 
     @functools.cached_property
-    def facts(self) -> Filler | None:
+    def facts(self) -> Template | None:
         return template((self.checks, self.shapes), Symbol)
+
+
+class StoredProgram(NamedTuple):
+    """A program, and the `Unit.structure` that it is for."""
+
+    structure: Unit
+    program: Program

@@ -43,12 +43,12 @@ def _build(program: Program, function: Function, resolve: Callable[[Symbol], Any
         value = graph.inputs[port] = graph.value(fill(resolve) if fill else shape, dtype)
         value.layout = Layout.packed(value.shape, order)
         values.append(value)
-    for (op, tail, inputs, order, engine, role), fill in zip(function.instructions, ops, strict=True):
+    for (op, tail, inputs, orders, engine, role), fill in zip(function.instructions, ops, strict=True):
         if fill:
             op, tail = fill(resolve)
         results = graph.append(Node(op, [values[number] for number in inputs], [], role, engine, tail))
         if not isinstance(op, View):
-            for value in results:
+            for value, order in zip(results, orders, strict=True):
                 value.layout = Layout.packed(value.shape, order)
         values += results
     graph.outputs = {port: values[number] for port, number in function.results}

@@ -8,7 +8,7 @@ from caffec.ir.kernels import KernelTable, needs_kernel
 from caffec.ir.layout import row_major
 from caffec.ir.memory import can_overwrite, last_uses
 from caffec.ir.net import MAX_ELEMENTS
-from caffec.ir.opset import Cast, Concat, Map, Reduce, View
+from caffec.ir.opset import Cast, Concat, HostCall, Map, Reduce, View
 from caffec.ir.types import ITEMSIZES, REAL_TYPES
 
 
@@ -104,7 +104,12 @@ def _verify_node(node: Node, table: KernelTable, dtype: str) -> None:
             _require(op.formula.is_valid(count + 1), "has a broken formula", node)
     needs, output_need = table.needs(node)
     pairs = [*zip(needs, node.inputs, strict=True), *((output_need, value) for value in node.outputs)]
-    in_order = output_need.order in (None, node.outputs[0].layout.order)
+    orders = {value.rank: value.layout.order for value in node.outputs}
+    if isinstance(node.op, HostCall):
+        orders = {rank: row_major(rank) for rank in orders}
+    elif output_need.order is not None:
+        orders[len(output_need.order)] = output_need.order
+    in_order = all(value.layout.order == orders[value.rank] for value in node.outputs)
     _require(
         in_order and all(need.met_by(x.layout) for need, x in pairs), "is given a layout that it cannot take", node
     )

@@ -61,7 +61,15 @@ class LayerType:
     # Whether Caffe runs it as a net of its own. Its backward pass then keeps every intermediate result, whatever is
     # edited, and gives even frozen params their gradients.
     is_subnet: bool = False
-    # One of these two says what it does. With neither it is a data source, which the runtime provides.
+    # Whether it only brings data in: it reads nothing of the net, and runs none of the user's code.
+    is_source: bool = False
+    # Whether its tops are the net's inputs, which the caller is to give.
+    is_input: bool = False
+    # Whether the prototxt gives its tops' shapes. Those that the caller gives then replace them.
+    declares_shapes: bool = False
+    # Whether its tops' shapes depend on the data. For other host layers that is found out when it first happens.
+    resizes: bool = False
+    # One of these two says what it does. With neither it is a data layer, which `runtime.data` implements.
     expand: Callable[..., Expansion] | None = None
     host: type[HostLayer] | None = None
 

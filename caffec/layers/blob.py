@@ -86,6 +86,12 @@ class Blob:
         return self._buffers[name][: math.prod(self.shape)].reshape(self.shape)
 
 
+def same_bits(first: Array, second: Array) -> bool:
+    """Unlike equality, it holds of a NaN that nobody has touched."""
+    bits = f"u{first.itemsize}"
+    return bool((first.reshape(-1).view(bits) == second.reshape(-1).view(bits)).all())
+
+
 class BlobList(list[Blob]):
     """A layer's params."""
 

@@ -10,7 +10,7 @@ from caffec.layers.base import host_layer
 from caffec.layers.host import HostLayer
 
 
-@host_layer("Filter", bottoms=(2, None), tops=(1, None))
+@host_layer("Filter", bottoms=(2, None), tops=(1, None), resizes=True)
 class Filter(HostLayer):
     """Keeps the items of each bottom for which the last bottom, the selector, is not 0."""
 

@@ -1,9 +1,9 @@
-"""Layers that run as Python between compiled ranges: data sources, and those whose shapes depend on data."""
+"""Layers that run as Python on the host: data layers, a user's own, and those whose shapes depend on the data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape
@@ -18,16 +18,23 @@ class HostContext:
     seed: int = 0
     rank: int = 0
     ranks: int = 1
+    # By blob name, the shapes that the caller gives in place of the declared ones.
+    shapes: Mapping[str, Shape] = field(default_factory=dict)
 
 
 class HostLayer(ABC):
     """One instance serves one layer of one net."""
 
+    # Whether a resumed run may make a layer without bottoms anew, so that it has the seed of the saved run.
+    reopens: ClassVar[bool] = True
+
     def __init__(self, layer: Layer, context: HostContext) -> None:
         self.layer = layer
         self.context = context
-        # Learnable blobs, if `setup` makes any. The runtime then replaces them with the live weights.
+        # Learnable blobs, if `setup` makes any. The runtime keeps them equal to the net's weights, both ways.
         self.params: list[Array] = []
+        # Likewise their gradients, for a layer that sets them by itself and does not give them from `backward`.
+        self.param_diffs: list[Array] = []
 
     @abstractmethod
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
@@ -62,6 +69,17 @@ class HostLayer(ABC):
 
     def seek(self, position: dict[str, Any]) -> None:  # noqa: B027
         """Carry on from an earlier `position`."""
+
+    def reseed(self, context: HostContext) -> None:
+        """Draw with the context's seed from now on, without moving in the data."""
+        self.context = context
+
+    def constant_tops(self) -> dict[str, float]:
+        """The tops that in Caffe are filled once, with this number, and then keep what a script writes to them."""
+        return {}
+
+    def replace_blobs(self, blobs: Mapping[str, Array]) -> None:  # noqa: B027
+        """Called before `backward` with those of the layer's `backward_reads` that have changed since `forward`."""
 
     def overwritten_bottoms(self) -> dict[str, Array]:
         """The bottoms that the last `forward` changed although they are not its tops. Later layers see that."""

@@ -1,15 +1,15 @@
 """The Python layer: a user's class, called as pycaffe calls it."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import Any
 
 from caffec.diagnostics import quoted, suggest
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape
-from caffec.layers.base import host_layer
-from caffec.layers.blob import Blob, BlobList
+from caffec.layers.base import all_blobs, host_layer
+from caffec.layers.blob import Blob, BlobList, same_bits
 from caffec.layers.host import HostLayer
 
 _BLOCK = "python_param"
@@ -25,13 +25,15 @@ class Phase(IntEnum):
         return self.name
 
 
-@host_layer("Python", bottoms=(0, None), tops=(0, None), blocks=(_BLOCK,), in_place=True)
+@host_layer("Python", bottoms=(0, None), tops=(0, None), blocks=(_BLOCK,), in_place=True, backward_reads=all_blobs)
 class PythonLayer(HostLayer):
     """`instance` is the user's object. It sees the same blobs in every call, so what it leaves in them stays."""
 
+    reopens = False
+
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
         layer, dtype = self.layer, self.context.dtype
-        blobs = {name: Blob(dtype) for name in [*layer.bottoms, *layer.tops]}
+        blobs = self._blobs = {name: Blob(dtype) for name in [*layer.bottoms, *layer.tops]}
         self._bottoms = [blobs[name] for name in layer.bottoms]
         self._tops = [blobs[name] for name in layer.tops]
         cls = _find_class(layer)
@@ -43,7 +45,10 @@ class PythonLayer(HostLayer):
         self._shape_bottoms(bottoms)
         self._call("setup", self._bottoms, self._tops)
         shapes = self.reshape(bottoms)
-        self.params = [blob.data.copy() for blob in self._params]
+        self.params, self.param_diffs = [blob.data for blob in self._params], [blob.diff for blob in self._params]
+        for top, weight in zip(self._tops, layer.loss_weights, strict=True):
+            if weight:
+                top.diff[...] = weight
         return shapes
 
     def reshape(self, bottoms: Sequence[Shape]) -> list[Shape]:
@@ -52,48 +57,41 @@ class PythonLayer(HostLayer):
         return [top.shape for top in self._tops]
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
-        for blob, array in zip([*self._bottoms, *self._params], [*bottoms, *self.params], strict=False):
+        for blob, array in zip(self._bottoms, bottoms, strict=True):
             blob.load(array)
         self._call("reshape", self._bottoms, self._tops)
         self._call("forward", self._bottoms, self._tops)
         self._overwritten = {
             name: blob.data.copy()
             for name, blob, array in zip(self.layer.bottoms, self._bottoms, bottoms, strict=True)
-            if name not in self.layer.tops and blob.count == array.size and blob.data.tobytes() != array.tobytes()
+            if name not in self.layer.tops and blob.count == array.size and not same_bits(blob.data, array)
         }
-        self._keep_edited_params()
+        self._check_params()
         return [top.data.copy() for top in self._tops]
 
     def backward(self, top_diffs: Sequence[Array], bottoms: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
         for top, diff in zip(self._tops, top_diffs, strict=True):
             top.reshape(*diff.shape)
             top.diff[...] = diff
-        for blob, array in zip(self._params, self.params, strict=False):
-            blob.load(array)
-            # The net adds up the gradients, so the layer may add to this or overwrite it.
-            blob.diff[...] = 0
         self._call("backward", self._tops, list(wanted), self._bottoms)
-        self._keep_edited_params()
-        return [blob.diff.copy() for blob in [*self._bottoms, *self._params]]
+        self._check_params()
+        return [blob.diff.copy() for blob in self._bottoms]
 
     def overwritten_bottoms(self) -> dict[str, Array]:
         return self._overwritten
 
-    def replace_data(self, bottoms: Sequence[Array], tops: Sequence[Array]) -> None:
-        """For a backward pass that is to see other contents than the forward pass left."""
-        for blob, array in zip([*self._bottoms, *self._tops], [*bottoms, *tops], strict=True):
-            blob.load(array)
+    def replace_blobs(self, blobs: Mapping[str, Array]) -> None:
+        for name, array in blobs.items():
+            self._blobs[name].load(array)
 
     def _shape_bottoms(self, shapes: Sequence[Shape]) -> None:
         for blob, shape in zip(self._bottoms, shapes, strict=True):
             blob.reshape(*shape)
 
-    def _keep_edited_params(self) -> None:
+    def _check_params(self) -> None:
         if [blob.shape for blob in self._params] != [array.shape for array in self.params]:
             advice = "make and shape them in setup"
             raise self.layer.problem("weights-do-not-fit", "changed the shapes of its blobs", help=advice)
-        for blob, array in zip(self._params, self.params, strict=True):
-            array[...] = blob.data
 
     def _call(self, name: str, *arguments: object) -> None:
         method = getattr(self.instance, name, None)

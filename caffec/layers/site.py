@@ -66,8 +66,11 @@ class LayerSite:
         return self._read(port, shape)
 
     def state(self, shape: Shape) -> Value:
-        """A variable that starts at zero and carries over from one forward pass to the next."""
-        port = Port(Kind.STATE, f"{self._index}/{len(self.states)}/{shape_text(tuple(map(int, shape)))}")
+        """A variable that starts at zero and carries over from one forward pass to the next.
+
+        If its shape changes, it keeps its numbers in row order, as far as they go.
+        """
+        port = Port(Kind.STATE, f"{self._index}/{len(self.states)}")
         self.graph.input(port, shape)
         self.states.append(self._read(port, shape))
         return self.states[-1]

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import threading
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from caffec.diagnostics import Diagnostic, quoted, suggest
+from caffec.diagnostics import Diagnostic, Origin, quoted, suggest
 from caffec.proto.notation import describe, schema_error
 from caffec.registry import load_plugins
 
 Message: TypeAlias = Any
+
+
+@dataclass
+class Document:
+    """A message, and where its parts were written."""
+
+    message: Message
+    origin: Origin = field(default_factory=Origin)
 
 
 class Schema:
@@ -90,6 +99,12 @@ def message_class(name: str) -> Any:
 def new(name: str, /, **fields: Any) -> Message:
     """A new message, such as `new("LayerParameter", name="relu1", type="ReLU")`."""
     return message_class(name)(**fields)
+
+
+def to_text(message: Message) -> str:
+    from google.protobuf import text_format
+
+    return str(text_format.MessageToString(message, as_utf8=True))
 
 
 def enum_name(message: Message, field: str) -> str:

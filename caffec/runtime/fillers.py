@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from caffec import proto
-from caffec.diagnostics import Diagnostic, Span
+from caffec.diagnostics import Diagnostic, Origin
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.proto import Message
 from caffec.registry import Registry
@@ -18,9 +18,10 @@ fillers: Registry[Filler] = Registry("filler type")
 filler = fillers.register
 
 
-def check_filler(message: Message, shape: Shape, owner: str, span: Span | None) -> None:
+def check_filler(message: Message, shape: Shape, owner: str, origin: Origin) -> None:
     """Filling is put off until weights are needed, but its errors are not."""
-    fillers.get(message.type, span)
+    if message.type not in fillers:
+        fillers.get(message.type, origin.span)
     if message.sparse != -1 and (message.type != "gaussian" or message.sparse < 0 or not shape):
         problem = "sets sparse, which must be 0 or more and needs the gaussian filler"
     elif message.type == "bilinear" and (len(shape) != 4 or shape[2] != shape[3]):
@@ -31,7 +32,7 @@ def check_filler(message: Message, shape: Shape, owner: str, span: Span | None) 
         problem = "has a gaussian filler with a negative std"
     else:
         return
-    raise Diagnostic("bad-filler", f"{owner} {problem}", span)
+    raise Diagnostic("bad-filler", f"{owner} {problem}", origin.span)
 
 
 def fill(message: Message, shape: Shape, random: Generator) -> Array:

@@ -1,42 +1,85 @@
-"""A net's host layers: making them, and running them between compiled ranges."""
+"""A net's host layers: making them, calling them, and keeping their params equal to the net's."""
 
-from collections.abc import Callable, Mapping, Sequence
+from __future__ import annotations
+
+import dataclasses
+import zlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from caffec.ir.net import Layer, LayerGraph
 from caffec.ir.types import Array, Shape
 from caffec.layers import HostContext, HostLayer, layer_types
-from caffec.layers.data import Input
+from caffec.layers.blob import same_bits
+from caffec.runtime import interrupts
 from caffec.runtime.data import sources
-from caffec.runtime.data.dummy_data import DummyData
+from caffec.runtime.variables import Variable
+
+
+class Tops(NamedTuple):
+    """What a host layer's forward pass gave."""
+
+    arrays: Sequence[Array]
+    # The bottoms that it edited.
+    edits: Mapping[str, Array]
+
+
+class Mirror:
+    """Keeps an array of a host layer, which the layer and scripts may hold on to, equal to a variable."""
+
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self._seen = array.copy()
+
+    def push(self, variable: Variable) -> None:
+        if not same_bits(self._array, self._seen):
+            variable.write(self._array.reshape(variable.shape))
+            self._seen = self._array.copy()
+
+    def pull(self, variable: Variable) -> None:
+        self._array[...] = self._seen[...] = variable.read().reshape(self._array.shape)
+
+
+def host_class(layer: Layer) -> type[HostLayer]:
+    return layer_types.get(layer.type).host or sources.get(layer.type)
 
 
 class Hosts:
-    def __init__(self, net: LayerGraph, context: Callable[[int], HostContext], shapes: Mapping[str, Shape]) -> None:
-        """`shapes` overrides what the layers without bottoms declare."""
-        hosted = [(index, layer) for index, layer in enumerate(net.layers) if _is_host(layer)]
-        self.layers = {index: _make(layer, context(index), shapes) for index, layer in hosted}
-        self._shapes = shapes
+    def __init__(self, net: LayerGraph, context: HostContext) -> None:
+        """`context` has the net's seed, from which each layer's is made."""
         self._net = net
+        self._context = context
+        self.layers = {
+            index: host_class(layer)(layer, self._context_of(index))
+            for index, layer in enumerate(net.layers)
+            if layer_types.get(layer.type).expand is None
+        }
         self._unopened: set[int] = set()
+        self._probed: dict[int, tuple[Sequence[Shape], Sequence[Shape]]] = {}
+        self._bottoms: dict[int, Sequence[Array]] = {}
+        self._unread: dict[int, list[Tops]] = {}
+
+    @property
+    def seed(self) -> int:
+        return self._context.seed
 
     def probe(self, index: int, bottoms: Sequence[Shape]) -> tuple[Sequence[Shape], Sequence[Shape]]:
-        """The shapes of a layer's tops and params."""
-        host = self.layers[index]
-        layer = host.layer
-        given = [] if layer.bottoms else [self._shapes.get(name) for name in layer.tops]
-        if layer.type in sources and given and given[0] is not None and not isinstance(host, DummyData):
-            # With its shape given, a data set need not be on the machine that compiles. Labels follow the batch.
-            self._unopened.add(index)
-            tops = [given[0][:1]] * len(layer.tops)
-        else:
-            tops = host.setup(bottoms)
-        if given:
-            tops = [shape if override is None else override for shape, override in zip(tops, given, strict=True)]
-        if isinstance(host, Input):
-            host.shapes = tops
-        return [tuple(shape) for shape in tops], [array.shape for array in host.params]
+        """Set a layer up, once, and give the shapes of its tops and params."""
+        if index not in self._probed:
+            host, layer = self.layers[index], self._net.layers[index]
+            layer_type = layer_types.get(layer.type)
+            given = [None if layer.bottoms else self._context.shapes.get(name) for name in layer.tops]
+            if layer_type.is_source and not layer_type.declares_shapes and given[0] is not None:
+                # With its shape given, a data set need not be on the machine that compiles. Labels follow the batch.
+                self._unopened.add(index)
+                tops = [given[0][:1]] * len(layer.tops)
+            else:
+                tops = host.setup(bottoms)
+            tops = [tuple(shape if other is None else other) for shape, other in zip(tops, given, strict=True)]
+            self._probed[index] = tops, [array.shape for array in host.params]
+        return self._probed[index]
 
     def opened(self, index: int) -> HostLayer:
         if index in self._unopened:
@@ -44,69 +87,48 @@ class Hosts:
             self._unopened.discard(index)
         return self.layers[index]
 
-    def renew_sources(self, context: Callable[[int], HostContext]) -> None:
-        """Replace the data layers, but for those that hold the caller's own arrays."""
+    def reseed(self, seed: int, restart: bool) -> None:
+        """With `restart`, data layers are as they would be in a net made with this seed."""
+        self._context = dataclasses.replace(self._context, seed=seed)
         for index, host in self.layers.items():
-            if host.layer.type in sources and host.layer.type != "MemoryData":
+            if restart and host.reopens and not (host.layer.bottoms or host.params):
                 host.close()
-                self.layers[index] = _make(host.layer, context(index), self._shapes)
+                self.layers[index] = type(host)(host.layer, self._context_of(index))
                 self._unopened.add(index)
+            else:
+                host.reseed(self._context_of(index))
 
-    def forward(self, index: int, blobs: dict[str, Array]) -> list[Array]:
-        """Run a layer on `blobs`, and put its tops there. Gives the bottoms that it read."""
+    def forward(self, index: int, bottoms: Sequence[Array]) -> Tops:
+        if self._unread.get(index):
+            return self._unread[index].pop(0)
         host = self.opened(index)
-        layer = host.layer
-        bottoms = [blobs[name] for name in layer.bottoms]
-        tops = host.forward(bottoms)
-        if len(tops) != len(layer.tops):
-            raise layer.problem("wrong-top-count", f"has {len(layer.tops)} tops, but gave {len(tops)}", "top")
-        blobs.update((name, np.asarray(top, host.context.dtype)) for name, top in zip(layer.tops, tops, strict=True))
-        for top, names in layer.aliases.items():
-            _write_through(blobs, names, blobs[top])
-        for bottom, array in host.overwritten_bottoms().items():
-            _write_through(blobs, self._net.sharing.get(bottom, [bottom]), array)
-        return bottoms
+        with interrupts.held_once():
+            tops = host.forward(bottoms)
+        if len(tops) != len(host.layer.tops):
+            message = f"has {len(host.layer.tops)} tops, but gave {len(tops)}"
+            raise host.layer.problem("wrong-top-count", message, "top")
+        self._bottoms[index] = bottoms
+        return Tops([np.asarray(top, self._context.dtype) for top in tops], host.overwritten_bottoms())
+
+    def unread(self, index: int, batches: list[Tops]) -> None:
+        """Make these what the next calls of `forward` give, for a layer that cannot `seek`."""
+        self._unread[index] = batches + self._unread.get(index, [])
 
     def backward(
-        self,
-        index: int,
-        bottoms: Sequence[Array],
-        tops: Sequence[Array],
-        wanted: Sequence[bool],
-        diffs: dict[str, Array],
-    ) -> Sequence[Array | None]:
-        """Run a layer backward, and put its bottoms' gradients in `diffs`. Gives those of its params."""
+        self, index: int, top_diffs: Sequence[Array], wanted: Sequence[bool], current: Mapping[str, Array]
+    ) -> list[Array | None]:
+        """The gradient of each bottom and then of each param, as far as there are any."""
         host = self.layers[index]
-        layer = host.layer
-        top_diffs = [np.full_like(top, weight) for top, weight in zip(tops, layer.loss_weights, strict=True)]
-        for name, diff in zip(layer.tops, top_diffs, strict=True):
-            if name in diffs:
-                diff += diffs.pop(name) if name in layer.bottoms else diffs[name]
-            for alias in layer.aliases.get(name, []):
-                diff += diffs.pop(alias).reshape(diff.shape) if alias in diffs else 0
-        gradients = host.backward(top_diffs, bottoms, wanted)
-        for name, wants, gradient in zip(layer.bottoms, wanted, gradients, strict=False):
-            if wants and gradient is not None:
-                diffs[name] = np.asarray(gradient, host.context.dtype)
-        return gradients[len(bottoms) :]
+        host.replace_blobs(current)
+        kept = self._bottoms.get(index, [])
+        bottoms = [current[name] if name in current else kept[place] for place, name in enumerate(host.layer.bottoms)]
+        with interrupts.held_once():
+            return list(host.backward(top_diffs, bottoms, wanted))
 
     def close(self) -> None:
         for host in self.layers.values():
             host.close()
 
-
-def _write_through(blobs: dict[str, Array], names: Sequence[str], array: Array) -> None:
-    """Give `array` to the blobs that are the same storage in Caffe, each in its own shape."""
-    same_size = [name for name in names if name in blobs and blobs[name].size == array.size]
-    blobs.update((name, array.reshape(blobs[name].shape)) for name in same_size)
-
-
-def _is_host(layer: Layer) -> bool:
-    return layer_types.get(layer.type).expand is None
-
-
-def _make(layer: Layer, context: HostContext, shapes: Mapping[str, Shape]) -> HostLayer:
-    host = (layer_types.get(layer.type).host or sources.get(layer.type, layer.span("type")))(layer, context)
-    if isinstance(host, DummyData):
-        host.given = shapes
-    return host
+    def _context_of(self, index: int) -> HostContext:
+        identity = f"{self._context.seed}/{self._net.state.phase}/{index}"
+        return dataclasses.replace(self._context, seed=zlib.crc32(identity.encode()))

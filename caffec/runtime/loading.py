@@ -3,14 +3,12 @@
 import os
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from typing import NamedTuple
 
-from caffec.compiler.net.describe import NetInfo
-from caffec.compiler.net.params import Param, ParamUse
 from caffec.diagnostics import Diagnostic, printable, quoted, suggest, warn
 from caffec.formats.blobs import StoredBlob
 from caffec.formats.files import FilePath
-from caffec.formats.weights import LayerWeights, StoredLayer, read_weights, write_weights
+from caffec.formats.weights import LayerWeights, StoredLayer, WeightsFile, read_weights, write_weights
+from caffec.ir.description import NetInfo, Param, ParamUse
 from caffec.ir.net import Layer
 from caffec.ir.types import Array, shape_text
 from caffec.layers import layer_types
@@ -19,11 +17,6 @@ from caffec.proto import Message
 from caffec.runtime.net import Net
 
 _NAMES_SHOWN = 12
-
-
-class WeightsFile(NamedTuple):
-    name: str
-    layers: list[StoredLayer]
 
 
 def read_weight_files(paths: FilePath | Iterable[FilePath] | None) -> list[WeightsFile]:
@@ -200,8 +193,21 @@ def pair_params(target: NetInfo, source: NetInfo) -> dict[Param, Param]:
 def share_weights(target: Net, source: Net) -> None:
     """From now on, `target` uses the very weights of the layers of `source` that have its layers' names."""
     for param, other in pair_params(target.info, source.info).items():
-        variable = source.weights.data(other)
-        target.weights.adopt(param, variable)
-        # What the target has derived from its own weights may be younger than these.
-        variable.commit()
-    target.executor.unbind()
+        target.weights.adopt(param, source.weights.data(other))
+
+
+def load_initial_weights(train_net: Net, test_nets: Sequence[Net], files: Sequence[WeightsFile]) -> None:
+    """Warns of each layer of a test net that neither a file nor the train net gives weights to."""
+    for file in files:
+        logger.info("Finetuning from %s", file.name)
+    if files:
+        assign_weights(train_net, files)
+    for net in test_nets:
+        filled = set(pair_params(net.info, train_net.info))
+        for file in files:
+            for param, array in match_weights(net.info, file).items():
+                net.weights.assign(param, array)
+                filled.add(param)
+        for layer in dict.fromkeys(param.owner for param in net.info.params if param not in filled):
+            message = "has weights but is not in the train net, so it is tested with its initial ones"
+            warn(layer.problem("untrained-layer", message, help="give it the name that it has in the train net"))

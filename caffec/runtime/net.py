@@ -1,82 +1,85 @@
 """A net that runs: any range of its layers, forward or backward, with any blobs observed."""
 
+import dataclasses
 import functools
-import secrets
-import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.backends import Device, backends
-from caffec.compiler.net.describe import describe
-from caffec.compiler.pipeline import Compiler, Observer, build_layers, ignore_passes
-from caffec.compiler.unit import Mode, Unit
 from caffec.diagnostics import Diagnostic, quoted, suggest
-from caffec.grammar import Document
-from caffec.ir.graph import GRADIENT_NORM, ITERATION, LOSS, RANDOM_KEY, RATE, Graph, Kind, Port
-from caffec.ir.net import NetState
+from caffec.ir.description import NetInfo
+from caffec.ir.graph import COMMITTED, GRADIENT_NORM, ITERATION, LOSS, RANDOM_KEY, RATE, Graph, Kind, Port
+from caffec.ir.net import write_through
 from caffec.ir.options import Options
-from caffec.ir.specialise import specialise
+from caffec.ir.program import Shapes
 from caffec.ir.types import Array, Shape
-from caffec.layers import HostContext
-from caffec.proto import Message
-from caffec.runtime import segments
+from caffec.ir.unit import Mode, Recorded, Unit
+from caffec.layers import layer_types
+from caffec.runtime import footprint, segments
+from caffec.runtime.calls import Calls, Misprediction
 from caffec.runtime.executor import Executor
-from caffec.runtime.footprint import check_memory
 from caffec.runtime.hosts import Hosts
+from caffec.runtime.programs import Programs
+from caffec.runtime.run import Abandoned, Feed, Result, Run
 from caffec.runtime.segments import Segment
-from caffec.runtime.tape import Tape
-from caffec.runtime.weights import Weights, check_fillers
+from caffec.runtime.tape import Rereads, Tape, find_rereads
+from caffec.runtime.weights import Scope, Weights
 
-Feed = Mapping[str, ArrayLike]
+_MAX_ROUTES = 4096
 
 
-class Result(NamedTuple):
-    blobs: dict[str, Array]
-    loss: float
+class _Request(NamedTuple):
+    mode: Mode
+    layers: range
+    observe: tuple[str, ...]
+    # For RECORD, the layers to put on the tape, if not all.
+    taped: tuple[int, ...] | None = None
+    observe_diffs: tuple[str, ...] = ()
+
+
+class _Route(NamedTuple):
+    """How a request is run: its segments, each with its unit but for the shapes."""
+
+    legs: list[tuple[Segment, Unit]]
+    rereads: Rereads
+    # The blobs that those name.
+    reread: tuple[str, ...]
 
 
 class Net:
-    """Constructing one checks the net and opens its data sets, but touches no device and fills no weights.
+    """A checked net with its data sets open. It touches no device and fills no weights until it has to.
 
     A net is not thread-safe. Arrays that it returns are the caller's to keep.
     """
 
-    def __init__(
-        self,
-        document: Document,
-        state: NetState,
-        options: Options,
-        *,
-        solver: Message | None = None,
-        shapes: Mapping[str, Shape] | None = None,
-        seed: int | None = None,
-        rank: int = 0,
-        ranks: int = 1,
-        observe_passes: Observer = ignore_passes,
-    ) -> None:
-        self.options = options
-        self.seed = secrets.randbits(32) if seed is None else seed
+    def __init__(self, info: NetInfo, hosts: Hosts, programs: Programs, rank: int = 0) -> None:
+        self.info = info
+        self.graph = info.net
+        self.all_layers = range(len(info.net.layers))
+        self.hosts = hosts
+        self.programs = programs
         self.rank = rank
-        self.ranks = ranks
         # Forward passes so far. With the seed it decides every random number that an op draws.
         self.passes = 0
-        # What the layers without bottoms last gave, or were fed. Feeding it again repeats a pass.
-        self.last_batch: dict[str, Array] = {}
         # The L2 norm of all gradients at the last update, if the solver clips them.
         self.gradient_norm = 0.0
-        table = backends.get(options.backend).kernels(options)
-        self.graph = build_layers(document, state, table, observe_passes)
-        self.all_layers = range(len(self.graph.layers))
-        self.hosts = Hosts(self.graph, self._host_context, shapes or {})
-        self.info = describe(self.graph, options.dtype, self.hosts.probe)
-        check_fillers(self.info)
-        self.compiler = Compiler(self.info, table, options, solver, ranks)
-        self._check_memory = functools.cache(functools.partial(check_memory, self.compiler))
-        self._cut = functools.lru_cache(256)(functools.partial(segments.cut, self.graph, self.hosts.layers))
-        self._tape = Tape(self.graph)
+        self.tape = Tape(info)
+        self._outputs = tuple(info.net.outputs)
+        # Host layers that a program does not call, because their tops' shapes vary or they edit their bottoms.
+        self._apart = {index for index, host in hosts.layers.items() if layer_types.get(host.layer.type).resizes}
+        self._edits: set[tuple[int, str]] = set()
+        self._routes: dict[_Request, _Route] = {}
+
+    @property
+    def options(self) -> Options:
+        return self.programs.options
+
+    @property
+    def seed(self) -> int:
+        return self.hosts.seed
 
     @functools.cached_property
     def device(self) -> Device:
@@ -84,8 +87,8 @@ class Net:
 
     @functools.cached_property
     def weights(self) -> Weights:
-        self._check_memory()
-        weights = self._new_weights()
+        footprint.check_memory(self.info, self.options)
+        weights = Weights(self.info, self.device, self.options.dtype, self.seed)
         for index, host in self.hosts.layers.items():
             for use, array in zip(self.info.uses[index], host.params, strict=True):
                 if use.owned:
@@ -94,141 +97,296 @@ class Net:
 
     @functools.cached_property
     def executor(self) -> Executor:
-        return Executor(self.compiler, self.device, self.weights.variable)
+        return Executor(self.info, self.programs, self.device, self.weights)
 
     @functools.cached_property
-    def is_one_unit(self) -> bool:
-        """Whether forward and backward can be one program: no host layer reads a blob or has params."""
-        return not any(self.graph.layers[index].bottoms or self.info.uses[index] for index in self.hosts.layers)
+    def calls(self) -> Calls:
+        return Calls(self.info, self.hosts, self.weights)
+
+    @functools.cached_property
+    def can_fuse(self) -> bool:
+        """Whether a step need store no gradient. A host layer's params have theirs where the layer can see them."""
+        return not any(self.info.uses[index] for index in self.hosts.layers)
+
+    def begin(self) -> Run:
+        """The next pass, for a caller that runs it in parts or may want to repeat it."""
+        self.executor.trim()
+        self.passes += 1
+        return Run(((self.hosts.seed + self.rank) % 2**32, (self.passes - 1) % 2**32))
 
     def forward(
         self,
         feed: Feed | None = None,
         layers: range | None = None,
         observe: Collection[str] | None = None,
-        record: bool = False,
+        record: bool | Sequence[int] = False,
+        run: Run | None = None,
     ) -> Result:
         """Run `layers` (all) and give the `observe`d blobs (the net's outputs) as they are at the end.
 
-        `feed` holds the blobs that the range reads from earlier layers. A layer without bottoms runs
-        unless all its tops are fed. With `record`, `backward` can follow.
+        `feed` holds the blobs that the range reads from earlier layers. A layer without bottoms runs unless all its
+        tops are fed. With `record`, `backward` can follow: for all the layers, or for those listed.
         """
-        return self._forward(Mode.RECORD if record else Mode.FORWARD, feed, layers, observe, {})
+        layers, taped = (
+            self.all_layers if layers is None else layers,
+            None if isinstance(record, bool) else tuple(record),
+        )
+        request = _Request(Mode.RECORD if record else Mode.FORWARD, layers, self._observed(observe), taped)
+        return self._run(request, feed, run, {})[0]
 
     def backward(
-        self, diffs: Feed | None = None, layers: range | None = None, observe: Collection[str] = ()
+        self,
+        diffs: Feed | None = None,
+        layers: range | None = None,
+        observe: Collection[str] = (),
+        run: Run | None = None,
+        edited: Mapping[int, Mapping[str, Array]] | None = None,
     ) -> dict[str, Array]:
         """Run `layers` in reverse, adding to the params' gradients, and give the gradients of the `observe`d blobs.
 
-        `diffs` holds gradients of blobs that the range writes; loss weights are added to them. A blob that
-        no gradient reaches is left out of the result.
+        `diffs` holds gradients of blobs that the range writes; loss weights are added to them. A blob that no gradient
+        reaches is left out of the result. `edited` has the `backward_reads` of layers that are to see edits to them.
         """
-        pending = self._arrays(diffs)
-        for segment in reversed(self._cut(self.all_layers if layers is None else layers, ())):
-            if segment.on_host:
-                self._host_backward(segment.layers[0], pending)
-                continue
-            seeds = {name: pending.pop(name) for name in sorted(segment.writes.intersection(pending))}
-            if any(self.info.backward.layers[index] for index in segment.layers):
-                pending.update(self._unit_backward(segment, seeds, observe))
-            for index in segment.sources:
-                self._host_backward(index, pending)
-        return {name: pending[name] for name in observe if name in pending}
+        layers, seeds = self.all_layers if layers is None else layers, self._arrays(diffs)
+        blobs, rereads = dict(self.tape.blobs), self._route(_Request(Mode.RECORD, layers, ())).rereads
+        rereads = {index: names for index, names in rereads.items() if index in layers and set(names) <= blobs.keys()}
+        for index, current in (edited or {}).items():
+            blobs.update(current)
+            rereads[index] = tuple(current)
+        unit = Unit(
+            Mode.BACKWARD,
+            inputs=tuple({name: blobs[name].shape for names in rereads.values() for name in names}.items()),
+            earlier=layers,
+            recorded=self.tape.recorded(layers),
+            seeds=tuple((name, seeds[name].shape) for name in sorted(seeds)),
+            observe_diffs=tuple(sorted(set(observe))),
+            rereads=tuple(sorted(rereads.items())),
+        )
+        inputs = {Port(Kind.DIFF, name): array for name, array in seeds.items()}
+        inputs.update((Port(Kind.BLOB, name), blobs[name]) for name, _ in unit.inputs)
+        outputs, _ = self._execute(unit, inputs, run or Run((0, 0)))
+        return {port.name: array for port, array in outputs.items() if port.kind is Kind.DIFF}
 
-    def accumulate_gradients(self, feed: Feed | None = None, observe: Collection[str] | None = None) -> Result:
+    def clear_gradients(self) -> None:
+        self.calls.push_params()
+        self.weights.clear_gradients()
+        self.calls.pull_params()
+
+    def accumulate_gradients(
+        self, feed: Feed | None = None, observe: Collection[str] | None = None, run: Run | None = None
+    ) -> Result:
         """A whole forward and backward pass."""
-        if self.is_one_unit:
-            return self._forward(Mode.GRADIENTS, feed, None, observe, {})
-        result = self.forward(feed, None, observe, record=True)
-        self.backward()
-        return result
+        return self._run(_Request(Mode.GRADIENTS, self.all_layers, self._observed(observe)), feed, run, {})[0]
 
-    def update(self, rate: float, iteration: int, update_frozen: bool = False) -> None:
-        """Apply the solver to the accumulated gradients, which then hold what was subtracted."""
-        self._execute(Unit(Mode.UPDATE, update_frozen=update_frozen), {RATE: rate, ITERATION: iteration})
+    def blob_gradients(self, names: Collection[str], feed: Feed | None, run: Run) -> dict[str, Array]:
+        """`accumulate_gradients`, for the gradients of these blobs."""
+        outputs = self._run(_Request(Mode.GRADIENTS, self.all_layers, (), None, tuple(names)), feed, run, {})[1]
+        return {port.name: array for port, array in outputs.items() if port.kind is Kind.DIFF}
+
+    def update(self, rate: float, iteration: int, update_frozen: bool = False) -> bool:
+        """Apply the solver to the accumulated gradients, which then hold what was subtracted.
+
+        If they are not all finite, it changes nothing and gives False.
+        """
+        unit = Unit(Mode.UPDATE, update_frozen=update_frozen)
+        outputs, _ = self._execute(unit, {RATE: rate, ITERATION: iteration}, Run((0, 0)))
+        return bool(outputs.get(COMMITTED, True))
 
     def step(
-        self, rate: float, iteration: int, feed: Feed | None = None, observe: Collection[str] | None = None
+        self,
+        rate: float,
+        iteration: int,
+        feed: Feed | None = None,
+        observe: Collection[str] | None = None,
+        run: Run | None = None,
     ) -> Result:
-        """Forward, backward and update as one program, for a net that `is_one_unit`. No gradient is stored."""
-        return self._forward(Mode.STEP, feed, None, observe, {RATE: rate, ITERATION: iteration})
+        """Forward, backward and update, all or nothing, for a net that `can_fuse`. No gradient is stored."""
+        request = _Request(Mode.STEP, self.all_layers, self._observed(observe))
+        return self._run(request, feed, run, {RATE: rate, ITERATION: iteration})[0]
 
-    def declared_units(self, mode: Mode) -> list[Unit]:
-        """The units that a whole pass at the declared shapes compiles."""
-        return segments.declared_units(self.info, self._cut(self.all_layers, tuple(self.graph.outputs)), mode)
+    def propagate_shapes(self, shapes: Mapping[str, Shape]) -> dict[str, Shape]:
+        """Every blob's shape, as far as it follows from those given without running anything."""
+        found = dict(shapes)
+        for segment in segments.cut(self.graph, self.hosts.layers, self.hosts.layers, self.all_layers, ()):
+            for index in segment.layers if segment.on_host else segment.sources:
+                layer = self.graph.layers[index]
+                tops = self.hosts.opened(index).reshape([found[name] for name in layer.bottoms])
+                found.update(zip(layer.tops, map(tuple, tops or ()), strict=False))
+            if not segment.on_host:
+                inputs = tuple((name, found[name]) for name in segment.reads)
+                found.update(self.programs.compiler.blob_shapes(Unit(Mode.FORWARD, segment.layers, inputs)))
+        return found
+
+    def declared_units(self, mode: Mode) -> Iterator[Unit]:
+        """The units of a whole pass in which every blob has its declared shape."""
+        shapes: dict[str, Shape] = {}
+        recorded: list[Recorded] = []
+        for segment, unit in self._route(_Request(mode, self.all_layers, self._outputs)).legs:
+            for index in segment.sources:
+                shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
+            unit = unit._replace(inputs=segment.inputs(shapes), recorded=tuple(recorded) if unit.earlier else ())
+            if not segment.on_host:
+                yield unit
+            if unit.taped and mode is not Mode.RECORD:
+                index = segment.layers.start
+                declared = Recorded(index, self.info.bottom_shapes[index], self.info.top_shapes[index])
+                recorded += [declared] if segment.on_host else self.programs.find(unit)[1].shapes.recorded
+            for index in segment.layers:
+                shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
 
     def graphs(self, mode: Mode) -> list[Graph]:
-        """The lowered graphs of a whole pass at the declared shapes. Making them needs no device."""
-        found = [specialise(self.compiler.compile(unit), unit.sizes) for unit in self.declared_units(mode)]
-        return [each.graph for each in found if each]
+        """The lowered graphs of the `declared_units`. Making them needs no device."""
+        return [self.programs.find(unit)[1].graph for unit in self.declared_units(mode)]
 
-    def reseed(self, seed: int) -> None:
-        """Draw as a net made with this seed would. Data sets start again from their first record."""
-        self.seed = seed
-        self.hosts.renew_sources(self._host_context)
+    def reseed(self, seed: int, restart: bool) -> None:
+        """Draw as a net made with this seed would. With `restart`, data sets start again from their first record."""
+        self.passes = 0
+        self.hosts.reseed(seed, restart)
+
+    def move_to(self, options: Options) -> None:
+        device = backends.get(options.backend).open(options)
+        self.weights.move_to(device)
+        self.device, self.programs = device, Programs(options, self.programs.make_compiler)
+        self.executor = Executor(self.info, self.programs, device, self.weights)
+        self.tape = Tape(self.info)
 
     def close(self) -> None:
         self.hosts.close()
 
-    def _new_weights(self) -> Weights:
-        return Weights(self.info, self.device, self.options.dtype, self.seed)
+    def _observed(self, observe: Collection[str] | None) -> tuple[str, ...]:
+        return self._outputs if observe is None else tuple(observe)
+
+    def _route(self, request: _Request) -> _Route:
+        route = self._routes.get(request)
+        if route is None:
+            if len(self._routes) > _MAX_ROUTES:
+                self._routes.clear()
+            route = self._routes[request] = self._plan_route(request)
+        return route
+
+    def _plan_route(self, request: _Request) -> _Route:
+        """In training, all segments but the last leave their tape, and the last holds all backward and the update."""
+        mode, layers, observe, taped, observe_diffs = request
+        self._require(observe, self.info.blob_shapes)
+        trains = mode in (Mode.GRADIENTS, Mode.STEP)
+        rereads = {} if mode is Mode.FORWARD else find_rereads(self.info, self.hosts.layers, self._edits)
+        reread = tuple(dict.fromkeys(name for names in rereads.values() for name in names))
+        # Nothing is gained by calling the last layer from within a program, unless backward follows there.
+        apart = self._apart if trains else self._apart | {layers.stop - 1}
+        cut = segments.cut(self.graph, self.hosts.layers, apart, layers, (*observe, *reread))
+        if trains and (not cut or cut[-1].on_host):
+            cut.append(Segment(range(layers.stop, layers.stop), False, (), (), (), (), ()))
+        legs = []
+        for segment in cut[:-1] if trains else cut:
+            needs = [] if mode is Mode.FORWARD else [x for x in segment.layers if self.info.backward.layers[x]]
+            needs = needs if taped is None else [index for index in needs if index in taped]
+            unit = Unit(Mode.RECORD if needs else Mode.FORWARD, segment.layers, (), segment.results, tuple(needs))
+            legs.append((segment, unit))
+        if trains:
+            last = cut[-1]
+            last = dataclasses.replace(last, aliases=tuple(sorted({*last.aliases, *reread} - {*last.reads})))
+            results = tuple(name for name in last.results if name in observe)
+            unit = Unit(mode, last.layers, (), results, (), range(layers.start, last.layers.start))
+            legs.append((last, unit._replace(observe_diffs=observe_diffs, rereads=tuple(rereads.items()))))
+        return _Route(legs, rereads, reread)
+
+    def _run(
+        self, request: _Request, feed: Feed | None, run: Run | None, controls: dict[Port, ArrayLike]
+    ) -> tuple[Result, dict[Port, Array]]:
+        run, blobs = run or self.begin(), self._arrays(feed)
+        controls[RANDOM_KEY] = run.key
+        while True:
+            route = self._route(request)
+            # One program is all or nothing by itself.
+            statistics = self.weights.checkpoint(Scope.STATISTICS) if len(route.legs) > 1 else None
+            try:
+                result, outputs = self._follow(route, request, dict(blobs), run, controls)
+            except Abandoned:
+                raise
+            except BaseException as error:
+                if statistics:
+                    statistics.restore()
+                if not isinstance(error, Misprediction):
+                    raise
+                self._apart.update(error.layers)
+                self._edits.update(error.edits)
+                self._routes.clear()
+                continue
+            if statistics and not result.committed:
+                statistics.restore()
+            return result, outputs
+
+    def _follow(
+        self, route: _Route, request: _Request, blobs: dict[str, Array], run: Run, controls: dict[Port, ArrayLike]
+    ) -> tuple[Result, dict[Port, Array]]:
+        loss = 0.0
+        outputs: dict[Port, Array] = {}
+        shapes: dict[str, Shape] = {}
+        for segment, unit in route.legs:
+            for index in segment.sources:
+                self.calls.run_source(index, blobs, run)
+            for name in segment.reads:
+                if name not in blobs:
+                    self._require([name], blobs)
+            if segment.on_host:
+                loss += self._call_apart(unit, blobs, run)
+                continue
+            names = [name for name in (*segment.reads, *segment.aliases) if name in blobs]
+            named = tuple([(name, blobs[name].shape) for name in names])
+            if segment.calls and any(shape != self.info.blob_shapes[name] for name, shape in named):
+                raise Misprediction(segment.calls)
+            unit = Unit(unit[0], unit[1], named, *unit[3:])
+            inputs = controls | {Port(Kind.BLOB, name): blobs[name] for name in names}
+            if unit.earlier:
+                unit, inputs[LOSS], loss = unit._replace(recorded=self.tape.recorded(unit.earlier)), loss, 0.0
+            outputs, found = self._execute(unit, inputs, run, bool(segment.sources))
+            for name in unit.observe:
+                if (array := outputs.get(Port(Kind.BLOB, name))) is not None:
+                    blobs[name] = array
+            if unit.taped:
+                self.tape.add(found.recorded, run)
+            shapes.update(found.blobs)
+            loss += float(outputs.get(LOSS, 0.0))
+        if request.mode is Mode.RECORD:
+            self.tape.blobs.update((name, blobs[name].copy()) for name in route.reread if name in blobs)
+        if len(route.legs) > 1 or not shapes:
+            shapes.update((name, array.shape) for name, array in blobs.items())
+        if any(name not in blobs for name in request.observe):
+            self._require(request.observe, blobs)
+        committed = bool(outputs.get(COMMITTED, True))
+        return Result({name: blobs[name] for name in request.observe}, loss, shapes, committed), outputs
+
+    def _call_apart(self, unit: Unit, blobs: dict[str, Array], run: Run) -> float:
+        """Gives the layer's loss."""
+        index = unit.layers.start
+        layer = self.graph.layers[index]
+        bottoms = [blobs[name] for name in layer.bottoms]
+        tops, edits = self.calls.forward(index, bottoms, run)
+        if news := {(index, name) for name in edits} - self._edits:
+            raise Misprediction([index], news)
+        blobs.update(zip(layer.tops, tops, strict=True))
+        for top, names in layer.aliases.items():
+            write_through(blobs, names, blobs[top], np.reshape)
+        for bottom, array in edits.items():
+            write_through(blobs, self.graph.sharing.get(bottom, [bottom]), array, np.reshape)
+        if unit.taped:
+            self.tape.add([Recorded(index, tuple(x.shape for x in bottoms), tuple(x.shape for x in tops))], run)
+        return sum(weight * float(top.sum()) for top, weight in zip(tops, layer.loss_weights, strict=True) if weight)
 
     def _execute(
-        self, unit: Unit, inputs: Mapping[Port, ArrayLike], meanwhile: Callable[[], None] | None = None
-    ) -> dict[Port, Array]:
-        """Every unit runs through here, for a subclass to see."""
-        outputs = self.executor.run(unit, inputs, meanwhile)
+        self, unit: Unit, inputs: Mapping[Port, ArrayLike], run: Run, reads_data: bool = False
+    ) -> tuple[dict[Port, Array], Shapes]:
+        calls = self.calls
+        calls.push_params()
+        meanwhile = self._stage_next_batch if reads_data and self.device.stages_inputs else None
+        outputs, graph, shapes = self.executor.run(unit, inputs, functools.partial(calls.serve, run), meanwhile)
+        calls.pull_params()
+        for port, check in graph.checks.items():
+            if outputs[port] > -np.inf:
+                raise check.problem(self.graph.layers[check.layer], float(outputs[port]))
         if GRADIENT_NORM in outputs:
-            self.gradient_norm = float(outputs.pop(GRADIENT_NORM))
-        return outputs
-
-    def _host_context(self, index: int) -> HostContext:
-        identity = f"{self.seed}/{self.graph.state.phase}/{index}"
-        return HostContext(self.options.dtype, zlib.crc32(identity.encode()), self.rank, self.ranks)
-
-    def _forward(
-        self,
-        mode: Mode,
-        feed: Feed | None,
-        layers: range | None,
-        observe: Collection[str] | None,
-        controls: dict[Port, ArrayLike],
-    ) -> Result:
-        self._check_memory()
-        observed = tuple(self.graph.outputs if observe is None else observe)
-        blobs, loss = self._arrays(feed), 0.0
-        controls[RANDOM_KEY] = ((self.seed + self.rank) % 2**32, self.passes % 2**32)
-        self.passes += 1
-        for segment in self._cut(self.all_layers if layers is None else layers, observed):
-            for index in segment.sources:
-                fed = {name: blobs[name] for name in self.graph.layers[index].tops if name in blobs}
-                if len(fed) < max(len(self.graph.layers[index].tops), 1):
-                    self._host_forward(index, blobs, mode)
-                    blobs.update(fed)
-                self.last_batch.update((name, blobs[name]) for name in self.graph.layers[index].tops)
-            self._require(segment.reads, blobs)
-            if segment.on_host:
-                layer = self.graph.layers[segment.layers[0]]
-                self._host_forward(segment.layers[0], blobs, mode)
-                weighted = zip(layer.tops, layer.loss_weights, strict=True)
-                loss += sum(weight * float(blobs[top].sum()) for top, weight in weighted if weight)
-            else:
-                loss += self._unit_forward(mode, segment, blobs, controls)
-        self._require(observed, blobs)
-        return Result({name: blobs[name] for name in observed}, loss)
-
-    def _unit_forward(
-        self, mode: Mode, segment: Segment, blobs: dict[str, Array], controls: dict[Port, ArrayLike]
-    ) -> float:
-        unit = segments.forward_unit(segment, mode, {name: array.shape for name, array in blobs.items()})
-        inputs = controls | {Port(Kind.BLOB, name): blobs[name] for name, _ in unit.shapes}
-        staging = segment.sources and self.device.stages_inputs
-        outputs = self._execute(unit, inputs, self._stage_next_batch if staging else None)
-        blobs.update((port.name, array) for port, array in outputs.items() if port.kind is Kind.BLOB)
-        if mode is Mode.RECORD:
-            self._tape.arrays.update((port, array) for port, array in outputs.items() if port.kind is Kind.TAPE)
-            self._tape.bottom_shapes.update(self.executor.shapes(unit).bottoms)
-        return float(outputs.get(LOSS, 0.0))
+            self.gradient_norm = float(outputs[GRADIENT_NORM])
+        return outputs, shapes
 
     def _stage_next_batch(self) -> None:
         """It is only looked at, so the data layers' positions stay where a snapshot needs them."""
@@ -236,54 +394,16 @@ class Net:
         if batches:
             self.device.stage([top for batch in batches for top in batch])
 
-    def _unit_backward(self, segment: Segment, seeds: dict[str, Array], observe: Collection[str]) -> dict[str, Array]:
-        self._tape.require(index for index in segment.layers if index not in segment.sources)
-        shapes = {name: array.shape for name, array in seeds.items()}
-        unit = segments.backward_unit(self.info, segment, shapes, observe, self._tape.bottom_shapes)
-        diffs = {Port(Kind.DIFF, name): diff for name, diff in seeds.items()}
-        outputs = self._execute(unit, self._tape.arrays | diffs)
-        return {port.name: array for port, array in outputs.items()}
-
-    def _host_forward(self, index: int, blobs: dict[str, Array], mode: Mode) -> None:
-        self._lend_params(index)
-        bottoms = self.hosts.forward(index, blobs)
-        self._take_back_params(index)
-        if mode is Mode.RECORD:
-            tops = [blobs[name] for name in self.graph.layers[index].tops]
-            self._tape.host_blobs[index] = ([array.copy() for array in bottoms], tops)
-
-    def _host_backward(self, index: int, pending: dict[str, Array]) -> None:
-        layer, uses = self.graph.layers[index], self.info.uses[index]
-        if not self.info.backward.layers[index] or not (layer.bottoms or uses):
-            for name in layer.in_place_tops:
-                pending.pop(name, None)
-            return
-        self._tape.require([index])
-        self._lend_params(index)
-        bottoms, tops = self._tape.host_blobs[index]
-        wanted = self.info.backward.bottoms[index]
-        gradients = self.hosts.backward(index, bottoms, tops, wanted, pending)
-        self._take_back_params(index)
-        for use, gradient in zip(uses, gradients, strict=False):
-            if gradient is not None:
-                variable = self.weights.gradient(use.param)
-                variable.write(variable.read() + np.reshape(gradient, variable.shape))
-
-    def _lend_params(self, index: int) -> None:
-        uses = self.info.uses[index]
-        self.hosts.layers[index].params = [self.weights.data(use.param).read().reshape(use.shape) for use in uses]
-
-    def _take_back_params(self, index: int) -> None:
-        """A Python layer may have edited them."""
-        for use in self.info.uses[index]:
-            self.weights.data(use.param).commit()
-
     def _arrays(self, feed: Feed | None) -> dict[str, Array]:
-        self._require(feed or (), self.info.blob_shapes)
-        return {name: np.asarray(numbers, self.options.dtype) for name, numbers in (feed or {}).items()}
+        if not feed:
+            return {}
+        if not feed.keys() <= self.info.blob_shapes.keys():
+            self._require(feed, ())
+        dtype = self.programs.options.dtype
+        return {name: np.asarray(numbers, dtype) for name, numbers in feed.items()}
 
     def _require(self, names: Collection[str], available: Collection[str]) -> None:
-        for name in names:
+        for name in sorted(names, key=self.info.blob_shapes.__contains__):
             if name not in self.info.blob_shapes:
                 advice = suggest(name, self.info.blob_shapes)
                 raise Diagnostic("unknown-blob", f"the net has no blob {quoted(name)}", help=advice)

@@ -4,9 +4,10 @@ from collections.abc import Iterable
 
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.formats.files import FilePath
-from caffec.grammar import Document, parse_file
+from caffec.grammar import parse_file
 from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.ir.net import TEST, TRAIN, NetState
+from caffec.proto import Document
 
 
 def read_net(path: FilePath) -> Document:

@@ -7,8 +7,9 @@ import numpy as np
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.types import Array
 from caffec.log import logger
-from caffec.runtime.net import Net, Result
+from caffec.runtime.net import Net
 from caffec.runtime.report import output_lines
+from caffec.runtime.run import Result
 from caffec.runtime.tracing import traced_forward
 
 

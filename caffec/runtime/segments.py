@@ -1,12 +1,13 @@
-"""Cuts a range of layers at the host layers that read blobs. What lies between is compiled as one unit."""
+"""Cuts a range of layers into segments. Each is one program, or a host layer that is called between two."""
 
-from collections.abc import Collection, Container, Iterable, Mapping
+import itertools
+from collections.abc import Collection, Container, Mapping
 from dataclasses import dataclass
 
-from caffec.compiler.net.describe import NetInfo
-from caffec.compiler.unit import Mode, Unit
 from caffec.ir.net import LayerGraph
 from caffec.ir.types import Shape
+from caffec.ir.unit import NamedShapes
+from caffec.layers import layer_types
 
 
 @dataclass(frozen=True)
@@ -14,68 +15,48 @@ class Segment:
     layers: range
     # True for a single host layer that has bottoms.
     on_host: bool
-    # Host layers without bottoms. They run first, and the unit takes their tops as inputs.
+    # Host layers without bottoms. They run first, and the program takes their tops as inputs.
     sources: tuple[int, ...]
-    # The blobs it needs, those it changes if they are there, and all that it writes.
+    # The host layers that the program calls.
+    calls: tuple[int, ...]
+    # The blobs it needs, and those it changes if they are there.
     reads: tuple[str, ...]
     aliases: tuple[str, ...]
-    writes: frozenset[str]
     # What it computes that the caller observes or a later segment reads.
     results: tuple[str, ...]
 
+    def inputs(self, shapes: Mapping[str, Shape]) -> NamedShapes:
+        """`shapes` has those of the blobs that exist when the segment starts."""
+        return tuple((name, shapes[name]) for name in (*self.reads, *self.aliases) if name in shapes)
 
-def cut(net: LayerGraph, hosts: Container[int], layers: range, observe: Collection[str]) -> list[Segment]:
-    cuts = [index for index in layers if index in hosts and net.layers[index].bottoms]
-    bounds = sorted({layers.start, layers.stop, *cuts, *(index + 1 for index in cuts)})
-    wanted = set(observe)
-    segments = []
-    for stop, start in zip(bounds[:0:-1], bounds[-2::-1], strict=True):
-        segments.append(_segment(net, hosts, range(start, stop), start in cuts, wanted))
+
+def cut(
+    net: LayerGraph, hosts: Collection[int], apart: Container[int], layers: range, observe: Collection[str]
+) -> list[Segment]:
+    """The host layers with bottoms that are in `apart` get segments of their own."""
+    bounds, alone, has_called = {layers.start, layers.stop}, set(), False
+    for index in (each for each in hosts if each in layers):
+        layer = net.layers[index]
+        if layer.bottoms and index in apart:
+            alone.add(index)
+            bounds.update((index, index + 1))
+            has_called = False
+        elif has_called and not layer.bottoms and not layer_types.get(layer.type).is_source:
+            # A user's code runs in the order of the file.
+            bounds.add(index)
+            has_called = False
+        else:
+            has_called |= bool(layer.bottoms)
+    wanted, segments, ends = set(observe), [], sorted(bounds, reverse=True)
+    for stop, start in itertools.pairwise(ends):
+        segments.append(_segment(net, hosts, range(start, stop), start in alone, wanted))
         wanted.update(segments[-1].reads)
     return segments[::-1]
 
 
-def forward_unit(segment: Segment, mode: Mode, shapes: Mapping[str, Shape]) -> Unit:
-    """`shapes` has those of the blobs that exist when the segment starts."""
-    names = [*segment.reads, *(name for name in segment.aliases if name in shapes)]
-    return Unit(mode, segment.layers, tuple((name, shapes[name]) for name in names), segment.results)
-
-
-def backward_unit(
-    info: NetInfo,
-    segment: Segment,
-    seeds: Mapping[str, Shape],
-    observe: Collection[str],
-    bottom_shapes: Mapping[int, tuple[Shape, ...]],
-) -> Unit:
-    """`seeds` has the shapes of the gradients that come from later layers."""
-    # A data layer takes no gradient, so those of its tops are computed only if somebody asks.
-    inert = {name for index in segment.sources if not info.uses[index] for name in info.net.layers[index].tops}
-    return Unit(
-        Mode.BACKWARD,
-        segment.layers,
-        tuple(seeds.items()),
-        tuple(sorted((set(segment.reads) - inert).union(observe))),
-        tuple(bottom_shapes.get(index, ()) for index in segment.layers),
-    )
-
-
-def declared_units(info: NetInfo, segments: Iterable[Segment], mode: Mode) -> list[Unit]:
-    """The units of a whole pass in which every blob has its declared shape."""
-    shapes: dict[str, Shape] = {}
-    units = []
-    for segment in segments:
-        for index in segment.sources:
-            shapes.update(zip(info.net.layers[index].tops, info.top_shapes[index], strict=True))
-        if not segment.on_host:
-            units.append(forward_unit(segment, mode, shapes))
-        for index in segment.layers:
-            shapes.update(zip(info.net.layers[index].tops, info.top_shapes[index], strict=True))
-    return units
-
-
 def _segment(net: LayerGraph, hosts: Container[int], layers: range, on_host: bool, wanted: set[str]) -> Segment:
-    sources = () if on_host else tuple(index for index in layers if index in hosts)
+    hosted = [] if on_host else [index for index in layers if index in hosts]
+    sources = tuple(index for index in hosted if not net.layers[index].bottoms)
     reads: dict[str, None] = {}
     computed: dict[str, None] = {}
     aliases: dict[str, None] = {}
@@ -87,6 +68,7 @@ def _segment(net: LayerGraph, hosts: Container[int], layers: range, on_host: boo
         reads.update((name, None) for name in layer.bottoms if name not in computed or name in aliases)
         aliases.update((name, None) for name in layer.written[len(layer.tops) :] if name not in computed)
         computed.update(dict.fromkeys(layer.written))
-    results = tuple(name for name in computed if name in wanted)
+    calls = tuple(index for index in hosted if index not in sources)
     optional = tuple(name for name in aliases if name not in reads)
-    return Segment(layers, on_host, sources, tuple(reads), optional, frozenset(computed), results)
+    results = tuple(name for name in computed if name in wanted)
+    return Segment(layers, on_host, sources, calls, tuple(reads), optional, results)

@@ -1,23 +1,61 @@
-"""What recorded forward passes have left for backward ones."""
+"""What recorded forward passes have left for backward ones. The values themselves stay on the device."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Sequence
 
-from caffec.ir.graph import Port
-from caffec.ir.net import LayerGraph
-from caffec.ir.types import Array, Shape
+from caffec.ir.description import NetInfo
+from caffec.ir.types import Array
+from caffec.ir.unit import Recorded
+from caffec.layers import layer_types
+
+Rereads = dict[int, tuple[str, ...]]
 
 
-@dataclass
 class Tape:
-    net: LayerGraph
-    # The values that compiled layers saved, and the shapes of the bottoms that each layer saw.
-    arrays: dict[Port, Array] = field(default_factory=dict)
-    bottom_shapes: dict[int, tuple[Shape, ...]] = field(default_factory=dict)
-    # The bottoms and tops of each host layer.
-    host_blobs: dict[int, tuple[list[Array], list[Array]]] = field(default_factory=dict)
+    def __init__(self, info: NetInfo) -> None:
+        self._info = info
+        # For each layer: what it left, and in which run.
+        self._layers: dict[int, tuple[Recorded, object]] = {}
+        # The blobs that backward passes read again, as they last were.
+        self.blobs: dict[str, Array] = {}
 
-    def require(self, layers: Iterable[int]) -> None:
-        for index in layers:
-            if index not in self.bottom_shapes and index not in self.host_blobs:
-                raise self.net.layers[index].problem("no-forward", "cannot run backward before it has run forward")
+    def add(self, recorded: Sequence[Recorded], run: object) -> None:
+        """Layers that are recorded together store a value once, so any other layer that shares one has lost it."""
+        written = {entry.variable for each in recorded for entry in each.entries}
+        indices = {each.layer for each in recorded}
+        for index, (other, _) in list(self._layers.items()) if written and indices != self._layers.keys() else ():
+            if not written.isdisjoint(entry.variable for entry in other.entries):
+                del self._layers[index]
+        self._layers.update((each.layer, (each, run)) for each in recorded)
+
+    def run_of(self, index: int) -> object:
+        return self._layers[index][1] if index in self._layers else None
+
+    def recorded(self, layers: Iterable[int]) -> tuple[Recorded, ...]:
+        """For those of the layers that run backward."""
+        needed = [index for index in layers if self._info.backward.layers[index]]
+        for index in needed:
+            if index not in self._layers:
+                raise self._info.net.layers[index].problem(
+                    "no-forward", "cannot run backward before it has run forward"
+                )
+        return tuple(self._layers[index][0] for index in needed)
+
+
+def find_rereads(info: NetInfo, hosts: Collection[int], edits: Iterable[tuple[int, str]]) -> Rereads:
+    """The layers whose backward pass in Caffe finds other numbers in its blobs than its forward pass left.
+
+    A host layer does if a later layer overwrites one of them in place. Any layer does if a later host layer edits one;
+    `edits` has such layers and their bottoms. Elsewhere we keep what the forward pass had, which is what nets mean.
+    """
+    net, found = info.net, {}
+    in_place = [(index, name) for index, layer in enumerate(net.layers) for name in layer.in_place_tops]
+    last_edit, last_change = (
+        {shared: index for index, name in sorted(changes) for shared in net.sharing.get(name, [name])}
+        for changes in (list(edits), [*edits, *in_place])
+    )
+    for index in range(len(net.layers)) if last_edit else hosts:
+        layer, last = net.layers[index], last_change if index in hosts else last_edit
+        names = tuple(dict.fromkeys(layer_types.get(layer.type).backward_reads(layer)))
+        if any(last.get(name, -1) > index for name in names) and info.backward.layers[index]:
+            found[index] = names
+    return found

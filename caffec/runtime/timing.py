@@ -10,9 +10,11 @@ import numpy as np
 from caffec.diagnostics import printable
 from caffec.ir import cost
 from caffec.ir.graph import Node, Role, Section
+from caffec.ir.opset import HostCall
 from caffec.ir.types import shape_text
 from caffec.log import logger
-from caffec.runtime.net import Feed, Net
+from caffec.runtime.net import Net
+from caffec.runtime.run import Feed
 
 
 def time_net(net: Net, iterations: int, feed: Feed | None = None) -> dict[Node, float]:
@@ -40,6 +42,7 @@ def time_net(net: Net, iterations: int, feed: Feed | None = None) -> dict[Node, 
     for _ in range(iterations):
         net.accumulate_gradients(feed)
     net.executor.timings = None
+    by_node = {node: seconds for node, seconds in by_node.items() if not isinstance(node.op, HostCall)}
     for node, seconds in by_node.items():
         by_role[node.role] += seconds
 
@@ -73,7 +76,7 @@ def kernel_table(timings: dict[Node, float]) -> str:
     rows = [("layer", "pass", "op", "engine", "result", "ms", "%", "GFLOP/s", "MB", "GB/s")]
     for node, seconds in timings.items():
         layer = printable(node.role.layer.name) if node.role.layer else "-"
-        names = (layer, node.role.section, node.op.name, node.engine, shape_text(node.outputs[0].shape))
+        names = (layer, node.role.section, node.pattern, node.engine, shape_text(node.outputs[0].shape))
         rows.append((*names, *_figures(seconds, total, cost.flops(node), cost.bytes_moved(node))))
     work = (sum(map(count, timings)) for count in (cost.flops, cost.bytes_moved))
     rows.append(("total", "", "", "", "", *_figures(total, total, *work)))

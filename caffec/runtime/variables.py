@@ -1,13 +1,22 @@
-"""Arrays that outlive a run: weights, gradients, solver history, recurrent state and what is derived from them."""
+"""Arrays that outlive a run: weights, gradients, history, recurrent state, the tape and what is derived from them."""
+
+from __future__ import annotations
 
 import itertools
 import math
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.backends import Device
-from caffec.ir.types import Array, Shape
+from caffec.backends import Device, Memory, Saved
+from caffec.formats.mapping import mapped_file_of
+from caffec.ir.graph import Port
+from caffec.ir.types import ITEMSIZES, Array, Shape, numpy_type
+
+# Memory that has had to grow gets room to spare, since inputs of ever new sizes will ask again.
+_GROWTH = 1.5
 
 
 class Clock:
@@ -16,6 +25,8 @@ class Clock:
     _ticks = itertools.count(1)
     # The time of some recent change. While it stays the same, no variable has changed.
     latest = 0
+    # Likewise for variables that get other memory. Programs that were linked to the old must be linked again.
+    latest_move = 0
 
     @classmethod
     def tick(cls) -> int:
@@ -26,24 +37,65 @@ class Clock:
 class Variable:
     """Zeros at first. Nets share weights by sharing the object."""
 
-    def __init__(self, device: Device, shape: Shape, dtype: str) -> None:
+    memory: Memory
+    # The contents on the host: the memory itself, or else a mirror of it.
+    _host: Array | None
+    _mirrored: bool
+    _mirror_is_stale: bool
+
+    def __init__(self, device: Device, shape: Shape, dtype: str, stored: Array | None = None) -> None:
+        """`stored` are contents in a mapped file. If the device can read them there, they are not copied."""
+        self.device = device
         self.shape = shape
         self.dtype = dtype
-        self.memory = device.allocate(math.prod(shape) * np.dtype(dtype).itemsize)
         # What is derived from this variable is stale unless it changed later. 0 is never.
         self.changed_at = 0
-        self._host = self.memory.host_view(0, shape, dtype)
-        self._mirrored = self._host is None
-        self._mirror_is_stale = True
+        borrowed = None if stored is None else device.borrow(stored)
+        self._stored = stored if borrowed else None
+        self._take(borrowed or device.allocate(math.prod(shape) * ITEMSIZES[dtype]))
+        if borrowed:
+            self.changed_at = Clock.tick()
+        elif stored is not None:
+            self.write(stored)
+
+    @property
+    def is_mapped(self) -> bool:
+        """Whether it is still in its file, where only the preparation of a program may read it."""
+        return self._stored is not None
+
+    def check_file(self) -> None:
+        if self._stored is not None and (file := mapped_file_of(self._stored)):
+            file.check_unchanged()
+
+    def release_pages(self) -> None:
+        if self._stored is not None and (file := mapped_file_of(self._stored)):
+            file.release(self._stored)
+
+    def make_resident(self) -> None:
+        if self._stored is not None:
+            self.check_file()
+            memory = self.device.allocate(self.memory.size)
+            memory.write(0, self._stored)
+            self.release_pages()
+            self._stored = None
+            self._move(memory)
 
     def read(self) -> Array:
         """The contents, always in the same array; on the CPU it is the memory itself. After editing it, `commit`."""
+        self.make_resident()
         if self._host is None:
-            self._host = np.empty(self.shape, self.dtype)
+            self._host = np.empty(self.shape, numpy_type(self.dtype))
         if self._mirrored and self._mirror_is_stale:
             self.memory.read(0, self._host)
             self._mirror_is_stale = False
         return self._host
+
+    def copy(self) -> Array:
+        """The contents in a new array. A variable that is in a file stays there."""
+        self.check_file()
+        array = (self.read() if self._stored is None else self._stored).copy()
+        self.release_pages()
+        return array
 
     def commit(self) -> None:
         """Make edits to the array that `read` gave count."""
@@ -52,21 +104,79 @@ class Variable:
         self.changed_at = Clock.tick()
 
     def write(self, numbers: ArrayLike) -> None:
-        self.expect_change()
-        self.memory.write(0, np.broadcast_to(np.asarray(numbers, self.dtype), self.shape))
-        self.note_change()
+        self.make_resident()
+        contents = np.broadcast_to(np.asarray(numbers, numpy_type(self.dtype)), self.shape)
+        Checkpoint.protect([self])
+        self.memory.write(0, contents)
+        note_changes([self])
+
+    def reserve(self, shape: Shape, keep: bool) -> None:
+        """Make room for a value of this shape. With `keep`, the numbers stay in row order, and new ones are 0."""
+        if math.prod(shape) <= math.prod(self.shape):
+            return
+        size, old = math.prod(shape) * ITEMSIZES[self.dtype], self.read().copy() if keep else None
+        self.shape = shape
+        self._move(self.memory if size <= self.memory.size else self.device.allocate(int(size * _GROWTH)))
+        if old is not None:
+            self.memory.write(0, old)
 
     def move_to(self, device: Device) -> None:
-        """`read` keeps giving the same array. Bound programs keep the old memory until `Executor.unbind`."""
+        """`read` keeps giving the same array."""
         contents = self.read()
-        self.memory = device.allocate(contents.nbytes)
+        self.device, self.memory = device, device.allocate(contents.nbytes)
         self._mirrored, self._mirror_is_stale = True, False
         self.commit()
+        Clock.latest_move = self.changed_at
 
-    def expect_change(self) -> None:
-        """The memory is about to be written on the device."""
+    def _move(self, memory: Memory) -> None:
+        self._take(memory)
+        Clock.latest_move = Clock.tick()
 
-    def note_change(self) -> None:
-        """The memory has been written on the device."""
-        self.changed_at = Clock.tick()
+    def _take(self, memory: Memory) -> None:
+        self.memory = memory
+        self._host = memory.host_view(0, self.shape, numpy_type(self.dtype))
+        self._mirrored = self._host is None
         self._mirror_is_stale = True
+
+
+def note_changes(variables: Iterable[Variable]) -> None:
+    """Their memory has been written on the device."""
+    now = Clock.tick()
+    for variable in variables:
+        variable.changed_at, variable._mirror_is_stale = now, True
+
+
+class Checkpoint:
+    """Some of a net's variables as they are now. One is copied only if it is about to change while this is held."""
+
+    _held: weakref.WeakValueDictionary[int, Checkpoint] = weakref.WeakValueDictionary()
+
+    def __init__(self, ports: Mapping[Variable, Port], variables: Mapping[Port, Variable]) -> None:
+        """Both are the net's own tables, so variables that it makes later are covered too."""
+        self._ports = ports
+        self._variables = variables
+        self._saved: dict[Port, Saved] = {}
+        self._held[id(self)] = self
+
+    @classmethod
+    def protect(cls, variables: Sequence[Variable], contents: Saved | None = None) -> None:
+        """Call it before they change; or after, for a single one, with what it held."""
+        copies: dict[Variable, Saved] = {} if contents is None else {variables[0]: contents}
+        for reference in cls._held.valuerefs():
+            if (checkpoint := reference()) is None:
+                continue
+            ports, saved = checkpoint._ports, checkpoint._saved
+            for variable in variables:
+                port = ports.get(variable)
+                if port and port not in saved:
+                    if variable not in copies:
+                        copies[variable] = variable.memory.save()
+                    saved[port] = copies[variable]
+
+    def restore(self) -> None:
+        variables = [self._variables[port] for port in self._saved]
+        if variables:
+            self.protect(variables)
+            for variable, contents in zip(variables, self._saved.values(), strict=True):
+                variable.memory.restore(contents)
+            note_changes(variables)

@@ -27,6 +27,8 @@ class SolverType:
     takes_momentum: bool
     # The slots that hold sums of squares. A negative number there shows that a state is another solver's.
     squares: tuple[int, ...]
+    # Whether the gradient enters the history only times the rate, so that a frozen param's stays 0.
+    rate_in_history: bool
 
 
 solver_types: Registry[SolverType] = Registry("solver type")
@@ -35,12 +37,17 @@ F = TypeVar("F", bound=Callable[..., Sequence[Value]])
 
 
 def solver(
-    name: str, *, slots: int = 1, takes_momentum: bool = True, squares: tuple[int, ...] = ()
+    name: str,
+    *,
+    slots: int = 1,
+    takes_momentum: bool = True,
+    squares: tuple[int, ...] = (),
+    rate_in_history: bool = False,
 ) -> Callable[[F], F]:
     """Register an update rule that keeps `slots` arrays of history for each param."""
 
     def register(rule: F) -> F:
-        solver_types.add(name, SolverType(name, rule, slots, takes_momentum, squares))
+        solver_types.add(name, SolverType(name, rule, slots, takes_momentum, squares, rate_in_history))
         return rule
 
     return register

@@ -5,14 +5,14 @@ from caffec.ir.graph import Value
 from caffec.solvers.base import UpdateSite, solver
 
 
-@solver("SGD")
+@solver("SGD", rate_in_history=True)
 def sgd(site: UpdateSite, gradient: Value, velocity: Value) -> tuple[Value, Value]:
     # The rate is inside the history, unlike PyTorch's.
     velocity = site.message.momentum * velocity + site.rate * gradient
     return velocity, velocity
 
 
-@solver("Nesterov")
+@solver("Nesterov", rate_in_history=True)
 def nesterov(site: UpdateSite, gradient: Value, previous: Value) -> tuple[Value, Value]:
     momentum = site.message.momentum
     velocity = momentum * previous + site.rate * gradient

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import caffec as package
+from caffec.api.planning import read_plan
 from caffec.backends import backends
 from caffec.compiler.pipeline import PASS_NAMES
 from caffec.diagnostics import Diagnostic
@@ -18,7 +19,6 @@ from caffec.ir.window import Window
 from caffec.runtime.data.databases import DatabaseReader
 from caffec.runtime.data.datums import parse_datums
 from caffec.runtime.loading import save_weights
-from caffec.runtime.plan import read_plan
 from tests.training import samples
 from tests.training.samples import CLASSIFIER, DEPLOY, FIXED, assert_equal, caffec, stored_weights, write_solver
 
@@ -130,6 +130,7 @@ def test_compiling_needs_no_data_given_its_shape(capsys):
 def test_compiling_generates_no_code_and_importing_loads_nothing():
     script = """import sys, caffec
 assert not {"numpy", "google.protobuf"} & set(sys.modules)
+from caffec.api.nets import open_net
 from caffec.runtime.net import Net
 import llvmlite.binding
 Net.device = llvmlite.binding.parse_assembly = None

@@ -3,10 +3,10 @@
 import numpy as np
 
 from caffec import proto
+from caffec.api.nets import open_net
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
-from caffec.runtime.net import Net
 from tests.conformance.cases import wiring
 from tests.reference import closeness
 
@@ -32,8 +32,8 @@ def dense(name, bottom, outputs=3, fields=""):
     return layer(name, "InnerProduct", bottom, fields=f"{param} {fields}")
 
 
-def build(text, phase="TEST", level=0, stages=(), observe_passes=lambda name, text: None, **options):
-    return Net(
+def build(text, phase="TEST", level=0, stages=(), observe_passes=None, **options):
+    return open_net(
         parse_text(text, "NetParameter", "net.prototxt"),
         NetState(phase, level, stages),
         Options(**{"verify_passes": True} | options),

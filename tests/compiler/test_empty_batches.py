@@ -41,7 +41,7 @@ def test_no_items_give_no_loss_and_no_gradient(kind, fields, shapes):
     subject = layer("y", kind, " ".join(bottoms), fields=f"{fields} loss_weight: 1")
     net = build("force_backward: true\n" + inputs + subject, "TRAIN", optimize=False)
     feed = {name: np.zeros((0, *shape[1:])) for name, shape in bottoms.items()}
-    blobs, loss = net.forward(feed, record=True)
+    blobs, loss, *_ = net.forward(feed, record=True)
     assert (loss, blobs["y"].shape[:1]) in [(0, ()), (0, (0,))]
     assert all(diff.shape == feed[name].shape for name, diff in net.backward(observe=feed).items())
     assert net.accumulate_gradients(feed).loss == 0

@@ -7,11 +7,11 @@ import pytest
 from caffec import proto
 from caffec.backends.cpu.reference import reference
 from caffec.compiler.pipeline import PASS_NAMES, Compiler
-from caffec.compiler.unit import Mode
 from caffec.ir import opset
 from caffec.ir.kernels import Engine, KernelTable
 from caffec.ir.layout import ANY, Need, channels_last
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode
 from tests.compiler.nets import build, conv, dense, given, layer
 
 PIXELS = Need(channels_last(4), dense=True)
@@ -36,7 +36,8 @@ def passes(text, mode=Mode.FORWARD, phase="TEST", engine=reference, optimize=Tru
     table = KernelTable([engine, reference], lambda _: engine.name, ("reference",))
     compiler = Compiler(net.info, table, Options(optimize=optimize, verify_passes=True), proto.new("SolverParameter"))
     texts = {}
-    compiler.compile(net.declared_units(mode)[0], (), lambda name, show: texts.update({name: show()}))
+    compiler.observe = lambda name, show: texts.update({name: show()})
+    compiler.compile(*net.declared_units(mode))
     return texts
 
 

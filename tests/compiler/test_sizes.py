@@ -1,15 +1,14 @@
 """One program serves many input sizes, and is at each what compiling for that size gives."""
 
-import dataclasses
 import math
 
 import numpy as np
 import pytest
 
 from caffec.compiler.pipeline import listing
-from caffec.compiler.unit import Mode
 from caffec.ir.sizes import SizeTrace
 from caffec.ir.specialise import specialise
+from caffec.ir.unit import Mode
 from caffec.layers import Expansion, layer
 from tests.compiler import nets
 from tests.compiler.nets import build, conv, given
@@ -46,7 +45,7 @@ def test_whatever_needs_the_number_pins_it(use):
 
 
 def at(unit, shape):
-    return dataclasses.replace(unit, shapes=(("data", shape),))
+    return unit._replace(inputs=(("data", shape),))
 
 
 @pytest.mark.parametrize(("phase", "mode"), [("TEST", Mode.FORWARD), ("TRAIN", Mode.FORWARD)])
@@ -54,14 +53,16 @@ def at(unit, shape):
 def test_a_specialised_program_is_the_one_compiled_for_its_size(phase, mode, shape):
     net = build(FULLY_CONVOLUTIONAL, phase)
     (unit,) = net.declared_units(mode)
-    general, exact = net.compiler.compile(unit, FREE), net.compiler.compile(at(unit, shape))
+    general, exact = net.programs.compiler.compile(unit, FREE), net.programs.compiler.compile(at(unit, shape))
     assert listing(general, at(unit, shape), "") == listing(exact, at(unit, shape), "")
 
 
 def test_training_at_ever_new_sizes_compiles_twice_and_gives_the_same_bits(monkeypatch):
     net, compiled = build(FULLY_CONVOLUTIONAL, "TRAIN"), []
-    compile_unit = type(net.compiler).compile
-    monkeypatch.setattr(type(net.compiler), "compile", lambda *args: compiled.append(args) or compile_unit(*args))
+    compile_unit = type(net.programs.compiler).compile
+    monkeypatch.setattr(
+        type(net.programs.compiler), "compile", lambda *args: compiled.append(args) or compile_unit(*args)
+    )
     for height in range(30, 42):
         feed = {"data": nets.normal(2, 3, height, 71 - height // 2)}
         net.weights.clear_gradients()
@@ -89,4 +90,4 @@ def test_a_layer_that_does_not_declare_any_size_sees_integers():
     net = build(given("data", 1, 1, 4, 1) + nets.layer("y", "CountsBits", "data"))
     assert [net.forward({"data": np.ones((1, 1, n, 1))}).blobs["y"].max() for n in (4, 9, 17)] == [3, 4, 5]
     (unit,) = net.declared_units(Mode.FORWARD)
-    assert specialise(net.compiler.compile(unit, FREE), [1, 1, 5, 1]) is None
+    assert specialise(net.programs.compiler.compile(unit, FREE), [1, 1, 5, 1]) is None

@@ -5,11 +5,11 @@ from types import SimpleNamespace
 import pytest
 
 from caffec.compiler.passes import graph_pass, no_dead_nodes
-from caffec.compiler.unit import Mode
 from caffec.diagnostics import InternalError
 from caffec.ir import ops
 from caffec.ir.graph import Graph, Kind, Port
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode
 from caffec.ir.verifier import verify, verify_memory
 from tests.compiler.nets import build, dense, given
 

@@ -51,7 +51,7 @@ class Runner:
             feed[name] = feed[name] + change
         else:
             self.net.weights.assign(self.params[name], trial.params[name] + change)
-        blobs, loss = self.net.forward(feed, observe=trial.outputs)
+        blobs, loss, *_ = self.net.forward(feed, observe=trial.outputs)
         return loss if self.probed else loss + sum(np.sum(blobs[top] * probe) for top, probe in trial.probes.items())
 
     def _start(self, trial):

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from caffec.api.nets import open_net
 from caffec.grammar import parse_text
 from caffec.ir.net import TRAIN, NetState
 from caffec.ir.options import Options
-from caffec.runtime.net import Net
 
 X = np.random.default_rng(0).normal(2, 3, (4, 3, 2, 2))
 
@@ -16,7 +16,7 @@ def blobs_after_a_step(fields):
         layer {{ name: "bn" type: "BN" bottom: "x" top: "y" loss_weight: 1 {fields} }}
     """
     solver = parse_text("weight_decay: 0.5", "SolverParameter").message
-    net = Net(parse_text(text, "NetParameter"), NetState(TRAIN), Options(optimize=False), solver=solver)
+    net = open_net(parse_text(text, "NetParameter"), NetState(TRAIN), Options(optimize=False), solver=solver)
     net.step(0.1, 0, {"x": X})
     return [net.weights.data(param).read().ravel() for param in net.info.params]
 

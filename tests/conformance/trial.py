@@ -5,10 +5,10 @@ import functools
 
 import numpy as np
 
+from caffec.api.nets import open_net
 from caffec.diagnostics import Diagnostic
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
-from caffec.runtime.net import Net
 from tests.conformance.data import normal, positive
 from tests.conformance.engines import REFERENCE
 from tests.conformance.table import Entry
@@ -33,7 +33,7 @@ def _parsed(text):
 
 
 def build(text, phase, engine):
-    return Net(_parsed(text), NetState(phase), engine.options, seed=1)
+    return open_net(_parsed(text), NetState(phase), engine.options, seed=1)
 
 
 def draw_bottoms(entry, shapes=None):

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 import caffec
-from caffec.compiler.unit import Mode
-from caffec.grammar import to_text
+from caffec.api import nets
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode
+from caffec.proto import to_text
 from caffec.runtime.loading import save_weights
-from caffec.runtime.net import Net
 from caffec.runtime.opening import read_net, read_net_or_solver
 from tests.corpus.manifest import for_each_row, is_deploy_net, rows
 from tests.reference.closeness import relative_error
@@ -46,7 +46,7 @@ def full(request):
 
 
 def open_net(path, shapes=None):
-    return Net(read_net(path), NetState(), Options(), shapes=shapes, seed=0)
+    return nets.open_net(read_net(path), NetState(), Options(), shapes=shapes, seed=0)
 
 
 def input_shapes(net):

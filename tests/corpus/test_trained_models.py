@@ -9,7 +9,7 @@ import pytest
 from PIL import Image
 
 import caffec
-from caffec.grammar import to_text
+from caffec.proto import to_text
 from caffec.runtime.opening import read_net
 from tests.corpus.manifest import for_each_row, is_deploy_net, rows
 from tests.corpus.test_deploy_nets import input_shapes, open_net

@@ -9,10 +9,10 @@ import pytest
 from PIL import Image
 
 from caffec import proto
+from caffec.api.planning import default_solver
 from caffec.ir.options import Options
 from caffec.runtime.data.writer import create_database
 from caffec.runtime.opening import read_net, read_solver
-from caffec.runtime.planning import default_solver
 from caffec.runtime.training import Settings
 from caffec.runtime.training.solver import Solver
 from tests.corpus.manifest import for_each_row, is_deploy_net

@@ -3,23 +3,25 @@
 import numpy as np
 
 from caffec import proto
+from caffec.api.nets import open_net
 from caffec.backends import backends
 from caffec.compiler.lowering.layouts import assign_layouts
 from caffec.compiler.lowering.lower import lower
 from caffec.compiler.lowering.partition import partition
 from caffec.compiler.optimisation.fuse import fuse
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job
 from caffec.grammar import parse_text
 from caffec.ir.graph import Graph, Kind, Port, Role
 from caffec.ir.memory import assign_storage, place_in_arena
 from caffec.ir.net import Layer, NetState
 from caffec.ir.options import Options
-from caffec.runtime.net import Net
 
 
 def make_net(text, phase="TRAIN", backend="cuda", **options):
     solver = proto.new("SolverParameter", momentum=0.9, weight_decay=0.01)
-    return Net(parse_text(text, "NetParameter"), NetState(phase), Options(backend, **options), solver=solver, seed=1)
+    return open_net(
+        parse_text(text, "NetParameter"), NetState(phase), Options(backend, **options), solver=solver, seed=1
+    )
 
 
 def convolution_text(shape=(2, 4, 6, 6), settings="", kind="Convolution"):

@@ -15,10 +15,10 @@ from caffec.backends import backends, cache
 from caffec.backends.cuda import gpu
 from caffec.backends.cuda.libraries import loader
 from caffec.cli.main import main
-from caffec.compiler.unit import Mode
 from caffec.diagnostics import Diagnostic
 from caffec.ir import opset
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode
 from tests.cuda.harness import convolution_text, make_net, normal
 from tests.cuda.host_gpu import STAND_INS
 from tests.cuda.host_gpu.machine import machine

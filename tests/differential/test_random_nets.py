@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from caffec import proto
+from caffec.api.nets import open_net
 from caffec.grammar import parse_text
 from caffec.ir.graph import Kind
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
-from caffec.runtime.net import Net
 from tests.compiler.nets import backward_in_ranges, forward_in_ranges
 from tests.differential.random_nets import draw_net
 from tests.reference.closeness import TOLERANCE, relative_error
@@ -37,7 +37,7 @@ class Trial:
         solver = proto.new("SolverParameter", momentum=0.9, weight_decay=0.01)
         options = Options(optimize=optimize, dtype=dtype, verify_passes=True)
         document = parse_text(self.draft.text, "NetParameter")
-        self.net = Net(document, NetState(self.draft.phase), options, solver=solver, seed=seed)
+        self.net = open_net(document, NetState(self.draft.phase), options, solver=solver, seed=seed)
         self.params = {param.key: param for param in self.net.info.params}
         self.observed = [*self.draft.observed, *self.net.graph.outputs]
         random = np.random.default_rng(seed)

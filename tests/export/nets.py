@@ -4,12 +4,12 @@ from pathlib import Path
 
 import numpy as np
 
+from caffec.api.nets import open_net
 from caffec.cli.main import main
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
 from caffec.runtime.loading import save_weights
-from caffec.runtime.net import Net
 from tests.compiler.nets import layer
 from tests.conformance.trial import source_layer
 
@@ -28,7 +28,7 @@ def normalised(blob, top=None):
 def trained(*layers, shape=(2, 4, 7, 7)):
     """Also saved as net.prototxt and net.caffemodel."""
     text = "\n".join([source_layer("data", shape), *layers])
-    net = Net(parse_text(text, "NetParameter"), NetState(), Options(optimize=False), seed=0)
+    net = open_net(parse_text(text, "NetParameter"), NetState(), Options(optimize=False), seed=0)
     generator = np.random.default_rng(0)
     for param in net.info.params:
         numbers = generator.normal(0, 0.3, param.shape) if param.learnable else generator.uniform(0.5, 2, param.shape)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from caffec.api.nets import open_net
 from caffec.cli.main import main
 from caffec.diagnostics import Diagnostic
 from caffec.export.comparison import compare
@@ -15,7 +16,6 @@ from caffec.export.onnx.check import Session
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
 from caffec.runtime.loading import load_weights
-from caffec.runtime.net import Net
 from caffec.runtime.opening import read_net
 from tests.conformance.trial import source_layer
 from tests.export.nets import conv, export, layer, normalised, trained
@@ -157,7 +157,7 @@ def test_every_trained_model_of_the_corpus(corpus):
         document = read_net(corpus / row["file"])
         # The nets that read a database are all for CIFAR-10.
         shapes = {"data": (2, 3, 32, 32)} if any(each.type == "Data" for each in document.message.layer) else {}
-        net = Net(document, NetState(), Options(), shapes=shapes)
+        net = open_net(document, NetState(), Options(), shapes=shapes)
         load_weights(net, corpus / row["weights"])
         exported = export_onnx(net)
         assert not exported.fixed_because, row["file"]

@@ -7,7 +7,8 @@ import pytest
 
 from caffec import grammar
 from caffec.diagnostics import Diagnostic
-from caffec.grammar import parse_file, parse_text, to_text
+from caffec.grammar import parse_file, parse_text
+from caffec.proto import to_text
 
 NET = 'name: "n"  # the net\nlayer {\n  name: "a"\n  bottom: "x"\n  bottom: "y"\n}\n'
 

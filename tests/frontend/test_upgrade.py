@@ -8,9 +8,9 @@ import pytest
 from caffec.cli.main import main
 from caffec.diagnostics import Diagnostic
 from caffec.formats.weights import read_net_message
-from caffec.grammar import parse_file, parse_text, to_text
+from caffec.grammar import parse_file, parse_text
 from caffec.grammar.upgrade import upgrade_net, upgrade_solver
-from caffec.proto import is_repeated, message_class, new
+from caffec.proto import is_repeated, message_class, new, to_text
 
 V0 = """input: "data" input_dim: [1, 3, 8, 8]
 layers { layer { name: "pad" type: "padding" pad: 2 } bottom: "data" top: "padded" }

@@ -2,10 +2,10 @@
 
 import numpy as np
 
+from caffec.api.nets import open_net
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
-from caffec.runtime.net import Net
 
 FILLERS = 'weight_filler { type: "xavier" } bias_filler { type: "gaussian" }'
 
@@ -16,7 +16,7 @@ def make_net(layers, shape, phase="TRAIN", **options):
     names = ["x", *(f"h{index}" for index in range(len(layers) - 1)), "y"]
     for (kind, settings), bottom, top in zip(layers, names, names[1:], strict=False):
         text += f'\nlayer {{ name: "{top}" type: "{kind}" bottom: "{bottom}" top: "{top}" {settings} }}'
-    return Net(parse_text(text, "NetParameter"), NetState(phase), Options(verify_passes=True, **options), seed=3)
+    return open_net(parse_text(text, "NetParameter"), NetState(phase), Options(verify_passes=True, **options), seed=3)
 
 
 def convolution(settings, kind="Convolution"):

@@ -10,9 +10,9 @@ import pytest
 from caffec.backends import cache
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
-from caffec.compiler.unit import Mode
 from caffec.diagnostics import Diagnostic
 from caffec.ir.target import INSTRUCTION_SETS
+from caffec.ir.unit import Mode
 from tests.native.nets import FILLERS, convolution, make_net, results
 
 RELU = "ReLU", ""

@@ -7,17 +7,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+from caffec.api.nets import open_net, open_solver
 from caffec.backends.cpu.exchange import Courier
 from caffec.compiler.autodiff import exchange
-from caffec.compiler.unit import Mode, Unit
 from caffec.ir.graph import Section
 from caffec.ir.opset import AwaitSum, StartSum, View
 from caffec.ir.options import Options
 from caffec.ir.specialise import specialise
-from caffec.runtime.net import Net
+from caffec.ir.unit import Mode, Unit
 from caffec.runtime.ranks import placement
 from caffec.runtime.ranks.group import Group
-from caffec.runtime.training import Solver, read_settings
+from caffec.runtime.training import read_settings
 from tests.parallel.launching import SEEDED, classifier
 from tests.training import samples
 
@@ -25,10 +25,10 @@ from tests.training import samples
 def compiled(mode, **options):
     settings = read_settings(samples.write_solver(SEEDED, classifier(8, width=600)))
     document, state = settings.train_net.document, settings.train_net.state
-    net = Net(document, state, Options(verify_passes=True, **options), solver=settings.message, ranks=2)
+    net = open_net(document, state, Options(verify_passes=True, **options), solver=settings.message, ranks=2)
     (unit,) = [Unit(mode)] if mode is Mode.UPDATE else net.declared_units(mode)
     net.close()
-    return specialise(net.compiler.compile(unit), unit.sizes).graph
+    return specialise(net.programs.compiler.compile(unit), unit.sizes).graph
 
 
 def steps_of(graph, op_type):
@@ -54,8 +54,8 @@ def test_buckets_travel_during_backward_and_nothing_overwrites_them(options):
 @pytest.mark.parametrize("optimize", [True, False])
 def test_a_rank_and_its_twin_train_as_one_with_a_bucket_for_each_param(monkeypatch, optimize):
     """Among the gradients are a constant, a shared one, and two that are the same value."""
-    monkeypatch.setattr(exchange, "_SMALLEST_BUCKET", 1)
-    monkeypatch.setattr(exchange, "_MOST_BUCKETS", 10**6)
+    monkeypatch.setattr(exchange, "_MIN_BUCKET_ELEMENTS", 1)
+    monkeypatch.setattr(exchange, "_MAX_BUCKETS", 10**6)
     tied = 'param { name: "tied" }'
     text = (
         samples.rows()
@@ -68,7 +68,7 @@ def test_a_rank_and_its_twin_train_as_one_with_a_bucket_for_each_param(monkeypat
     feed = {"x": samples.ROWS, "y": samples.TARGETS}
     for count in (1, 2):
         document, state = settings.train_net.document, settings.train_net.state
-        net = Net(document, state, Options(optimize=optimize), solver=settings.message, seed=0, ranks=count)
+        net = open_net(document, state, Options(optimize=optimize), solver=settings.message, seed=0, ranks=count)
         net.device.connect(SimpleNamespace(add_up=lambda numbers, total: np.add(numbers, numbers, out=total)))
         net.step(0.1, 0, feed)
         net.accumulate_gradients(feed)
@@ -99,7 +99,7 @@ def test_a_sum_advances_while_nobody_waits_and_its_failure_reaches_the_waiter():
 
 
 def test_a_plain_run_exchanges_nothing():
-    solver = Solver(read_settings(samples.write_solver(SEEDED)), samples.PLAIN)
+    solver = open_solver(read_settings(samples.write_solver(SEEDED)), samples.PLAIN)
     assert not steps_of(solver.net.graphs(Mode.STEP)[0], StartSum)
     solver.close()
 

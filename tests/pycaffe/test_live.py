@@ -10,9 +10,10 @@ import pytest
 import caffe
 from caffe import _context
 from caffec.backends.cpu.memory import HostMemory
-from caffec.compiler.unit import Mode
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode
 from caffec.runtime.executor import Executor
+from caffec.runtime.variables import Checkpoint
 
 DENSE = 'inner_product_param { num_output: 4 weight_filler { type: "gaussian" } }'
 NET = f"""
@@ -94,7 +95,8 @@ def test_a_pass_gives_out_only_what_the_script_keeps_reading(units):
     net = open_net(phase=caffe.TEST)
     net.forward()
     assert [blob.data.shape for blob in net.blobs.values()] == [(3, 4)] * 5
-    assert len(units) == 2
+    # The pass, a replay for the first blob that was missing, and one for all the rest.
+    assert len(units) == 3
     for _ in range(3):
         units.clear()
         net.forward()
@@ -159,19 +161,39 @@ def test_passes_leave_no_copies_of_the_weights_behind():
     for _ in range(2):
         for _ in range(5):
             solver.step(1)
-        counts.append(sum(isinstance(each, HostMemory) for each in gc.get_objects()))
+        counts.append(sum(isinstance(each, HostMemory | Checkpoint) for each in gc.get_objects()))
     assert counts[1] <= counts[0]
-    net = weakref.ref(solver.net._live)
-    del solver
-    gc.collect()
-    assert net() is None
 
 
-def test_a_large_net_that_was_dropped_is_freed_before_the_next_is_made():
+def use_net():
     net = open_net()
-    net.blobs["x"].reshape(2**19, 4)
-    gc.collect()
-    dropped = weakref.ref(net._live)
+    for _ in range(2):
+        net.forward(), net.blobs["a"].data, net.params["a"][0].data, net.backward(), net.blobs["a"].diff
+    return net, net._live.net
+
+
+def use_solver():
+    solver = open_solver()
+    solver.step(2), solver.net.params["a"][0].diff, solver.step(1)
+    return solver, solver.net._live.net
+
+
+@pytest.mark.parametrize("use", [use_net, use_solver])
+def test_what_is_dropped_is_freed_at_once(use):
+    gc.disable()
+    try:
+        owner, net = use()
+        parts = [net, net.hosts, net.executor._arena, net.weights.data(net.info.params[0]).memory, net.device]
+        references = [weakref.ref(part) for part in parts]
+        del owner, net, parts
+        assert [reference() for reference in references] == [None] * len(references)
+    finally:
+        gc.enable()
+
+
+def test_a_blob_outlives_its_net():
+    net = open_net(phase=caffe.TEST)
+    expected, blob = net.blobs["x"].data @ net.params["a"][0].data.T, net.blobs["a"]
+    net.forward()
     del net
-    open_net()
-    assert dropped() is None
+    np.testing.assert_allclose(blob.data, expected, 1e-5, 1e-6)

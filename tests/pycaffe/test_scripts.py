@@ -10,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from caffe._live.variables import LiveVariable
+from caffec.backends.cpu.device import CpuDevice
+from caffec.backends.cpu.memory import HostMemory
 
 HERE = Path(__file__).parent
 SCRIPTS = ["classification", "surgery", "fine_tuning", "input_gradients", "python_layers", "net_spec", "random_use"]
@@ -36,13 +37,17 @@ def test_prints_what_caffe_printed(name, capsys, monkeypatch):
 
 @pytest.mark.parametrize("name", ["surgery", "fine_tuning", "python_layers"])
 def test_the_same_when_views_of_weights_are_copies_as_on_a_gpu(name, capsys, monkeypatch):
-    construct = LiveVariable.__init__
+    class Remote(HostMemory):
+        def host_view(self, *place):
+            return None
 
-    def construct_mirrored(self, *arguments):
-        construct(self, *arguments)
-        self._host, self._mirrored = None, True
+        def write(self, offset, array):
+            super().host_view(offset, array.shape, array.dtype.str)[...] = array
 
-    monkeypatch.setattr(LiveVariable, "__init__", construct_mirrored)
+        def read(self, offset, out):
+            out[...] = super().host_view(offset, out.shape, out.dtype.str)
+
+    monkeypatch.setattr(CpuDevice, "allocate", lambda self, size: Remote(size))
     test_prints_what_caffe_printed(name, capsys, monkeypatch)
 
 

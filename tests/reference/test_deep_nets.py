@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 
 from caffec import proto
-from caffec.grammar import Document, parse_file, to_text
+from caffec.api.nets import open_net
+from caffec.grammar import parse_file
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
-from caffec.runtime.net import Net
+from caffec.proto import Document, to_text
 from tests.reference.closeness import TOLERANCE, relative_error
 from tests.reference.experiments import Experiment, run_in_caffe
 
@@ -66,7 +67,7 @@ def draw(param, random):
 
 def start(message, phase, dtype="float32"):
     """The net, its params and its inputs."""
-    net, random = Net(Document(message), NetState(phase), Options(dtype=dtype), seed=1), np.random.default_rng(0)
+    net, random = open_net(Document(message), NetState(phase), Options(dtype=dtype), seed=1), np.random.default_rng(0)
     params = {param.key: draw(param, random) for param in net.info.params}
     for param in net.info.params:
         net.weights.assign(param, params[param.key])
@@ -95,7 +96,7 @@ def test_outputs_and_loss(real_caffe, corpus, name, phase):
     caffe = in_caffe(real_caffe, Experiment(to_text(message), phase, inputs, params, observe=observed, backward=False))
     assert 0.1 < caffe.blobs[SCORES[name]].std() < 10, "the scores are too flat or too sharp to tell anything"
 
-    blobs, loss = net.forward(inputs, observe=observed)
+    blobs, loss, *_ = net.forward(inputs, observe=observed)
     errors = {blob: relative_error(blobs[blob], caffe.blobs[blob]) for blob in observed}
     for param in net.info.params:
         if not param.learnable:

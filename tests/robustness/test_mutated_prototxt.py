@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
-from caffec.compiler.unit import Mode
+from caffec.api.nets import open_solver
 from caffec.diagnostics import Diagnostic
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode
 from caffec.ir.window import Window
-from caffec.runtime.training import Solver, read_settings
+from caffec.runtime.training import read_settings
 from tests.compiler.nets import build, conv, dense, layer
 from tests.conformance import Case
 from tests.conformance.table import entries
@@ -59,7 +60,7 @@ def try_net(seed):
         contextlib.suppress(Diagnostic),
         contextlib.closing(build(text, draws.choice(["TRAIN", "TEST"]), optimize=optimize)) as net,
     ):
-        modes = [Mode.RECORD, Mode.STEP] if net.is_one_unit else [Mode.RECORD]
+        modes = [Mode.RECORD, Mode.STEP] if net.can_fuse else [Mode.RECORD]
         programs = [graph for mode in modes for graph in net.graphs(mode)]
         small = all(math.prod(shape) < SMALL for shape in net.info.blob_shapes.values())
         if small and all(map(is_small, programs)) and (not optimize or seed % 50 == 0):
@@ -75,7 +76,7 @@ def try_solver(seed):
     Path("solver.prototxt").write_text(mutate(draws.choice(SOLVERS), "SolverParameter", draws))
     with (
         contextlib.suppress(Diagnostic),
-        contextlib.closing(Solver(read_settings("solver.prototxt"), Options(optimize=False))) as solver,
+        contextlib.closing(open_solver(read_settings("solver.prototxt"), Options(optimize=False))) as solver,
     ):
         programs = solver.net.graphs(Mode.FORWARD)
         if all(map(is_small, programs)) and max([solver.message.iter_size, *solver.message.test_iter]) < 10:

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from caffec.runtime.plan import read_plan
+from caffec.api.planning import read_plan
 from tests.compiler.nets import dense, given, layer
 from tests.training.samples import FIXED, assert_equal, caffec, live_weights, make_solver, stored_weights
 

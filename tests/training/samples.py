@@ -8,13 +8,14 @@ import h5py
 import numpy as np
 import pytest
 
+from caffec.api.nets import open_solver
 from caffec.cli.main import main
 from caffec.diagnostics import Diagnostic
 from caffec.formats.weights import read_weights
 from caffec.ir.options import Options
 from caffec.runtime.data.datums import serialize_array
 from caffec.runtime.data.writer import create_database
-from caffec.runtime.training import Solver, read_settings
+from caffec.runtime.training import read_settings
 
 CAFFEC = [sys.executable, "-m", "caffec"]
 PLAIN = Options(optimize=False)
@@ -104,7 +105,7 @@ def write_solver(fields, net=LINEAR, prefix="run"):
 
 
 def make_solver(fields=FIXED, net=LINEAR, prefix="run", options=PLAIN):
-    return Solver(read_settings(write_solver(fields, net, prefix)), options)
+    return open_solver(read_settings(write_solver(fields, net, prefix)), options)
 
 
 def live_weights(net):

@@ -5,11 +5,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from caffec.api.nets import open_net
 from caffec.formats import wire
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.runtime.loading import load_weights, save_weights, share_weights
-from caffec.runtime.net import Net
 from tests.training.samples import DEPLOY, PLAIN, assert_equal, caffec, dense, live_weights, refusal
 
 INPUT = 'input: "x" input_shape { dim: [1, 2] }\n'
@@ -17,7 +17,7 @@ TWO = INPUT + dense("a", "x", 2) + dense("b", "a", 2)
 
 
 def make(text, seed=1):
-    return Net(parse_text(text, "NetParameter"), NetState(), PLAIN, seed=seed)
+    return open_net(parse_text(text, "NetParameter"), NetState(), PLAIN, seed=seed)
 
 
 @pytest.mark.parametrize("hdf5", [False, True])

@@ -7,10 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from caffec.api.nets import open_solver
 from caffec.diagnostics import Diagnostic
 from caffec.formats.state import read_state, write_state
 from caffec.formats.weights import read_net_message
-from caffec.runtime.training import Solver, read_settings
+from caffec.runtime.training import read_settings
 from tests.training import samples
 from tests.training.samples import FIXED, assert_close, assert_equal, live_weights, make_solver, refusal
 
@@ -135,7 +136,7 @@ def test_the_destination_is_checked_before_the_first_step(prefix):
 
 @pytest.mark.parametrize(("prefix", "written"), [("", "solver_iter_0"), ("db", "db/solver_iter_0")])
 def test_without_a_name_snapshots_take_the_solver_files(prefix, written):
-    solver = Solver(read_settings(samples.write_solver(FIXED, prefix=prefix)), samples.PLAIN)
+    solver = open_solver(read_settings(samples.write_solver(FIXED, prefix=prefix)), samples.PLAIN)
     assert solver.snapshot() == f"{written}.solverstate"
 
 

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from caffec.api.nets import open_solver
 from caffec.ir.options import Options
 from caffec.runtime.loading import save_weights
-from caffec.runtime.training import Solver, read_settings
+from caffec.runtime.training import read_settings
 from tests.training import samples
 from tests.training.samples import FIXED, LINEAR, assert_close, assert_equal, live_weights, make_solver, refusal
 
@@ -82,7 +83,7 @@ def test_old_layers_inline_are_upgraded():
             hdf5_data_param {{ source: "rows.txt" batch_size: 4 }} }}
         layers {{ name: "fit" type: INNER_PRODUCT bottom: "x" top: "fit" inner_product_param {{ num_output: 3 }} }}
         layers {{ name: "loss" type: EUCLIDEAN_LOSS bottom: "fit" bottom: "y" }} }}""")
-    solver = Solver(read_settings("old.prototxt"), samples.PLAIN)
+    solver = open_solver(read_settings("old.prototxt"), samples.PLAIN)
     solver.step()
     assert_close(live_weights(solver.net)[1:], [0.05 * samples.TARGETS[:4].mean(0)])
 

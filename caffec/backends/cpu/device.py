@@ -12,13 +12,15 @@ from typing import TYPE_CHECKING
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers
 from caffec.backends.cpu.cores import usable_cores
 from caffec.backends.cpu.exchange import Courier, mpi
-from caffec.backends.cpu.memory import Slabs
+from caffec.backends.cpu.memory import HostMemory, Slabs
 from caffec.backends.cpu.reference import python_call, reference
 from caffec.diagnostics import Diagnostic
 from caffec.ir.graph import Node
 from caffec.ir.kernels import needs_kernel
+from caffec.ir.layout import ALIGNMENT
 from caffec.ir.options import Options
 from caffec.ir.target import Target
+from caffec.ir.types import Array
 
 if TYPE_CHECKING:
     from caffec.backends.cpu.native.loader import Scratch
@@ -33,11 +35,15 @@ class CpuDevice(Device):
         self.threads = usable_cores() if options.threads is None else options.threads
         if not 1 <= self.threads <= _MAX_THREADS:
             raise Diagnostic("bad-threads", f"cannot run on {self.threads} threads", help=f"use 1 to {_MAX_THREADS}")
-        self._instruction_set = options.instruction_set
+        self.options = options
         self._slabs = Slabs()
 
     def allocate(self, size: int) -> Memory:
         return self._slabs.allocate(size)
+
+    def borrow(self, array: Array) -> Memory | None:
+        is_aligned = array.ctypes.data % ALIGNMENT == 0
+        return HostMemory(array.nbytes, array.reshape(-1).view("uint8")) if is_aligned else None
 
     def load(self, nodes: Sequence[Node], locate: Locator) -> Executable:
         nodes = [node for node in nodes if needs_kernel(node) and node.outputs[0].size]
@@ -62,7 +68,7 @@ class CpuDevice(Device):
     def _target(self) -> Target:
         from caffec.backends.cpu.native import host_target
 
-        return host_target(self._instruction_set)
+        return host_target(self.options.instruction_set)
 
     @functools.cached_property
     def _scratch(self) -> Scratch:

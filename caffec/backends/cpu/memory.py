@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from caffec.backends.base import Locator, Memory
+from caffec.backends.base import Locator, Memory, Saved
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import Storage, Value
 from caffec.ir.layout import ALIGNMENT
@@ -40,7 +40,7 @@ def _on_huge_pages(size: int) -> Array:
 
 class HostMemory(Memory):
     def __init__(self, size: int, block: Array | None = None) -> None:
-        """`block` is zeros, with room for alignment."""
+        """`block` is aligned, or has room for that."""
         if block is None:
             block = np.zeros(size + ALIGNMENT, np.uint8)
         start = -block.ctypes.data % ALIGNMENT
@@ -57,10 +57,14 @@ class HostMemory(Memory):
     def read(self, offset: int, out: Array) -> None:
         out[...] = self.host_view(offset, out.shape, out.dtype.str)
 
-    def clone(self) -> Memory:
-        copy = HostMemory(self.size)
-        copy.bytes[...] = self.bytes
-        return copy
+    def save(self) -> Saved:
+        return self.bytes.copy()
+
+    def restore(self, saved: Saved) -> None:
+        if isinstance(saved, Memory) or saved.size != self.size:
+            super().restore(saved)
+        else:
+            self.bytes[...] = saved
 
 
 def place_of(storage: Storage, locate: Locator) -> tuple[HostMemory, int]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from caffec.backends.base import Device, Executable, Locator, Memory, Peers
+from caffec.backends.base import Device, Executable, Locator, Memory, Peers, Saved
 from caffec.backends.cuda.context import Context, Step
 from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.gpu import Gpu, open_gpu
@@ -41,6 +41,7 @@ class CudaDevice(Device):
 
     def __init__(self, table: KernelTable, options: Options) -> None:
         self.gpu = open_gpu(options.gpu)
+        self.options = options
         self._table = table
         self._context = Context(self.gpu, options)
         with self.gpu:
@@ -108,12 +109,19 @@ class CudaMemory(Memory):
             with self.gpu:
                 self.gpu.download(out.ctypes.data, self.address + offset, out.nbytes)
 
-    def clone(self) -> Memory:
+    def save(self) -> Saved:
         copy = CudaMemory(self.gpu, self._staging, self.size)
         if self.size:
             with self.gpu:
                 self.gpu.copy(copy.address, self.address, self.size)
         return copy
+
+    def restore(self, saved: Saved) -> None:
+        if not (isinstance(saved, CudaMemory) and saved.gpu is self.gpu and saved.size == self.size):
+            super().restore(saved)
+        elif self.size:
+            with self.gpu:
+                self.gpu.copy(self.address, saved.address, self.size)
 
 
 class _CudaExecutable(Executable):

@@ -1,12 +1,18 @@
 """Adds the backward pass, by calling each layer's backward function in reverse order."""
 
+import dataclasses
+from collections.abc import Sequence
+
 from caffec.compiler.autodiff.tape import read_from_tape, write_tape
 from caffec.compiler.net.expansion import ExpandedLayer
-from caffec.compiler.net.params import Param
-from caffec.compiler.passes import graph_pass
-from caffec.compiler.unit import Job, Mode
+from caffec.compiler.passes import Job, graph_pass
 from caffec.ir import ops
+from caffec.ir.description import Param
 from caffec.ir.graph import Graph, Kind, Port, Role, Section, Value
+from caffec.ir.net import Layer
+from caffec.ir.opset import HostCall, View
+from caffec.ir.unit import Mode
+from caffec.layers import layer_types
 
 
 @graph_pass("differentiate")
@@ -17,14 +23,12 @@ def differentiate(graph: Graph, job: Job) -> None:
         write_tape(graph, job)
     if mode not in (Mode.BACKWARD, Mode.GRADIENTS, Mode.STEP):
         return
-    sweep = _Sweep(graph, job)
-    if mode is Mode.BACKWARD:
-        sweep.pending = {name: graph.input(Port(Kind.DIFF, name), shape) for name, shape in job.unit.shapes}
-    for expanded in reversed(job.expanded):
-        sweep.visit(expanded)
-    if mode is Mode.BACKWARD:
-        diffs = sweep.finished | sweep.pending
-        graph.outputs.update({Port(Kind.DIFF, name): diffs[name] for name in job.unit.observe if name in diffs})
+    sweep, expanded = _Sweep(graph, job), {each.index: each for each in job.expanded}
+    for index in reversed([*job.unit.earlier, *job.unit.layers]):
+        sweep.visit(index, expanded[index] if job.info.backward.layers[index] else None)
+    diffs = sweep.finished | sweep.pending
+    graph.outputs.update({Port(Kind.DIFF, name): diffs[name] for name in job.unit.observe_diffs if name in diffs})
+    if job.unit.recorded:
         read_from_tape(graph, job)
 
 
@@ -32,39 +36,79 @@ class _Sweep:
     def __init__(self, graph: Graph, job: Job) -> None:
         self.graph = graph
         self.job = job
+        self.rereads = dict(job.unit.rereads)
         # Gradients by blob name: of the version that the sweep has reached, and of blobs whose maker it has passed.
-        self.pending: dict[str, Value] = {}
+        self.pending = {name: graph.input(Port(Kind.DIFF, name), shape) for name, shape in job.unit.seeds}
         self.finished: dict[str, Value] = {}
 
-    def visit(self, expanded: ExpandedLayer) -> None:
-        layer, info = expanded.layer, self.job.info
+    def visit(self, index: int, expanded: ExpandedLayer | None) -> None:
+        """A layer that does not run backward, and so is not given, only ends its tops' gradients."""
+        info, layer = self.job.info, self.job.info.net.layers[index]
         self.graph.role = Role(layer, Section.BACKWARD)
-        top_diffs = [self._take_top_diff(expanded, position) for position in range(len(layer.tops))]
-        if not info.backward.layers[expanded.index] or all(diff is None for diff in top_diffs):
+        tops: Sequence[Value | None] = expanded.tops if expanded else [None] * len(layer.tops)
+        top_diffs = [self._take_top_diff(layer, position, top) for position, top in enumerate(tops)]
+        is_host = layer_types.get(layer.type).expand is None
+        # A host layer may have gradients of its own to give, as a Python loss does that ignores its top.
+        is_called = is_host and bool(layer.bottoms or info.uses[index])
+        if expanded is None or not (is_called or (not is_host and any(top_diffs))):
             return
         filled = [diff or ops.full_like(top, 0) for diff, top in zip(top_diffs, expanded.tops, strict=True)]
-        gradients = expanded.gradients(filled)
-        wanted = info.backward.bottoms[expanded.index]
+        wanted = info.backward.bottoms[index]
+        gradients = self._call(expanded, filled, wanted) if is_host else self._gradients(expanded, filled)
         for name, wants, gradient in zip(layer.bottoms, wanted, gradients, strict=False):
             if wants and gradient:
                 self.pending[name] = gradient
-        for use, gradient in zip(info.uses[expanded.index], gradients[len(layer.bottoms) :], strict=True):
-            if gradient and (use.param.lr_mult or info.net.force_backward):
+        for use, gradient in zip(info.uses[index], gradients[len(layer.bottoms) :], strict=False):
+            if gradient and info.is_differentiated(use.param):
                 self._accumulate(use.param, gradient)
 
-    def _take_top_diff(self, expanded: ExpandedLayer, position: int) -> Value | None:
-        layer, top = expanded.layer, expanded.tops[position]
+    def _take_top_diff(self, layer: Layer, position: int, top: Value | None) -> Value | None:
         name = layer.tops[position]
-        names = [each for each in [name, *layer.aliases.get(name, [])] if each in self.pending]
-        parts = [ops.reshape(self.pending.pop(each), top.shape) for each in names]
-        if layer.loss_weights[position]:
+        parts = [self.pending.pop(each) for each in [name, *layer.aliases.get(name, [])] if each in self.pending]
+        if top and layer.loss_weights[position]:
             parts.append(ops.full_like(top, layer.loss_weights[position]))
         if not parts:
             return None
-        diff = ops.add_all(parts)
+        diff = ops.add_all(ops.reshape(part, (top or parts[0]).shape) for part in parts)
         if name not in layer.bottoms:
             self.finished[name] = diff
         return diff
+
+    def _call(self, expanded: ExpandedLayer, top_diffs: list[Value], wanted: Sequence[bool]) -> list[Value | None]:
+        """A host layer keeps its own blobs, and adds to its params' gradients by itself."""
+        names = self.rereads.get(expanded.index, ())
+        shapes = tuple(bottom.shape for bottom, wants in zip(expanded.bottoms, wanted, strict=True) if wants)
+        call = HostCall(expanded.index, True, shapes, self.graph.dtype, names)
+        results = iter(self.graph.add(call, *top_diffs, *(self.job.blobs[name] for name in names)))
+        return [next(results) if wants else None for wants in wanted]
+
+    def _gradients(self, expanded: ExpandedLayer, top_diffs: list[Value]) -> list[Value | None]:
+        if expanded.index not in self.rereads:
+            return expanded.gradients(top_diffs)
+        current = self._current_values(expanded)
+        start = len(self.graph.nodes)
+        gradients = expanded.gradients(top_diffs)
+        for node in self.graph.nodes[start:]:
+            node.inputs = [current.get(value, value) for value in node.inputs]
+        return gradients
+
+    def _current_values(self, expanded: ExpandedLayer) -> dict[Value, Value]:
+        """For a layer's forward values, those that follow from its blobs as they are now."""
+        layer, layer_type = expanded.layer, layer_types.get(expanded.layer.type)
+        # In place, one name stands for a bottom and a top, and the layer may mean only the top.
+        read = layer_type.backward_reads(dataclasses.replace(layer, tops=[]))
+        blobs = [(name, x) for name, x in zip(layer.bottoms, expanded.bottoms, strict=True) if name in read]
+        current = {
+            value: ops.reshape(self.job.blobs[name], value.shape)
+            for name, value in [*blobs, *zip(layer.tops, expanded.tops, strict=True)]
+            if name in self.rereads[expanded.index]
+        }
+        for node in expanded.nodes:
+            is_derived = not current.keys().isdisjoint(node.inputs) and node.outputs[0] not in current
+            if is_derived and (isinstance(node.op, View) or not layer_type.is_subnet):
+                again = self.graph.add(node.op, *(current.get(value, value) for value in node.inputs))
+                current.update(zip(node.outputs, again, strict=True))
+        return current
 
     def _accumulate(self, param: Param, gradient: Value) -> None:
         port, outputs = param.gradient_port, self.graph.outputs

@@ -4,34 +4,42 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 
-from caffec.compiler.net.params import Param
-from caffec.compiler.unit import Job
+from caffec.compiler.autodiff.commit import all_of
+from caffec.compiler.passes import Job
 from caffec.ir import ops
+from caffec.ir.description import Param
 from caffec.ir.graph import Graph, Node, Role, Section, Value
 from caffec.ir.opset import AwaitSum, StartSum
 
 # Each bucket costs a round of messages, and the last one has no backward pass left to hide behind.
-_SMALLEST_BUCKET = 1 << 18
-_MOST_BUCKETS = 16
+_MIN_BUCKET_ELEMENTS = 1 << 18
+_MAX_BUCKETS = 16
 
 
-def average_gradients(graph: Graph, job: Job, gradients: dict[Param, Value]) -> dict[Param, Value]:
-    """The buckets and their order follow from the params alone, so ranks whose inputs differ in shape agree."""
-    moving = [param for param in gradients if param.lr_mult or job.info.net.force_backward]
-    buckets = _buckets([param for param in reversed(moving) if gradients[param].size])
-    started = _start_early(graph, [[gradients[param] for param in bucket] for bucket in buckets])
+def average_gradients(
+    graph: Graph, job: Job, gradients: dict[Param, Value], conditions: list[Value]
+) -> tuple[dict[Param, Value], list[Value]]:
+    """Also gives a condition that holds if all ranks' `conditions` do. It travels at the end of the last bucket.
+
+    The buckets and their order follow from the params alone, so ranks whose inputs differ in shape agree.
+    """
+    moving = [param for param in gradients if job.info.is_differentiated(param)]
+    buckets = _buckets([param for param in reversed(moving) if gradients[param].size]) or [[]]
+    contents = [[gradients[param] for param in bucket] for bucket in buckets]
+    contents[-1].append(1 - (all_of(conditions) or graph.constant(1)))
+    started = _start_early(graph, contents)
     averaged = dict(gradients)
     graph.role = Role(None, Section.UPDATE)
     for number, (bucket, (pending, sent)) in enumerate(zip(buckets, started, strict=True)):
         total = ops.emit(AwaitSum(number), pending, sent)
-        parts = ops.split(total, 0, [gradients[param].size for param in bucket])
-        for param, part in zip(bucket, parts, strict=True):
+        parts = ops.split(total, 0, [value.size for value in contents[number]])
+        for param, part in zip(bucket, parts, strict=False):
             averaged[param] = ops.reshape(part, param.shape) * (1 / job.ranks)
-    return averaged
+    return averaged, [ops.equal(ops.reshape(parts[-1], ()), 0)]
 
 
 def _buckets(params: Sequence[Param]) -> list[list[Param]]:
-    enough = max(_SMALLEST_BUCKET, sum(math.prod(param.shape) for param in params) // _MOST_BUCKETS)
+    enough = max(_MIN_BUCKET_ELEMENTS, sum(math.prod(param.shape) for param in params) // _MAX_BUCKETS)
     buckets: list[list[Param]] = []
     filled = enough
     for param in params:
@@ -46,17 +54,19 @@ def _buckets(params: Sequence[Param]) -> list[list[Param]]:
 def _start_early(graph: Graph, buckets: list[list[Value]]) -> list[tuple[Value, Value]]:
     """Each bucket leaves right after its last gradient is made. Gives what is pending and what was sent."""
     nodes = graph.nodes
-    steps = {value: step for step, node in enumerate(nodes, 1) for value in node.outputs}
+    positions = {value: position for position, node in enumerate(nodes, 1) for value in node.outputs}
     additions: dict[int, list[Node]] = defaultdict(list)
     started, ready = [], 0
     graph.role = Role(None, Section.BACKWARD)
     for number, gradients in enumerate(buckets):
-        ready = max(ready, *(steps.get(gradient, 0) for gradient in gradients))
+        ready = max(ready, *(positions.get(gradient, 0) for gradient in gradients))
         graph.nodes = additions[ready]
         sent = ops.concat([ops.reshape(gradient, (gradient.size,)) for gradient in gradients], 0)
         pending = ops.emit(StartSum(number), sent)
         # Even a sum of constants has to be taken at every step, as the other ranks take theirs.
         pending.invariant = False
         started.append((pending, sent))
-    graph.nodes = additions[0] + [each for step, node in enumerate(nodes, 1) for each in (node, *additions[step])]
+    graph.nodes = additions[0] + [
+        each for position, node in enumerate(nodes, 1) for each in (node, *additions[position])
+    ]
     return started

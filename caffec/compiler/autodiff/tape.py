@@ -4,50 +4,62 @@ A value is named by its layer and its place in that layer's expansion, on which 
 """
 
 from caffec.compiler.net.expansion import ExpandedLayer
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job
 from caffec.ir.graph import Graph, Kind, Port, Value
 from caffec.ir.opset import View
+from caffec.ir.unit import Recorded, TapeEntry
 
 
 def write_tape(graph: Graph, job: Job) -> None:
-    """Give out the forward values that the layers' backward functions read."""
-    for expanded in job.expanded:
-        if job.info.backward.layers[expanded.index]:
-            entries = _entries(expanded)
-            read = _read_by_backward(graph, expanded, set(entries.values()))
-            graph.outputs.update({port: value for port, value in entries.items() if value in read})
+    """Store the forward values that the layers' backward functions read, each once."""
+    variables: dict[Value, Port] = {}
+    taped = set(job.unit.taped)
+    for expanded in (each for each in job.expanded if each.index in taped):
+        values = _places(expanded)
+        read = _read_by_backward(graph, expanded, set(values))
+        job.tape[expanded.index] = {
+            place: variables.setdefault(value, Port(Kind.TAPE, f"{expanded.index}/{place}"))
+            for place, value in enumerate(values)
+            if value in read
+        }
+    graph.outputs.update({port: value for value, port in variables.items()})
+
+
+def recorded_layers(graph: Graph, job: Job) -> tuple[Recorded, ...]:
+    """What `write_tape` has stored, once layouts are assigned."""
+    return tuple(
+        Recorded(
+            each.index,
+            tuple(value.shape for value in each.bottoms),
+            tuple(value.shape for value in each.tops),
+            tuple(
+                TapeEntry(place, port, graph.outputs[port].layout.order) for place, port in job.tape[each.index].items()
+            ),
+        )
+        for each in job.expanded
+        if each.index in job.tape
+    )
 
 
 def read_from_tape(graph: Graph, job: Job) -> None:
-    """Replace forward values by inputs, which leaves the forward nodes dead."""
-    entries = {port: value for expanded in job.expanded for port, value in _entries(expanded).items()}
-    graph.rewrite(
-        lambda node: None, {value: graph.input(port, value.shape, value.dtype) for port, value in entries.items()}
-    )
+    """Replace the earlier layers' forward values by inputs, which leaves their forward nodes dead."""
+    replaced = {}
+    for recorded, expanded in zip(job.unit.recorded, job.expanded, strict=False):
+        values = _places(expanded)
+        for place, port, order in recorded.entries:
+            replaced[values[place]] = graph.input(port, values[place].shape, values[place].dtype)
+            graph.orders[port] = order
+    graph.rewrite(lambda node: None, replaced)
     # The tape comes in on each run, even where it holds what was made from weights alone.
     for node in graph.nodes:
         for value in node.outputs:
-            value.invariant = all(each.invariant for each in node.inputs)
+            value.invariant = value.invariant and all(each.invariant for each in node.inputs)
 
 
-def blob_ports(expanded: ExpandedLayer) -> list[tuple[str, Port]]:
-    """Where the tape would hold each of the layer's bottoms and tops."""
-    ports = {value: port for port, value in _entries(expanded).items()}
-    found = []
-    names = [*expanded.layer.bottoms, *expanded.layer.tops]
-    for name, value in zip(names, [*expanded.bottoms, *expanded.tops], strict=True):
-        while value not in ports and value.producer and isinstance(value.producer.op, View):
-            value = value.producer.inputs[0]
-        if value in ports:
-            found.append((name, ports[value]))
-    return found
-
-
-def _entries(expanded: ExpandedLayer) -> dict[Port, Value]:
+def _places(expanded: ExpandedLayer) -> list[Value]:
     # Views are cheaper to make again than to store.
     computed = [value for node in expanded.nodes if not isinstance(node.op, View) for value in node.outputs]
-    values = [*expanded.bottoms, *expanded.site.states, *computed]
-    return {Port(Kind.TAPE, f"{expanded.index}/{place}"): value for place, value in enumerate(values)}
+    return [*expanded.bottoms, *expanded.states, *computed]
 
 
 def _read_by_backward(graph: Graph, expanded: ExpandedLayer, forward: set[Value]) -> set[Value]:

@@ -1,47 +1,85 @@
 """Adds the solver's update: average over ranks, clip, average over iter_size, decay, then the registered rule."""
 
-import math
-from collections import defaultdict
-
+from caffec.compiler.autodiff.commit import all_finite, all_of, assign_if, local_conditions
 from caffec.compiler.autodiff.exchange import average_gradients
-from caffec.compiler.net.params import Param
-from caffec.compiler.passes import graph_pass
-from caffec.compiler.unit import Job, Mode
+from caffec.compiler.passes import Job, graph_pass
 from caffec.ir import ops
-from caffec.ir.graph import GRADIENT_NORM, ITERATION, LOSS, RATE, Graph, Node, Port, Role, Section, Value
+from caffec.ir.description import Param
+from caffec.ir.graph import COMMITTED, GRADIENT_NORM, ITERATION, RATE, Graph, Node, Role, Section, Value
+from caffec.ir.opset import ConvWeightGrad, Matmul, Scatter, View
+from caffec.ir.types import REAL_TYPES
+from caffec.ir.unit import Mode
 from caffec.proto import Message
 from caffec.solvers import UpdateSite, solver_types
 
 
 @graph_pass("update")
 def add_update(graph: Graph, job: Job) -> None:
+    """Nothing moves unless every gradient is finite."""
     if job.solver is None or job.unit.mode not in (Mode.STEP, Mode.UPDATE):
         return
     solver, learnable = job.solver, [param for param in job.info.params if param.learnable]
     graph.role = Role(None, Section.UPDATE)
     gradients = {param: _take_gradient(graph, job, param) for param in learnable}
+    conditions = local_conditions(graph, job)
     if job.ranks > 1:
-        gradients = average_gradients(graph, job, gradients)
-    clipping = solver.clip_gradients >= 0 and bool(gradients)
-    if clipping:
+        gradients, conditions = average_gradients(graph, job, gradients, conditions)
+    moving = [param for param in learnable if param.lr_mult or job.unit.update_frozen]
+    deferred: dict[Param, list[Node]] = {}
+    if solver.clip_gradients >= 0 and gradients:
         norm = ops.sqrt(ops.add_all(ops.sum(gradient * gradient) for gradient in gradients.values()))
         graph.outputs[GRADIENT_NORM] = norm
+        # A norm that overflows scales all gradients to 0, as in Caffe. That is NaN for one that is infinite.
         factor = ops.where(norm > solver.clip_gradients, solver.clip_gradients / norm, 1)
+        tested = list(gradients.values())
         gradients = {param: gradient * factor for param, gradient in gradients.items()}
+    else:
+        deferred = _defer_large_products(graph, {param: gradients[param] for param in moving})
+        tested = [
+            value
+            for param in moving
+            for value in (deferred[param][0].inputs if param in deferred else [gradients[param]])
+            if value.dtype in REAL_TYPES
+        ]
+    condition = all_of(conditions + all_finite(tested))
+    if condition:
+        graph.outputs[COMMITTED] = condition
 
-    early: dict[Role, list[Node]] = defaultdict(list)
     for param in learnable:
-        if not param.lr_mult and not job.unit.update_frozen:
-            continue
-        start = len(graph.nodes)
+        graph.nodes += deferred.get(param, [])
         graph.role = Role(param.owner, Section.UPDATE)
-        update = _apply_rule(graph, solver, param, gradients[param])
-        if job.unit.mode is Mode.UPDATE:
-            graph.outputs[param.gradient_port] = update
-        elif len(param.shape) > 1 and not clipping and job.ranks == 1 and not gradients[param].invariant:
-            early[Role(param.owner, Section.BACKWARD)] += graph.nodes[start:]
-            del graph.nodes[start:]
-    _insert_after_roles(graph, early)
+        moves = bool(param.lr_mult or job.unit.update_frozen)
+        update = None
+        if moves or _feeds_history(job, solver, param):
+            update = _apply_rule(graph, solver, param, gradients[param], condition, moves)
+        if job.unit.mode is Mode.UPDATE and (moves or job.info.is_differentiated(param)):
+            graph.input(param.gradient_port, param.shape)
+            assign_if(condition, param.gradient_port, update or ops.full_like(gradients[param], 0))
+
+
+def _defer_large_products(graph: Graph, gradients: dict[Param, Value]) -> dict[Param, list[Node]]:
+    """Takes out the nodes that make a gradient larger than its operands, such as a wide InnerProduct's.
+
+    The operands are tested in its place, and it is made right before its update, so that it dies young.
+    """
+    users, chains = graph.users(), {}
+    for param, gradient in gradients.items():
+        chain, node = [], gradient.producer
+        while node and isinstance(node.op, View) and len(users[node.inputs[0]]) == 1:
+            chain.append(node)
+            node = node.inputs[0].producer
+        is_product = node and isinstance(node.op, Matmul | ConvWeightGrad | Scatter) and not users[gradient]
+        if node and is_product and sum(value.size for value in node.inputs) < gradient.size:
+            chains[param] = [node, *reversed(chain)]
+    taken = {node for chain in chains.values() for node in chain}
+    graph.nodes = [node for node in graph.nodes if node not in taken]
+    return chains
+
+
+def _feeds_history(job: Job, solver: Message, param: Param) -> bool:
+    """Caffe runs the rule on frozen params too. What that leaves in the history counts if they are ever set free."""
+    has_gradient = job.info.is_differentiated(param) or bool(solver.weight_decay * param.decay_mult)
+    return has_gradient and not solver_types.get(solver.type).rate_in_history
 
 
 def _take_gradient(graph: Graph, job: Job, param: Param) -> Value:
@@ -51,7 +89,9 @@ def _take_gradient(graph: Graph, job: Job, param: Param) -> Value:
     return graph.outputs.pop(param.gradient_port, None) or ops.broadcast(graph.constant(0), param.shape)
 
 
-def _apply_rule(graph: Graph, solver: Message, param: Param, gradient: Value) -> Value:
+def _apply_rule(
+    graph: Graph, solver: Message, param: Param, gradient: Value, condition: Value | None, moves: bool
+) -> Value:
     solver_type = solver_types.get(solver.type)
     weights = graph.input(param.port, param.shape)
     if solver.iter_size > 1:
@@ -62,22 +102,8 @@ def _apply_rule(graph: Graph, solver: Message, param: Param, gradient: Value) ->
     site = UpdateSite(solver, graph.input(RATE, ()) * param.lr_mult, graph.input(ITERATION, ()))
     ports = [param.history_port(slot) for slot in range(solver_type.slots)]
     update, *history = solver_type.rule(site, gradient, *(graph.input(port, param.shape) for port in ports))
-    for port, value in zip([*ports, param.port], [*history, weights - update], strict=True):
-        _assign(graph, port, value)
+    for port, value in zip(ports, history, strict=True):
+        assign_if(condition, port, value)
+    if moves:
+        assign_if(condition, param.port, weights - update)
     return update
-
-
-def _assign(graph: Graph, port: Port, value: Value) -> None:
-    """A step whose loss is not finite leaves the weights alone, so that it can be run again to find the cause."""
-    if LOSS in graph.outputs:
-        value = ops.where(abs(graph.outputs[LOSS]) < math.inf, value, graph.inputs[port])
-    graph.outputs[port] = value
-
-
-def _insert_after_roles(graph: Graph, additions: dict[Role, list[Node]]) -> None:
-    """A large param is updated right after its owner's backward pass, so that its gradient dies young."""
-    nodes: list[Node] = []
-    for node in reversed(graph.nodes):
-        nodes += reversed(additions.pop(node.role, []))
-        nodes.append(node)
-    graph.nodes = nodes[::-1] + [node for rest in additions.values() for node in rest]

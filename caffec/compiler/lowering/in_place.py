@@ -1,8 +1,7 @@
 """Lets each variable's new value go straight into the variable."""
 
 from caffec.compiler.lowering.layouts import add_copy
-from caffec.compiler.passes import graph_pass, layouts_assigned
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, layouts_assigned
 from caffec.ir.graph import Graph
 from caffec.ir.memory import assign_storage, can_overwrite, last_reads
 

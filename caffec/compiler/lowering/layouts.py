@@ -1,20 +1,19 @@
 """Gives every value a layout that its kernels accept, adding copies where two kernels disagree."""
 
-from caffec.compiler.passes import graph_pass, kernels_bound, layouts_assigned
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, kernels_bound, layouts_assigned
 from caffec.ir.formula import IDENTITY
 from caffec.ir.graph import Graph, Node, Role, Value
 from caffec.ir.kernels import KernelTable, needs_kernel
 from caffec.ir.layout import Layout, Need, Order, prevailing_order, row_major
-from caffec.ir.opset import Cast, Concat, Map, Reduce, Reshape, Transpose, View
+from caffec.ir.opset import Cast, Concat, HostCall, Map, Reduce, Reshape, Transpose, View
 
 
 @graph_pass("layout", requires=[kernels_bound], ensures=[kernels_bound, layouts_assigned])
 def assign_layouts(graph: Graph, job: Job) -> None:
-    """Afterwards ports are dense and row-major, and each input of a Concat can be written in place."""
+    """Afterwards ports are dense, all but the tape are row-major, and a Concat's inputs can be written in place."""
     assigner = _Assigner(graph, job.table)
-    for value in graph.inputs.values():
-        value.layout = Layout.packed(value.shape, row_major(value.rank))
+    for port, value in graph.inputs.items():
+        value.layout = Layout.packed(value.shape, graph.orders.get(port, row_major(value.rank)))
     graph.rewrite(assigner.visit)
     assigner.finish_outputs()
 
@@ -32,7 +31,8 @@ class _Assigner:
         self.table = table
         self.users = graph.users()
         self.observed = set(graph.outputs.values())
-        self.variables = {value for port, value in graph.outputs.items() if port.is_variable}
+        self.variables = {value for port, value in graph.outputs.items() if port.is_variable and not port.keeps_order}
+        self.taped = {value for port, value in graph.outputs.items() if port.keeps_order and not self.users[value]}
         self.copies: dict[tuple[Value, Order], Value] = {}
         self.joined: set[Value] = set()
 
@@ -47,18 +47,24 @@ class _Assigner:
         if isinstance(node.op, View):
             node.outputs[0].layout = node.inputs[0].layout.viewed(node.op)
             return
-        order = self._free_order(node) if output_need.order is None else output_need.order
+        order = output_need.order or ()
+        if output_need.order is None and not isinstance(node.op, HostCall):
+            order = self._free_order(node)
         for value in node.outputs:
-            value.layout = Layout.packed(value.shape, order)
+            value.layout = Layout.packed(value.shape, order if len(order) == value.rank else row_major(value.rank))
 
     def finish_outputs(self) -> None:
         """A variable needs a value of its own, which a single kernel writes whole."""
         taken: set[Value] = set()
         for port, value in self.graph.outputs.items():
-            node, order = value.producer, row_major(value.rank)
+            node, order = value.producer, value.layout.order if port.keeps_order else row_major(value.rank)
             self.graph.role = node.role if node else Role()
             if port.is_variable:
-                fits = node and needs_kernel(node) and value not in taken
+                fits = (
+                    node
+                    and (needs_kernel(node) or (port.keeps_order and not value.made_by(View)))
+                    and value not in taken
+                )
             else:
                 fits = node and not isinstance(node.op, View)
             if not (fits and value.layout.order == order):
@@ -80,7 +86,7 @@ class _Assigner:
         """Follow the inputs, unless the result would only be copied to row-major order next."""
         rank = node.outputs[0].rank
         only_flattened = all(isinstance(user.op, Reshape) for value in node.outputs for user in self.users[value])
-        if only_flattened or not self.variables.isdisjoint(node.outputs):
+        if (only_flattened and self.taped.isdisjoint(node.outputs)) or not self.variables.isdisjoint(node.outputs):
             return row_major(rank)
         order = prevailing_order([value.layout for value in node.inputs])
         if isinstance(node.op, Reduce):

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 
 from caffec.compiler.lowering.decompose import DECOMPOSITIONS
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
-from caffec.compiler.passes import graph_pass, kernels_bound, no_dead_nodes
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, kernels_bound, no_dead_nodes
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import Graph, Node, Value
 from caffec.ir.kernels import needs_kernel

@@ -2,8 +2,7 @@
 
 import itertools
 
-from caffec.compiler.passes import graph_pass, kernels_bound
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, kernels_bound
 from caffec.ir.formula import FormulaBuilder
 from caffec.ir.graph import Graph, Member, Node, Value
 from caffec.ir.kernels import Kernel

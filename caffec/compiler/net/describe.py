@@ -1,13 +1,11 @@
 """Walks a net once at its declared shapes, to learn its blobs and params and to find its errors."""
 
-import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 
-from caffec.compiler.autodiff.backward_needs import BackwardNeeds, find_backward_needs
 from caffec.compiler.net.expansion import expand_layer
-from caffec.compiler.net.params import Param, ParamTable, ParamUse
+from caffec.compiler.net.params import ParamTable
 from caffec.garbage import collection_paused
+from caffec.ir.description import NetInfo
 from caffec.ir.graph import Graph, Port
 from caffec.ir.net import LayerGraph
 from caffec.ir.types import Shape
@@ -19,22 +17,6 @@ MAX_OPS = 500_000
 
 # Given a host layer's index and its bottoms' shapes: the shapes of its tops, and of its params.
 HostProbe = Callable[[int, Sequence[Shape]], tuple[Sequence[Shape], Sequence[Shape]]]
-
-
-@dataclass(eq=False)
-class NetInfo:
-    net: LayerGraph
-    params: list[Param] = field(default_factory=list)
-    # These three have an entry for each layer.
-    uses: list[list[ParamUse]] = field(default_factory=list)
-    bottom_shapes: list[tuple[Shape, ...]] = field(default_factory=list)
-    top_shapes: list[tuple[Shape, ...]] = field(default_factory=list)
-    # Each blob's last shape, in the order the blobs first appear.
-    blob_shapes: dict[str, Shape] = field(default_factory=dict)
-
-    @functools.cached_property
-    def backward(self) -> BackwardNeeds:
-        return find_backward_needs(self.net, [any(use.param.lr_mult for use in uses) for uses in self.uses])
 
 
 @collection_paused()

@@ -3,59 +3,66 @@
 import functools
 
 from caffec.compiler.net.expansion import ExpandedLayer, expand_layer
-from caffec.compiler.passes import graph_pass
-from caffec.compiler.unit import Job, Mode
+from caffec.compiler.passes import Job, graph_pass
 from caffec.ir import ops
 from caffec.ir.graph import LOSS, Graph, Kind, Port, Role, Value
-from caffec.ir.net import TEST
+from caffec.ir.net import TEST, write_through
+from caffec.ir.opset import HostCall
 from caffec.ir.types import Shape, shape_text
+from caffec.ir.unit import Mode
 from caffec.layers import layer_types
 
 
 @graph_pass("expand")
 def expand(graph: Graph, job: Job) -> None:
-    if job.unit.mode is Mode.BACKWARD:
-        _expand_apart(graph, job)
-    else:
-        _expand_connected(graph, job)
-
-
-def _expand_connected(graph: Graph, job: Job) -> None:
-    blobs = {name: graph.input(Port(Kind.BLOB, name), shape) for name, shape in job.unit.shapes}
-    losses = []
-    for index in job.unit.layers:
-        layer = job.info.net.layers[index]
+    _expand_earlier(graph, job)
+    unit, layers = job.unit, job.info.net.layers
+    blobs = job.blobs = {name: graph.input(Port(Kind.BLOB, name), shape) for name, shape in unit.inputs}
+    losses = [graph.input(LOSS, ())] if unit.earlier and unit.mode is not Mode.BACKWARD else []
+    for index in unit.layers:
+        layer = layers[index]
+        bottoms = [blobs[name] for name in layer.bottoms]
         if layer_types.get(layer.type).expand:
-            expanded = _expand(graph, job, index, [blobs[name] for name in layer.bottoms])
-            blobs.update(zip(layer.tops, expanded.tops, strict=True))
+            expanded = _expand(graph, job, index, bottoms)
+        elif bottoms:
+            # The runtime checks that the tops keep these shapes.
+            graph.role = Role(layer)
+            *tops, _ = graph.add(HostCall(index, False, job.info.top_shapes[index], graph.dtype), *bottoms)
+            expanded = ExpandedLayer(index, layer, bottoms, tops)
+        else:
+            expanded = ExpandedLayer(index, layer, (), [blobs[name] for name in layer.tops])
+        job.expanded.append(expanded)
+        blobs.update(zip(layer.tops, expanded.tops, strict=True))
         graph.role = Role(layer)
         for top, names in layer.aliases.items():
-            same_size = [name for name in names if name in blobs and blobs[name].size == blobs[top].size]
-            blobs.update({name: ops.reshape(blobs[top], blobs[name].shape) for name in same_size})
+            write_through(blobs, names, blobs[top], ops.reshape)
         weighted = zip(layer.tops, layer.loss_weights, strict=False)
         losses += [weight * ops.sum(blobs[top]) for top, weight in weighted if weight]
     graph.role = Role()
     if losses:
         graph.outputs[LOSS] = ops.add_all(losses)
-    graph.outputs.update({Port(Kind.BLOB, name): blobs[name] for name in job.unit.observe if name in blobs})
-    job.blob_shapes = {name: value.shape for name, value in blobs.items()}
+    graph.outputs.update({Port(Kind.BLOB, name): blobs[name] for name in unit.observe if name in blobs})
 
 
-def _expand_apart(graph: Graph, job: Job) -> None:
+def _expand_earlier(graph: Graph, job: Job) -> None:
     """Each layer by itself, only for its backward function. The tape will replace the forward values."""
-    for index, shapes in zip(job.unit.layers, job.unit.bottom_shapes, strict=True):
-        if layer_types.get(job.info.net.layers[index].type).expand:
-            ports = [Port(Kind.TAPE, f"{index}/{position}") for position in range(len(shapes))]
-            _expand(graph, job, index, [graph.input(*pair) for pair in zip(ports, shapes, strict=True)])
-            graph.outputs.clear()
+    for index, bottom_shapes, top_shapes, _ in job.unit.recorded:
+        layer = job.info.net.layers[index]
+        bottoms, tops = (
+            [graph.input(Port(Kind.TAPE, f"{index}/{side} {place}"), shape) for place, shape in enumerate(shapes)]
+            for side, shapes in (("bottom", bottom_shapes), ("top", top_shapes))
+        )
+        is_host = layer_types.get(layer.type).expand is None
+        job.expanded.append(
+            ExpandedLayer(index, layer, bottoms, tops) if is_host else _expand(graph, job, index, bottoms)
+        )
+        graph.outputs.clear()
+    graph.checks.clear()
 
 
 def _expand(graph: Graph, job: Job, index: int, bottoms: list[Value]) -> ExpandedLayer:
     resolve = functools.partial(_resolve_param, graph, job, index)
-    expanded = expand_layer(graph, index, job.info.net.layers[index], bottoms, resolve, first_visit=False)
-    job.expanded.append(expanded)
-    job.bottom_shapes[index] = tuple(value.shape for value in bottoms)
-    return expanded
+    return expand_layer(graph, index, job.info.net.layers[index], bottoms, resolve, first_visit=False)
 
 
 def _resolve_param(graph: Graph, job: Job, index: int, position: int, shape: Shape, *_: object) -> Port:

@@ -1,4 +1,4 @@
-"""Runs one layer's function, and keeps what later passes need to know of it."""
+"""Turns one layer into ops, and keeps what later passes need to know of it."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,21 +14,18 @@ from caffec.layers.site import ParamResolver
 @dataclass(frozen=True)
 class ExpandedLayer:
     index: int
-    site: LayerSite
+    layer: Layer
     bottoms: Sequence[Value]
     tops: Sequence[Value]
-    nodes: Sequence[Node]
-    backward: Callable[..., Gradients] | None
-
-    @property
-    def layer(self) -> Layer:
-        return self.site.layer
+    # The rest is for layers that are written in ops.
+    nodes: Sequence[Node] = ()
+    states: Sequence[Value] = ()
+    backward: Callable[..., Gradients] | None = None
 
     def gradients(self, top_diffs: Sequence[Value]) -> list[Value | None]:
-        """One entry for each bottom, then one for each param."""
+        """For the bottoms and then the params, as far as they have any."""
         result = self.backward(*top_diffs) if self.backward else None
-        given = [result] if isinstance(result, Value) else list(result or [])
-        return given + [None] * (len(self.bottoms) + len(self.site.params) - len(given))
+        return [result] if isinstance(result, Value) else list(result or [])
 
 
 def expand_layer(
@@ -40,19 +37,20 @@ def expand_layer(
     first_visit: bool,
 ) -> ExpandedLayer:
     layer_type = layer_types.get(layer.type)
-    function = layer_type.expand
-    if function is None:
+    if layer_type.expand is None:
         raise InternalError(f"the host layer type {layer.type} has no ops")
     for value in () if layer_type.any_size else bottoms:
         value.shape = tuple(map(int, value.shape))
     graph.role = Role(layer)
     start = len(graph.nodes)
     site = LayerSite(layer, index, graph, resolve, first_visit)
-    expansion = function(site, *bottoms)
+    expansion = layer_type.expand(site, *bottoms)
     tops = [expansion.tops] if isinstance(expansion.tops, Value) else list(expansion.tops)
     if len(tops) != len(layer.tops):
         raise layer.problem("wrong-top-count", f"has {len(layer.tops)} tops, but produces {len(tops)}", "top")
+    # Blobs are floats, as in Caffe.
+    tops = [graph.cast(top, graph.dtype) for top in tops]
     nodes = graph.nodes[start:]
     for node in nodes:
         layer.check_size(node.outputs[0].shape)
-    return ExpandedLayer(index, site, bottoms, tops, nodes, expansion.backward)
+    return ExpandedLayer(index, layer, bottoms, tops, nodes, site.states, expansion.backward)

@@ -1,9 +1,8 @@
 """Keeps the layers whose rules admit the net's phase, level and stages."""
 
 from caffec import proto
-from caffec.grammar import Document
 from caffec.ir.net import Layer, LayerGraph, NetState
-from caffec.proto import Message
+from caffec.proto import Document, Message
 
 MAX_LAYERS = 50_000
 # A layer's bottoms, and its tops.
@@ -15,7 +14,7 @@ def filter_layers(document: Document, state: NetState) -> LayerGraph:
     graph = LayerGraph(net.name, state, [], net.force_backward, net.debug_info)
     for index, message in enumerate(net.layer):
         phase = proto.enum_name(message, "phase") if message.HasField("phase") else state.phase
-        layer = Layer.of(message, document.origin.at("layer", index), phase)
+        layer = Layer.of(message, document.origin.at("layer", index), phase, index)
         layer.check_limit(index + 1, MAX_LAYERS, "is layer number {}")
         layer.check_limit(len(layer.bottoms), MAX_ENDS, "has {} bottoms")
         layer.check_limit(len(layer.tops), MAX_ENDS, "has {} tops")

@@ -77,7 +77,7 @@ def _split(top: _End, readers: list[_End]) -> Layer:
     if weight:
         producer.loss_weights[position] = 0.0
         message.loss_weight.extend([weight] + [0.0] * len(readers))
-    return Layer.of(message, producer.origin, producer.phase)
+    return Layer.of(message, producer.origin, producer.phase, producer.number)
 
 
 def _unread_blobs(net: LayerGraph) -> list[str]:

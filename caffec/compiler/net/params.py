@@ -1,58 +1,16 @@
-"""A net's learnable blobs, and Caffe's rules for sharing them."""
+"""Caffe's rules for sharing params."""
 
 import math
-from dataclasses import dataclass, field
 
 from caffec import proto
 from caffec.diagnostics import quoted
-from caffec.ir.graph import Kind, Port
+from caffec.ir.description import Param, ParamUse
 from caffec.ir.net import Layer
 from caffec.ir.types import Shape, shape_text
 from caffec.layers import layer_types
 from caffec.proto import Message
 
 _MULTIPLIERS = ("lr_mult", "decay_mult")
-
-
-@dataclass(eq=False)
-class Param:
-    """One array of weights, however many layers use it. The first of them owns it."""
-
-    key: str
-    shape: Shape
-    filler: Message | float
-    owner: Layer
-    # False for statistics, which their layer updates and the solver leaves alone.
-    learnable: bool
-    multipliers: dict[str, float] = field(default_factory=dict)
-
-    @property
-    def lr_mult(self) -> float:
-        return self.multipliers.get("lr_mult", 1.0) if self.learnable else 0.0
-
-    @property
-    def decay_mult(self) -> float:
-        return self.multipliers.get("decay_mult", 1.0)
-
-    @property
-    def port(self) -> Port:
-        return Port(Kind.PARAM, self.key)
-
-    @property
-    def gradient_port(self) -> Port:
-        return Port(Kind.GRADIENT, self.key)
-
-    def history_port(self, slot: int) -> Port:
-        return Port(Kind.HISTORY, f"{self.key}/{slot}")
-
-
-@dataclass(frozen=True)
-class ParamUse:
-    """One of a layer's blobs. A PERMISSIVE sharer may see it in another shape than its owner does."""
-
-    param: Param
-    shape: Shape
-    owned: bool
 
 
 class ParamTable:
@@ -62,10 +20,10 @@ class ParamTable:
         self._shared: dict[str, Param] = {}
 
     def declare(self, layer: Layer, position: int, shape: Shape, filler: Message | float, learnable: bool) -> ParamUse:
-        specs = layer.message.param
+        specs, layer_type = layer.message.param, layer_types.get(layer.type)
         spec = specs[position] if position < len(specs) else proto.new("ParamSpec")
         moves = spec.HasField("lr_mult") and spec.lr_mult
-        if moves and not learnable and not layer_types.get(layer.type).overrides_lr_mult:
+        if moves and not learnable and not layer_type.overrides_lr_mult:
             message = "keeps statistics in this blob, so its lr_mult must be 0"
             raise layer.problem("bad-multiplier", message, "param", position, "lr_mult")
         param = self._shared.get(spec.name)
@@ -79,6 +37,7 @@ class ParamTable:
                 self._shared[spec.name] = param
         else:
             _check_sharing(layer, position, shape, param)
+        param.always_differentiated |= layer_type.is_subnet or layer_type.expand is None
         param.multipliers.update({name: getattr(spec, name) for name in _MULTIPLIERS if spec.HasField(name)})
         return ParamUse(param, shape, owned)
 

@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
-from caffec.compiler.passes import graph_pass, no_dead_nodes
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.ir import ops
 from caffec.ir.graph import Graph, Node, Value
 from caffec.ir.opset import Broadcast, Map

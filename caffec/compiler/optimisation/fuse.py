@@ -3,8 +3,7 @@
 import dataclasses
 
 from caffec.compiler.optimisation.fusion_groups import Group, Grouping
-from caffec.compiler.passes import graph_pass, kernels_bound, no_dead_nodes
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, kernels_bound, no_dead_nodes
 from caffec.diagnostics import InternalError
 from caffec.ir.formula import FormulaBuilder
 from caffec.ir.graph import Graph, Node, Value

@@ -3,8 +3,7 @@
 import hashlib
 
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
-from caffec.compiler.passes import graph_pass, no_dead_nodes
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.opset import View
 from caffec.ir.sizes import is_traced

@@ -3,8 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 
-from caffec.compiler.passes import graph_pass, no_dead_nodes
-from caffec.compiler.unit import Job
+from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.ir import ops, opset
 from caffec.ir.graph import Graph, Node, Value
 

@@ -6,10 +6,9 @@ from dataclasses import dataclass, field
 
 from caffec import proto
 from caffec.diagnostics import Diagnostic, printable, quoted
-from caffec.grammar import Document
 from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.net import TEST, TRAIN
-from caffec.proto import Message
+from caffec.proto import Document, Message
 
 _LONGEST_LINE = 60
 _BLOB_COLOUR, _OTHER_COLOUR = "#ffffff", "#e9ecef"

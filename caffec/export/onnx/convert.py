@@ -1,6 +1,6 @@
 """From a net with its weights to an ONNX model."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,7 +8,7 @@ from caffec.compiler.lowering.decompose import DECOMPOSITIONS
 from caffec.compiler.net.expand import expand
 from caffec.compiler.optimisation.fold import fold
 from caffec.compiler.optimisation.simplify import simplify
-from caffec.compiler.unit import Job, Mode, Unit
+from caffec.compiler.passes import Job
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.comparison import constant_sources, declared_inputs
 from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
@@ -20,6 +20,7 @@ from caffec.ir import opset
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.options import Options
 from caffec.ir.types import Shape
+from caffec.ir.unit import Mode, Unit
 from caffec.runtime import segments
 from caffec.runtime.net import Net
 from caffec.runtime.segments import Segment
@@ -83,7 +84,7 @@ class _Converter:
                 self.blobs[name] = Operand(floats(array), array.shape, array.shape)
                 for shapes in self.shapes:
                     shapes[name] = array.shape
-        for segment in segments.cut(net.graph, net.hosts.layers, net.all_layers, net.graph.outputs):
+        for segment in segments.cut(net.graph, net.hosts.layers, net.hosts.layers, net.all_layers, net.graph.outputs):
             self._refuse_ragged(segment)
             if segment.on_host:
                 self._host(segment.layers[0])
@@ -149,26 +150,16 @@ class _Converter:
 
 def _expanded(net: Net, segment: Segment, shapes: dict[str, Shape]) -> Graph:
     """The ops that give a range's results. Notes the shapes of its blobs in `shapes`."""
-    names = [*segment.reads, *(name for name in segment.aliases if name in shapes)]
-    unit = Unit(Mode.FORWARD, segment.layers, tuple((name, shapes[name]) for name in names), segment.results)
+    unit = Unit(Mode.FORWARD, segment.layers, segment.inputs(shapes), segment.results)
     graph = Graph("float32")
-    job = Job(net.info, unit, net.compiler.table, Options(), None)
+    job = Job(net.info, unit, net.programs.table, Options(), None)
     expand.run(graph, job)
-    graph.inputs = _by_layer(graph.inputs)
-    graph.outputs = {port: x for port, x in _by_layer(graph.outputs).items() if port.kind in (Kind.BLOB, Kind.STATE)}
+    graph.outputs = {port: x for port, x in graph.outputs.items() if port.kind in (Kind.BLOB, Kind.STATE)}
     graph.rewrite(_decompose)
     simplify.run(graph, job)
     fold.run(graph, job)
-    shapes.update(job.blob_shapes)
+    shapes.update({name: value.shape for name, value in job.blobs.items()})
     return graph
-
-
-def _by_layer(ports: Mapping[Port, Value]) -> dict[Port, Value]:
-    """A state's name ends in its shape, which differs from probe to probe."""
-    return {
-        Port(port.kind, port.name.rpartition("/")[0]) if port.kind is Kind.STATE else port: value
-        for port, value in ports.items()
-    }
 
 
 def _decompose(node: Node) -> list[Value] | None:

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from caffec.diagnostics import Diagnostic, Origin, warn
-from caffec.grammar import Document
 from caffec.grammar import editing as edit
 from caffec.grammar.upgrade.v0 import upgrade_v0_layers
 from caffec.grammar.upgrade.v1 import upgrade_v1_layers
-from caffec.proto import enum_name
+from caffec.proto import Document, enum_name
 
 _SOLVER_TYPES = {name.upper(): name for name in ("SGD", "Nesterov", "AdaGrad", "RMSProp", "AdaDelta", "Adam")}
 _INLINE_NETS = ("net_param", "train_net_param", "test_net_param")

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from caffec.diagnostics import Diagnostic, quoted, suggest, warn
-from caffec.grammar import Document
 from caffec.grammar import editing as edit
+from caffec.proto import Document
 
 _RENAMED_TYPES = {
     "conv": "CONVOLUTION",

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from caffec.diagnostics import Diagnostic
-from caffec.grammar import Document
 from caffec.grammar import editing as edit
-from caffec.proto import enum_name
+from caffec.proto import Document, enum_name
 
 # Every other type is its enum name in CamelCase.
 _IRREGULAR_TYPES = {

@@ -16,7 +16,7 @@ _BLOCK = "detection_output_param"
 _ROW = 7
 
 
-@host_layer("DetectionOutput", bottoms=(3, 4), blocks=(_BLOCK, "transform_param"))
+@host_layer("DetectionOutput", bottoms=(3, 4), blocks=(_BLOCK, "transform_param"), resizes=True)
 class DetectionOutput(HostLayer):
     """Gives rows of (image, label, score, left, top, right, bottom): by image, then label, then falling score.
 

@@ -1,6 +1,6 @@
 """DummyData: tops drawn by fillers."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,9 +20,6 @@ _LEGACY_AXES = ("num", "channels", "height", "width")
 class DummyData(HostLayer):
     """A batch is a function of the seed, the rank and the number of batches drawn with that seed."""
 
-    # By top, the shapes that replace the declared ones.
-    given: Mapping[str, Shape] = {}
-
     def __init__(self, layer: Layer, context: HostContext) -> None:
         super().__init__(layer, context)
         self._seed = self._initial_seed = context.seed
@@ -34,8 +31,8 @@ class DummyData(HostLayer):
         default = [proto.new("FillerParameter")] * len(self.shapes)
         self.fillers = self._per_top("data_filler") if param.data_filler else default
         for index, (filler, shape) in enumerate(zip(self.fillers, self.shapes, strict=True)):
-            span = self.layer.span(_BLOCK, "data_filler", min(index, max(len(param.data_filler) - 1, 0)), "type")
-            check_filler(filler, shape, f"layer {quoted(self.layer.name)}", span)
+            origin = self.layer.origin.at(_BLOCK, "data_filler", min(index, max(len(param.data_filler) - 1, 0)), "type")
+            check_filler(filler, shape, f"layer {quoted(self.layer.name)}", origin)
         return self.shapes
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
@@ -44,6 +41,10 @@ class DummyData(HostLayer):
         tops = [np.array(fill(filler, shape, random), self.context.dtype, order="C") for filler, shape in pairs]
         self._batches += 1
         return tops
+
+    def constant_tops(self) -> dict[str, float]:
+        pairs = zip(self.layer.tops, self.fillers, strict=True)
+        return {name: filler.value for name, filler in pairs if filler.type == "constant"}
 
     def position(self) -> dict[str, Any]:
         if self._seed == self._initial_seed == self.context.seed:
@@ -63,9 +64,9 @@ class DummyData(HostLayer):
     def _with_given(self, declared: list[Shape]) -> list[Shape]:
         """Tops that shared the first one's batch size, such as labels, follow it."""
         tops = self.layer.tops
-        old, new = declared[0][:1], self.given.get(tops[0], declared[0])[:1]
+        old, new = declared[0][:1], self.context.shapes.get(tops[0], declared[0])[:1]
         following = [new + shape[1:] if shape[:1] == old else shape for shape in declared]
-        return [self.given.get(top, shape) for top, shape in zip(tops, following, strict=True)]
+        return [self.context.shapes.get(top, shape) for top, shape in zip(tops, following, strict=True)]
 
     def _read_shapes(self) -> list[Shape]:
         param = self.layer.message.dummy_data_param

@@ -16,6 +16,9 @@ _BLOCK = "memory_data_param"
 
 
 class MemoryData(HostLayer):
+    # It holds the caller's own arrays.
+    reopens = False
+
     def __init__(self, layer: Layer, context: HostContext) -> None:
         super().__init__(layer, context)
         param = layer.message.memory_data_param

@@ -8,9 +8,9 @@ import numpy as np
 from caffec.diagnostics import Diagnostic, warn
 from caffec.formats.state import SolverSnapshot
 from caffec.proto import Message
+from caffec.runtime import progress
 from caffec.runtime.net import Net
 from caffec.runtime.ranks.group import Group
-from caffec.runtime.training import progress
 
 # Machines may keep their files in different places.
 _LOCAL_FIELDS = ("net", "train_net", "test_net", "net_param", "train_net_param", "snapshot_prefix", "weights")

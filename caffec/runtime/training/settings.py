@@ -9,10 +9,9 @@ from pathlib import Path
 from caffec import proto
 from caffec.diagnostics import Diagnostic, Span, quoted, suggest, warn
 from caffec.formats.files import FilePath
-from caffec.grammar import Document
 from caffec.grammar.editing import blocks, present
 from caffec.ir.net import TEST, TRAIN, NetState
-from caffec.proto import Message
+from caffec.proto import Document, Message
 from caffec.runtime.opening import read_net, read_solver
 from caffec.solvers import rate_policies, solver_types
 

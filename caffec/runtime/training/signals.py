@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
+from caffec.runtime import interrupts
 from caffec.runtime.ranks.group import Group
 
 
@@ -19,18 +20,23 @@ class Requests:
 
     def pooled(self, group: Group) -> "Requests":
         """What any rank has been asked so far. Unlike `self`, no signal can change it, so all ranks act alike."""
-        return Requests(*group.any([self.stop, self.snapshot, self.terminated]))
+        flags = [self.stop, self.snapshot, self.terminated]
+        return Requests(*(group.any(flags) if group.size > 1 else flags))
 
 
 @contextlib.contextmanager
-def handling_signals(requests: Requests, sigint: str = "stop", sighup: str = "snapshot") -> Iterator[None]:
-    """An effect is "stop", "snapshot" or "none"."""
+def handling_signals(
+    requests: Requests, sigint: str = "stop", sighup: str = "snapshot", alone: bool = True
+) -> Iterator[None]:
+    """An effect is "stop", "snapshot" or "none". A process that trains `alone` stops at once if it is compiling."""
     effects: dict[int, str] = {signal.SIGINT: sigint, signal.SIGHUP: sighup, signal.SIGTERM: "stop"}
 
     def handle(number: int, frame: FrameType | None) -> None:
         requests.stop |= effects[number] == "stop"
         requests.snapshot |= effects[number] == "snapshot"
         requests.terminated |= number == signal.SIGTERM
+        if alone and requests.stop and interrupts.are_released():
+            raise KeyboardInterrupt
 
     with contextlib.ExitStack() as restore:
         # Python lets only the main thread handle signals.

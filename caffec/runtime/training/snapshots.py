@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from caffec import proto
-from caffec.compiler.net.params import Param
 from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.formats.atomic import all_or_none, check_replaceable
 from caffec.formats.files import FilePath
 from caffec.formats.state import SolverSnapshot, write_state
 from caffec.formats.stopping import partial_path
+from caffec.ir.description import Param
 from caffec.ir.graph import Kind
 from caffec.ir.types import Array, shape_text
 from caffec.log import logger

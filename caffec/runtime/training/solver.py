@@ -4,29 +4,28 @@ import functools
 import math
 import os
 import secrets
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from caffec.diagnostics import Diagnostic, printable, quoted, warn
 from caffec.formats.files import FilePath
 from caffec.formats.state import SolverSnapshot, read_state
-from caffec.ir.options import Options
-from caffec.ir.types import Shape
+from caffec.formats.weights import WeightsFile
 from caffec.log import logger
-from caffec.runtime import loading, tracing
-from caffec.runtime.loading import WeightsFile
-from caffec.runtime.net import Net, Result
+from caffec.runtime import interrupts, loading, progress, tracing
+from caffec.runtime.net import Net
 from caffec.runtime.ranks.group import Group
 from caffec.runtime.report import log_outputs, log_setup
+from caffec.runtime.run import Result, Run, Runner
 from caffec.runtime.scoring import mean_result
-from caffec.runtime.training import progress, replicas, snapshots
+from caffec.runtime.training import replicas, snapshots
 from caffec.runtime.training.display import Display
-from caffec.runtime.training.fine_tuning import load_initial_weights
 from caffec.runtime.training.settings import NetChoice, Settings
 from caffec.runtime.training.signals import Requests
 
 
 class Solver:
-    """`weights` replaces the solver's own `weights` field, and `seed` its `random_seed`.
+    """`open_net` is `api.nets.open_net` with its options. `weights` replaces the solver's own `weights` field, and
+    `seed` its `random_seed`.
 
     In a `group`, every rank makes the same calls. Only rank 0 tests, and only it touches weights and snapshot files.
     """
@@ -34,13 +33,11 @@ class Solver:
     def __init__(
         self,
         settings: Settings,
-        options: Options,
+        open_net: Callable[..., Net],
         *,
         weights: Sequence[WeightsFile] | None = None,
-        shapes: Mapping[str, Shape] | None = None,
         seed: int | None = None,
         group: Group | None = None,
-        net_type: type[Net] = Net,
     ) -> None:
         self.settings = settings
         self.message = settings.message
@@ -58,31 +55,34 @@ class Solver:
         if seed is None and self.message.random_seed >= 0:
             seed = self.message.random_seed
         seed = group.broadcast(secrets.randbits(32) if seed is None else seed)
-        make = functools.partial(net_type, options=options, shapes=shapes)
         chosen = settings.train_net
         logger.info("Creating training net %s %s", "specified in" if _is_inline(chosen) else "from", chosen.source)
-        self.net = make(
+        self.net = open_net(
             chosen.document, chosen.state, solver=self.message, seed=seed, rank=group.rank, ranks=group.size
         )
         log_setup(self.net)
         self.test_nets: list[Net] = []
         for number, chosen in enumerate(settings.test_nets if group.leads else ()):
             logger.info("Creating test net (#%d) specified by %s", number, chosen.source)
-            self.test_nets.append(make(chosen.document, chosen.state, seed=self.net.seed + 1 + number))
+            self.test_nets.append(open_net(chosen.document, chosen.state, seed=self.net.seed + 1 + number))
             log_setup(self.test_nets[-1])
         if not any(any(layer.loss_weights) for layer in self.net.graph.layers):
             warn(Diagnostic("no-loss", "the train net has no loss, so it learns nothing", help="add a loss layer"))
         logger.info("Solver scaffolding done.")
         if group.leads:
             files = loading.read_weight_files(self.message.weights) if weights is None else weights
-            load_initial_weights(self.net, self.test_nets, files)
+            loading.load_initial_weights(self.net, self.test_nets, files)
         if group.size > 1:
             replicas.connect(group, self.net, self.message)
             replicas.copy_weights(group, self.net)
 
+        # What each net's passes go through. Replace one to watch them.
+        self.runners: dict[Net, Runner] = {net: net for net in (self.net, *self.test_nets)}
         self._display = Display(settings)
         self._update_frozen = False
         self._sharing: set[Net] = set()
+        # The iteration of the last snapshot that was written or tried.
+        self._saved_at = -1
         self._check_destination = functools.cache(functools.partial(snapshots.check_destination, settings))
 
     def solve(self, until: int | None = None) -> None:
@@ -99,16 +99,21 @@ class Solver:
         logger.info("Solving %s", printable(self.net.graph.name))
         logger.info("Learning Rate Policy: %s", message.lr_policy)
         start = self.iter
-        self.step(last - self.iter)
-        already_saved = self.iter > start and self._is_due(message.snapshot)
-        if (saves or self.agreed.terminated) and not already_saved:
+        try:
+            self.step(last - self.iter)
+        except BaseException:
+            if start < self.iter != self._saved_at and self.group.size == 1:
+                self._rescue()
+            raise
+        if (saves or self.agreed.terminated) and not start < self.iter == self._saved_at:
             self.snapshot()
         if self.agreed.stop:
             self.requests.stop = False
             logger.info("Optimization stopped early.")
             return
         if self._is_due(message.display):
-            self._display.losses.append(self._checked(self.net.forward()).loss)
+            run = self.net.begin()
+            self._display.losses.append(self._checked(self.runners[self.net].forward(run=run), run).loss)
             logger.info("Iteration %d, loss = %g", self.iter, self.smoothed_loss)
         if self._is_due(message.test_interval):
             self.test_all()
@@ -121,11 +126,19 @@ class Solver:
             snapshots.check_overwrites(self.settings, self.iter, self.iter + iterations, message.snapshot)
         self._agree()
         for _ in range(iterations):
-            if self._is_due(message.test_interval) and (self.iter or message.test_initialization):
-                self.test_all()
-            if self.agreed.stop:
+            try:
+                if self._is_due(message.test_interval) and (self.iter or message.test_initialization):
+                    self.test_all()
+                if self.agreed.stop:
+                    return
+                with interrupts.held():
+                    self._iterate()
+            except KeyboardInterrupt:
+                # The signal that asks for a stop has cut short the compiling.
+                if not self.requests.stop:
+                    raise
+                self._agree()
                 return
-            self._iterate()
             self._agree()
             if self._is_due(message.snapshot) or self.agreed.snapshot:
                 self.requests.snapshot = False
@@ -133,22 +146,25 @@ class Solver:
 
     def apply_update(self) -> None:
         """Update the weights from the gradients that the net holds, and count an iteration."""
-        self.net.update(self.settings.rate(self.iter), self.iter, self._update_frozen)
-        self._finish_iteration()
+        with interrupts.held():
+            self._update([])
+            self._finish_iteration()
 
     @property
     def smoothed_loss(self) -> float:
         return self._display.smoothed_loss
 
     def test_all(self) -> None:
-        """A stop rewinds the test nets, since the resumed run starts with these tests."""
-        before = [progress.capture(net) for net in self.test_nets]
-        for number in range(len(self.test_nets)):
-            self.test(number)
-        self._agree()
-        if self.agreed.stop:
-            for net, saved in zip(self.test_nets, before, strict=True):
-                progress.resume(net, saved)
+        """A stop or a failure rewinds the test nets, since the resumed run starts with these tests."""
+        marks, finished = [progress.Mark(net, is_atomic=False) for net in self.test_nets], False
+        try:
+            for number in range(len(self.test_nets)):
+                self.test(number)
+            self._agree()
+            finished = not self.agreed.stop
+        finally:
+            for mark in () if finished else marks:
+                mark.rewind()
 
     def test(self, number: int) -> Result | None:
         """The means of a test net's outputs over its `test_iter` batches."""
@@ -169,6 +185,8 @@ class Solver:
 
     def snapshot(self) -> str:
         """Gives the path of the solver state, on rank 0."""
+        self._saved_at = self.iter
+        self.net.calls.push_params()
         history = snapshots.finite_history(self.settings, self.net, self.iter)
         followers = replicas.capture_followers(self.group, self.net)
         if not self.group.leads:
@@ -195,12 +213,20 @@ class Solver:
             self._resume_progress(state)
         except (LookupError, TypeError, ValueError, AttributeError, OverflowError):
             raise Diagnostic("damaged-file", f"the solver state {quoted(os.fspath(path))} is damaged") from None
-        self.iter = state.iteration
+        self.net.calls.pull_params()
+        self.iter, self._saved_at = state.iteration, -1
         self._display.start_clock(self.iter)
 
     def close(self) -> None:
         for net in (self.net, *self.test_nets):
             net.close()
+
+    def _rescue(self) -> None:
+        """Save the last good iteration of a run that has failed. The failure itself is what the user must see."""
+        try:
+            self.snapshot()
+        except Diagnostic as problem:
+            warn(problem)
 
     def _agree(self) -> None:
         """No rank gets past this while another has failed, so nothing that follows can save a spoilt step."""
@@ -225,45 +251,59 @@ class Solver:
         for net, saved in zip(self.test_nets, state.extra["nets"][1:], strict=False):
             progress.resume(net, saved, keep_seed)
 
-    @property
-    def _can_fuse(self) -> bool:
-        needs_gradients = self.keep_updates or self.on_gradients_ready or self.message.debug_info
-        return self.net.is_one_unit and self.message.iter_size == 1 and not (needs_gradients or self._update_frozen)
-
     def _iterate(self) -> None:
+        """All or nothing: if it raises, the net is as it was, down to its place in the data."""
         for callback in self.on_start:
-            callback()
-        if self._can_fuse:
-            self._show(self._checked(self.net.step(self.settings.rate(self.iter), self.iter)))
-            self._finish_iteration()
-            return
-        self._show(self._accumulate_gradients())
-        for callback in self.on_gradients_ready:
-            callback()
-        self.apply_update()
+            with interrupts.held_once():
+                callback()
+        runner, runs = self.runners[self.net], []
+        needs_gradients = self.keep_updates or self.on_gradients_ready or self.message.debug_info or self._update_frozen
+        fused = self.message.iter_size == 1 and not needs_gradients and runner.can_fuse
+        mark = progress.Mark(self.net, is_atomic=fused)
+        try:
+            if fused:
+                runs.append(runner.begin())
+                result = self._checked(runner.step(self.settings.rate(self.iter), self.iter, run=runs[0]), runs[0])
+                if not result.committed:
+                    raise tracing.explain_gradients(self.net, runs, self.iter)
+            else:
+                result = self._accumulate_gradients(runner, runs)
+                for callback in self.on_gradients_ready:
+                    with interrupts.held_once():
+                        callback()
+                self._update(runs)
+        except BaseException as error:
+            mark.rewind(runs if isinstance(error, KeyboardInterrupt) else ())
+            raise
+        self._show(result)
+        self._finish_iteration()
 
-    def _accumulate_gradients(self) -> Result:
+    def _accumulate_gradients(self, runner: Runner, runs: list[Run]) -> Result:
         """The blobs of the last of the `iter_size` passes, and the mean loss of them all."""
         traced = self.message.debug_info and self._is_due(self.message.display)
-        run = functools.partial(tracing.traced_gradients, self.net) if traced else self.net.accumulate_gradients
-        self.net.weights.clear_gradients()
+        runner.clear_gradients()
         loss = 0.0
         for _ in range(self.message.iter_size):
-            result = self._checked(run())
-            loss += result.loss
+            runs.append(run := runner.begin())
+            result = tracing.traced_gradients(runner, run) if traced else runner.accumulate_gradients(run=run)
+            loss += self._checked(result, run).loss
         return Result(result.blobs, loss / self.message.iter_size)
 
-    def _checked(self, result: Result) -> Result:
+    def _update(self, runs: Sequence[Run]) -> None:
+        if not self.runners[self.net].update(self.settings.rate(self.iter), self.iter, self._update_frozen):
+            raise tracing.explain_gradients(self.net, runs, self.iter)
+
+    def _checked(self, result: Result, run: Run) -> Result:
         if not math.isfinite(result.loss):
-            raise tracing.explain_loss(self.net, result.loss, self.iter)
+            raise tracing.explain_loss(self.net, run, result.loss, self.iter)
         return result
 
     def _test_batches(self, net: Net, count: int) -> Iterator[Result]:
-        run = functools.partial(tracing.traced_forward, net) if self.message.debug_info else net.forward
+        runner = self.runners[net]
         for _ in range(count):
             if self.requests.stop:
                 return
-            yield run()
+            yield tracing.traced_forward(runner) if self.message.debug_info else runner.forward()
 
     def _show(self, result: Result) -> None:
         self._display.losses.append(result.loss)

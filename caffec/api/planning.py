@@ -1,30 +1,37 @@
 """From a net or a solver to a plan. Nothing here opens a device or generates machine code."""
 
+from __future__ import annotations
+
 import contextlib
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from caffec.compiler.net.filter_layers import filter_layers
-from caffec.compiler.pipeline import Observer, ignore_passes, listing
-from caffec.compiler.unit import Mode, Unit
+from caffec.api.nets import Weights, open_net, store
 from caffec.diagnostics import Diagnostic, quoted, suggest
+from caffec.formats import plan as plan_format
 from caffec.formats.files import FilePath
-from caffec.grammar import Document, editing, parse_text
+from caffec.formats.plan import Plan, check_options, checked_shapes
+from caffec.formats.weights import WeightsFile
+from caffec.grammar import editing, parse_text
+from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode, Unit
 from caffec.layers import layer_types
 from caffec.log import logger
-from caffec.proto import Message
-from caffec.runtime.loading import WeightsFile, check_weights, read_weight_files
+from caffec.proto import Document, Message
+from caffec.runtime.loading import check_weights, read_weight_files
 from caffec.runtime.net import Net
 from caffec.runtime.opening import direct_state, is_solver, phase_name, read_net_or_solver, read_solver
-from caffec.runtime.plan import Plan, check_options, checked_shapes
-from caffec.runtime.training import Settings
+from caffec.runtime.programs import USUALLY_FREE_AXES
+
+if TYPE_CHECKING:
+    from caffec.compiler.pipeline import Observer
+    from caffec.runtime.training import Settings
 
 DEFAULT_SOLVER = 'base_lr: 0.01 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005 max_iter: 10000 display: 100'
-
-Weights = FilePath | Iterable[FilePath] | None
 
 
 def compile(
@@ -41,20 +48,24 @@ def compile(
     optimize: bool = True,
     precision: str = "exact",
     deterministic: bool = False,
-    observe: Observer = ignore_passes,
+    observe: Observer | None = None,
 ) -> Plan:
     """Compile a net or a solver file, for both phases unless `phase` names one. `observe` sees each pass."""
+    from caffec.compiler.pipeline import listing
+
     options = Options(backend, dtype, optimize, precision=precision, deterministic=deterministic)
     plan = draft_plan(path, options, solver=solver, phase=phase, stages=stages, level=level, shapes=shapes)
     plan.weights = read_weight_files(weights)
-    message = (plan.solver or default_solver()).message
     listings = []
     for number, (name, state) in enumerate(plan.states.items()):
+        message = (plan.solver or default_solver()).message if name == TRAIN else None
         with contextlib.closing(_open_net(plan, state, message, observe)) as net:
             if number == 0 or plan.solver is None:
                 check_weights(net.info, plan.weights)
-            for unit in _units(net, message.iter_size) if name == TRAIN else net.declared_units(Mode.FORWARD):
-                listings.append(listing(net.compiler.compile(unit, (), observe), unit, f"{state.phase} {unit.mode}"))
+            net.programs.free_axes = USUALLY_FREE_AXES
+            for unit in _units(net, message):
+                listings.append(listing(net.programs.find(unit)[0], unit, f"{state.phase} {unit.mode}"))
+            plan.compiled[name] = store(net, message)
     plan.listing = "\n".join(listings) + "\n"
     if plan.solver is None:
         names = {layer.name for layer in plan.net.message.layer}
@@ -62,6 +73,13 @@ def compile(
             WeightsFile(file.name, [layer for layer in file.layers if layer.name in names]) for file in plan.weights
         ]
     return plan
+
+
+def read_plan(path: FilePath) -> Plan:
+    def parse(text: str, kind: str, name: str) -> Document:
+        return (upgrade_net if kind == "NetParameter" else upgrade_solver)(parse_text(text, kind, name))
+
+    return plan_format.read_plan(path, parse)
 
 
 def default_solver() -> Document:
@@ -79,6 +97,8 @@ def draft_plan(
     shapes: Mapping[str, Sequence[int]] | None = None,
 ) -> Plan:
     """A plan whose files are read but whose net is not yet checked or lowered. It runs as well as any."""
+    from caffec.runtime.training import Settings
+
     stages = (stages,) if isinstance(stages, str) else tuple(stages)
     document, source, settings = read_net_or_solver(path), Path(path).name, None
     if is_solver(document):
@@ -108,6 +128,8 @@ def _brings_data(layer: Message) -> bool:
 
 def _with_data(net: Document, states: dict[str, NetState]) -> dict[str, NetState]:
     """A file whose data layers are all for one phase is a net of that phase alone."""
+    from caffec.compiler.net.filter_layers import filter_layers
+
     if not net.message.layer:
         raise Diagnostic("empty-net", "the net has no layers", net.origin.span, help="is this the right file?")
     fed = {
@@ -138,9 +160,11 @@ def check_shape_names(net: Document, names: Iterable[str]) -> None:
             raise Diagnostic("unknown-blob", f"the net has no input {quoted(name)} to give a shape to", help=advice)
 
 
-def _open_net(plan: Plan, state: NetState, solver: Message, observe: Observer) -> Net:
+def _open_net(plan: Plan, state: NetState, solver: Message | None, observe: Observer | None) -> Net:
     try:
-        return Net(plan.net, state, plan.options, solver=solver, shapes=plan.shapes, seed=0, observe_passes=observe)
+        return open_net(
+            plan.net, state, plan.options, solver=solver, shapes=plan.shapes, seed=0, observe_passes=observe
+        )
     except Diagnostic as problem:
         if problem.code in ("missing-database", "missing-file"):
             note = "to compile without the data, give its shape, as in --shape data=64,3,224,224"
@@ -148,8 +172,10 @@ def _open_net(plan: Plan, state: NetState, solver: Message, observe: Observer) -
         raise
 
 
-def _units(net: Net, iter_size: int) -> list[Unit]:
-    """The programs of a training step."""
-    if net.is_one_unit and iter_size == 1:
+def _units(net: Net, solver: Message | None) -> Iterable[Unit]:
+    """Those of a training step, or without a solver those of inference."""
+    if solver is None:
+        return net.declared_units(Mode.FORWARD)
+    if net.can_fuse and solver.iter_size == 1 and not solver.snapshot_diff:
         return net.declared_units(Mode.STEP)
-    return [*net.declared_units(Mode.GRADIENTS if net.is_one_unit else Mode.RECORD), Unit(Mode.UPDATE)]
+    return [*net.declared_units(Mode.GRADIENTS), Unit(Mode.UPDATE)]

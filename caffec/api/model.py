@@ -1,37 +1,48 @@
 """Inference from Python: `caffec.load` and what it gives."""
 
 import dataclasses
+import os
 import threading
+import weakref
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec.diagnostics import Diagnostic, quoted, suggest, warn
+from caffec import proto
+from caffec.api.nets import Weights, open_net, open_trained
+from caffec.api.planning import draft_plan, read_plan
+from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.formats.files import FilePath
-from caffec.ir.net import TEST
+from caffec.formats.plan import Plan, is_plan
+from caffec.ir.net import TEST, NetState
 from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape, shape_text
-from caffec.runtime.loading import assign_weights, read_weight_files
+from caffec.layers import layer_types
+from caffec.proto import Document
+from caffec.runtime import progress
 from caffec.runtime.net import Net
 from caffec.runtime.opening import phase_name
-from caffec.runtime.plan import Plan, check_options, is_plan, read_plan
-from caffec.runtime.planning import Weights, draft_plan
+
+_models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
 
 class Model:
-    """A net with its weights. Any thread may call `run`; the calls take turns."""
+    """A net with its weights. Any thread may call `run`; the calls take turns. It can be pickled."""
 
-    def __init__(self, net: Net) -> None:
+    def __init__(self, net: Net, plan: Plan) -> None:
         self._net = net
+        self._source = plan.net.message, plan.shapes
         self._lock = threading.Lock()
+        _models.add(self)
         sources = [host.layer for host in net.hosts.layers.values() if not host.layer.bottoms]
         self._feedable = {top: layer for layer in sources for top in layer.tops}
         # The blobs that `run` must be given, with the shapes that the net declares for them.
         self.inputs: dict[str, Shape] = {
             top: shape
             for layer, shapes in zip(net.graph.layers, net.info.top_shapes, strict=True)
-            if layer.type == "Input"
+            if layer_types.get(layer.type).is_input
             for top, shape in zip(layer.tops, shapes, strict=True)
         }
         self.outputs: list[str] = list(net.graph.outputs)
@@ -58,6 +69,14 @@ class Model:
         with self._lock:
             self._net.close()
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """The copy needs none of the files that this model came from, and goes on from where it is."""
+        net, (message, shapes) = self._net, self._source
+        with self._lock:
+            arrays = [net.weights.data(param).copy() for param in net.info.params]
+            parts = (message.SerializePartialToString(), shapes, net.graph.state, net.options)
+            return _unpickle, (*parts, arrays, progress.capture(net))
+
     def _array(self, name: str, numbers: ArrayLike) -> Array:
         if name not in self._feedable:
             advice = suggest(str(name), self._feedable) or "its inputs are " + ", ".join(map(quoted, self._feedable))
@@ -76,6 +95,32 @@ class Model:
             raise Diagnostic("bad-input", message, help=f"the first axis is the batch: for one item, pass x[{index}]")
         self._feedable[name].check_size(array.shape)
         return array
+
+
+def _unpickle(
+    message: bytes,
+    shapes: dict[str, Shape],
+    state: NetState,
+    options: Options,
+    arrays: Sequence[Array],
+    saved: dict[str, Any],
+) -> Model:
+    document = Document(proto.message_class("NetParameter").FromString(message))
+    net = open_net(document, state, options, shapes=shapes, seed=saved["seed"])
+    for param, array in zip(net.info.params, arrays, strict=True):
+        net.weights.assign(param, array)
+    progress.resume(net, saved)
+    return Model(net, Plan(document, "", options, {state.phase: state}, shapes=shapes))
+
+
+def _renew_locks() -> None:
+    """The thread that held one has not come along. The run that it had begun has changed nothing yet."""
+    for model in _models:
+        model._lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_locks)
 
 
 def load(
@@ -104,15 +149,4 @@ def load(
         gpu=gpu or 0,
         dtype=dtype or plan.options.dtype,
     )
-    return Model(open_trained(plan, phase_name(phase or TEST), options, weights, plan.shapes))
-
-
-def open_trained(plan: Plan, phase: str, options: Options, weights: Weights, shapes: Mapping[str, Shape]) -> Net:
-    """A net whose every layer has its weights, from the files given or else from the plan."""
-    net = Net(plan.net, plan.state(phase), check_options(options), shapes=shapes, seed=0)
-    files = read_weight_files(weights) or plan.weights
-    if net.info.params and not files:
-        warn(Diagnostic("no-weights", "no weights were given, so the net runs untrained", help="give a .caffemodel"))
-    net.device  # noqa: B018 (a missing GPU is reported now, not at the first run)
-    assign_weights(net, files, complete=True)
-    return net
+    return Model(open_trained(plan, phase_name(phase or TEST), options, weights), plan)

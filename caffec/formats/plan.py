@@ -1,51 +1,75 @@
-"""A plan: a net with the choices it was compiled with, and the zip file that holds it."""
+"""A plan: a net with its programs and its weights, and the zip file that holds it."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import math
 import os
+import struct
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from caffec import grammar
-from caffec.diagnostics import Diagnostic, quoted, unreadable_file
+from caffec import proto
+from caffec.diagnostics import DeferredOrigin, Diagnostic, quoted, unreadable_file
 from caffec.formats.atomic import replacing
 from caffec.formats.blobs import StoredBlob
 from caffec.formats.files import FilePath
-from caffec.formats.weights import StoredLayer
-from caffec.grammar import Document
-from caffec.grammar.upgrade import upgrade_net, upgrade_solver
+from caffec.formats.mapping import MappedFile, mapped_file_of
+from caffec.formats.weights import StoredLayer, WeightsFile
+from caffec.ir.layout import ALIGNMENT
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import Options
-from caffec.ir.types import Shape
-from caffec.runtime.loading import WeightsFile
+from caffec.ir.serialise import Serialised
+from caffec.ir.types import Array, Shape
+from caffec.proto import Document
 from caffec.version import VERSION
 
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 DTYPES = ("float32", "float64")
 PRECISIONS = ("exact", "tf32")
 
 _FORMAT = "caffec plan"
-_MANIFEST, _NET, _SOLVER, _STEPS, _WEIGHTS = "manifest.json", "net.prototxt", "solver.prototxt", "steps.txt", "weights"
+_MANIFEST, _NET, _SOLVER, _STEPS, _WEIGHTS = "manifest.json", "net", "solver", "steps.txt", "weights"
+_PHASE_ENTRIES = ("programs.json", "layers.bin", "constants.bin")
+_MAX_TEXT_BYTES = 16 << 20
+_MAX_PROGRAM_BYTES = 256 << 20
+# The id that zip tools know for padding, and the part of an entry's header that comes before its name.
+_PADDING_FIELD = 0xD935
+_LOCAL_HEADER = struct.Struct("<26xHH")
 _ZIP_SIGNATURE = b"PK\x03\x04"
 # Threads and the GPU's number belong to the machine that runs the plan.
 _SAVED_OPTIONS = ("backend", "dtype", "optimize", "precision", "deterministic")
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
-_CONTENT_ERRORS = (KeyError, TypeError, ValueError, OverflowError)
+_CONTENT_ERRORS = (LookupError, TypeError, ValueError, OverflowError, struct.error)
+
+
+# Given a text, the name of its message type and its own name, gives it as a document in today's format.
+Parser = Callable[[str, str, str], Document]
+
+
+class CompiledNet(NamedTuple):
+    """The programs of one phase, and what they were compiled for besides the plan's options."""
+
+    release: str
+    # As JSON data.
+    target: Any
+    # A checksum of the solver message, if the programs depend on it.
+    solver: int | None
+    content: Serialised
 
 
 @dataclass(eq=False)
 class Plan:
-    """Running a plan compiles its net again, so nothing that a file says about memory is ever trusted."""
+    """Its programs run as they are on the target that they were lowered for. Elsewhere the net is compiled again."""
 
     net: Document
     # The name of the file that the net came from.
@@ -59,7 +83,9 @@ class Plan:
     shapes: dict[str, Shape] = field(default_factory=dict)
     solver: Document | None = None
     weights: list[WeightsFile] = field(default_factory=list)
-    # The lowered steps and their buffers, for people to read. A plan read from a file leaves them there.
+    # By phase. A plan of the first format has none.
+    compiled: dict[str, CompiledNet] = field(default_factory=dict)
+    # The programs with their buffers, for people to read. A plan read from a file leaves them there.
     listing: str = ""
 
     def state(self, phase: str) -> NetState:
@@ -71,24 +97,38 @@ class Plan:
     def phase_or_only(self, preferred: str) -> str:
         return preferred if preferred in self.states else next(iter(self.states))
 
-    @property
-    def input_shapes(self) -> dict[str, Shape]:
-        """The shapes that hold when data layers read their data sets, which have shapes of their own."""
-        inputs = {top for layer in self.net.message.layer if layer.type in ("Input", "DummyData") for top in layer.top}
-        return {name: shape for name, shape in self.shapes.items() if name in inputs}
-
     def save(self, path: FilePath) -> None:
-        texts = {_MANIFEST: json.dumps(_manifest(self), indent=1), _NET: grammar.to_text(self.net.message)}
-        if self.solver:
-            texts[_SOLVER] = grammar.to_text(self.solver.message)
-        texts[_STEPS] = self.listing
+        entries = {_MANIFEST: json.dumps(_manifest(self), indent=1).encode()}
+        for stem, document in ((_NET, self.net), (_SOLVER, self.solver)):
+            if document:
+                entries[f"{stem}.prototxt"] = proto.to_text(document.message).encode(errors="backslashreplace")
+                entries[f"{stem}.bin"] = document.message.SerializePartialToString()
+        entries[_STEPS] = self.listing.encode(errors="backslashreplace")
+        for phase, compiled in self.compiled.items():
+            data, layers, constants = compiled.content
+            contents = (json.dumps(data, separators=(",", ":")).encode(), layers, constants)
+            entries.update(zip((f"{phase}/{name}" for name in _PHASE_ENTRIES), contents, strict=True))
         # Entries carry no date, so that the same files always give the same plan.
         with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
-            for name, text in texts.items():
-                archive.writestr(zipfile.ZipInfo(name), text.encode(errors="backslashreplace"), zipfile.ZIP_DEFLATED)
-            blobs = [blob for file in self.weights for layer in file.layers for blob in layer.blobs if blob]
+            for name, content in entries.items():
+                archive.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+            blobs = [blob for each in self.weights for layer in each.layers for blob in layer.blobs if blob]
             for number, blob in enumerate(blobs):
-                archive.writestr(zipfile.ZipInfo(f"{_WEIGHTS}/{number}"), blob.array.tobytes())
+                _write_aligned(archive, f"{_WEIGHTS}/{number}", blob.array)
+
+
+def _write_aligned(archive: zipfile.ZipFile, name: str, array: Array) -> None:
+    """Padding in the entry's header puts the numbers where kernels can read them from the mapped file."""
+    if source := mapped_file_of(array):
+        source.check_unchanged()
+    entry = zipfile.ZipInfo(name)
+    entry.file_size = entry.compress_size = array.nbytes
+    entry.CRC, entry.extra = 0, struct.pack("<HH", _PADDING_FIELD, 0)
+    header = entry.FileHeader(zip64=True)
+    padding = -(archive.start_dir + len(header)) % ALIGNMENT
+    entry.extra = struct.pack("<HH", _PADDING_FIELD, padding) + bytes(padding)
+    with archive.open(entry, "w", force_zip64=True) as content:
+        content.write(array.tobytes())
 
 
 def _manifest(plan: Plan) -> dict[str, Any]:
@@ -103,12 +143,13 @@ def _manifest(plan: Plan) -> dict[str, Any]:
         "version": FORMAT_VERSION,
         "written_by": VERSION,
         "source": plan.source,
-        "options": {name: getattr(plan.options, name) for name in _SAVED_OPTIONS},
+        "options": saved_options(plan.options),
         "states": {phase: dataclasses.asdict(state) for phase, state in plan.states.items()},
         "level": plan.level,
         "stages": plan.stages,
         "shapes": plan.shapes,
         "solver": plan.solver is not None,
+        "compiled": {phase: compiled[:-1] for phase, compiled in plan.compiled.items()},
         "weights": [{"name": file.name, "layers": list(map(layer_entry, file.layers))} for file in plan.weights],
     }
 
@@ -121,18 +162,22 @@ def is_plan(path: FilePath) -> bool:
         raise unreadable_file(path, error) from None
 
 
-def read_plan(path: FilePath) -> Plan:
+def read_plan(path: FilePath, parse: Parser) -> Plan:
     label = quoted(os.fspath(path))
     if not is_plan(path):
         raise Diagnostic("not-a-plan", f"{label} is not a plan", help="make one with `caffec compile NET`")
     try:
-        with zipfile.ZipFile(path) as archive:
-            return _Reader(archive, os.fspath(path)).plan()
+        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            return _Reader(archive, MappedFile.open(file.fileno(), os.fspath(path)), os.fspath(path), parse).plan()
     except Diagnostic:
         raise
     except (*_ZIP_ERRORS, *_CONTENT_ERRORS) as error:
         message = f"the plan {label} is truncated or damaged"
         raise Diagnostic("damaged-plan", message, notes=[repr(error)], help="copy or compile it again") from None
+
+
+def saved_options(options: Options) -> dict[str, Any]:
+    return {name: getattr(options, name) for name in _SAVED_OPTIONS}
 
 
 def check_options(options: Options) -> Options:
@@ -171,15 +216,17 @@ def _strings(values: Any) -> tuple[str, ...]:
 
 
 class _Reader:
-    def __init__(self, archive: zipfile.ZipFile, path: str) -> None:
+    def __init__(self, archive: zipfile.ZipFile, mapped: MappedFile, path: str, parse: Parser) -> None:
         self.archive = archive
+        self.mapped = mapped
+        self.parse = parse
         self.path = path
         self.blobs_read = 0
         # Weights are stored as they are, so together they are smaller than the file.
-        self.bytes_left = os.path.getsize(path)
+        self.bytes_left = len(mapped)
 
     def plan(self) -> Plan:
-        manifest = _typed(json.loads(self._text(_MANIFEST)), dict) if _MANIFEST in self.archive.namelist() else {}
+        manifest = _typed(json.loads(self._entry(_MANIFEST)), dict) if _MANIFEST in self.archive.namelist() else {}
         if manifest.get("format") != _FORMAT:
             raise Diagnostic("not-a-plan", f"{quoted(self.path)} is a zip file, but not a plan", help="unpack it first")
         if _typed(manifest["version"], int) > FORMAT_VERSION:
@@ -191,30 +238,50 @@ class _Reader:
         if not states or not set(states) <= {TRAIN, TEST}:
             raise ValueError("the manifest's phases are wrong")
         return Plan(
-            upgrade_net(self._document(_NET, "NetParameter")),
+            self._document(_NET, "NetParameter", manifest),
             _typed(manifest["source"], str),
             check_options(Options(**options)),
             states,
             None if manifest["level"] is None else _typed(manifest["level"], int),
             _strings(manifest["stages"]),
             checked_shapes(_typed(manifest["shapes"], dict)),
-            upgrade_solver(self._document(_SOLVER, "SolverParameter")) if manifest["solver"] else None,
+            self._document(_SOLVER, "SolverParameter", manifest) if manifest["solver"] else None,
             [
                 WeightsFile(_typed(file["name"], str), list(map(self._layer, file["layers"])))
                 for file in manifest["weights"]
             ],
+            {phase: self._compiled(phase, *each) for phase, each in _typed(manifest.get("compiled", {}), dict).items()},
         )
 
-    def _text(self, name: str) -> str:
+    def _entry(self, name: str, limit: int = _MAX_TEXT_BYTES) -> bytes:
         with self.archive.open(name) as entry:
-            content = entry.read(grammar.MAX_CHARACTERS + 1)
-        if len(content) > grammar.MAX_CHARACTERS:
-            message = f"{name} in the plan {quoted(self.path)} is over the limit of {grammar.MAX_CHARACTERS:,} bytes"
+            content = entry.read(limit + 1)
+        if len(content) > limit:
+            message = f"{name} in the plan {quoted(self.path)} is over the limit of {limit:,} bytes"
             raise Diagnostic("file-too-large", message)
-        return content.decode()
+        return content
 
-    def _document(self, name: str, kind: str) -> Document:
-        return grammar.parse_text(self._text(name), kind, f"{self.path}/{name}")
+    def _document(self, stem: str, kind: str, manifest: dict[str, Any]) -> Document:
+        """The text is parsed only to point into it, unless the binary message is missing or is not all understood."""
+        from google.protobuf.message import DecodeError
+
+        text, name = self._entry(f"{stem}.prototxt").decode(), f"{self.path}/{stem}.prototxt"
+        parsed = functools.cache(functools.partial(self.parse, text, kind, name))
+        if manifest["version"] < 2 or manifest["written_by"] != VERSION:
+            return parsed()
+        try:
+            message = proto.message_class(kind).FromString(self._entry(f"{stem}.bin"))
+        except DecodeError as error:
+            raise ValueError(error) from None
+        size = message.ByteSize() if message.IsInitialized() else -1
+        message.DiscardUnknownFields()
+        if size < 0 or message.ByteSize() != size:
+            return parsed()
+        return Document(message, DeferredOrigin(lambda: parsed().origin))
+
+    def _compiled(self, phase: str, release: Any, target: Any, solver: Any) -> CompiledNet:
+        data, layers, constants = (self._entry(f"{phase}/{name}", _MAX_PROGRAM_BYTES) for name in _PHASE_ENTRIES)
+        return CompiledNet(release, target, solver, Serialised(json.loads(data), layers, constants))
 
     def _state(self, entry: Any) -> NetState:
         if entry["phase"] not in (TRAIN, TEST):
@@ -233,6 +300,16 @@ class _Reader:
         self.bytes_left -= member.file_size
         if self.bytes_left < 0 or member.file_size != math.prod(shape) * dtype.itemsize:
             raise ValueError(f"{member.filename} has the wrong size")
-        with self.archive.open(member) as content:
-            array = np.frombuffer(content.read(member.file_size), dtype)
-        return StoredBlob(array.reshape(shape), bool(entry["legacy"]))
+        return StoredBlob(self._numbers(member, dtype).reshape(shape), bool(entry["legacy"]))
+
+    def _numbers(self, member: zipfile.ZipInfo, dtype: np.dtype[Any]) -> Array:
+        if member.compress_type != zipfile.ZIP_STORED:
+            with self.archive.open(member) as content:
+                return np.frombuffer(content.read(member.file_size), dtype)
+        start = member.header_offset + _LOCAL_HEADER.size
+        start += sum(_LOCAL_HEADER.unpack_from(self.mapped, member.header_offset))
+        array: Array = np.frombuffer(self.mapped, dtype, member.file_size // dtype.itemsize, start)
+        if zlib.crc32(array.data) != member.CRC:
+            raise ValueError(f"{member.filename} has the wrong checksum")
+        self.mapped.release(array)
+        return array

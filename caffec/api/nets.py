@@ -1,0 +1,153 @@
+"""Opens nets and solvers: from a plan's programs where they suit, and otherwise through the compiler."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import secrets
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+from caffec.backends import backends
+from caffec.diagnostics import Diagnostic, warn
+from caffec.formats.files import FilePath
+from caffec.formats.plan import CompiledNet, Plan, check_options, saved_options
+from caffec.ir.description import NetInfo
+from caffec.ir.net import NetState
+from caffec.ir.options import Options
+from caffec.ir.program import StoredProgram
+from caffec.ir.serialise import deserialise, serialise
+from caffec.ir.types import Shape
+from caffec.layers import HostContext, layer_types
+from caffec.proto import Document, Message
+from caffec.runtime.hosts import Hosts
+from caffec.runtime.loading import assign_weights, read_weight_files
+from caffec.runtime.net import Net
+from caffec.runtime.programs import MISFITS, Compiler, Programs, damaged_program
+from caffec.runtime.weights import check_fillers
+from caffec.version import VERSION
+
+if TYPE_CHECKING:
+    from caffec.compiler.pipeline import Observer
+    from caffec.runtime.training import Settings, Solver
+
+Weights = FilePath | Iterable[FilePath] | None
+
+
+def open_net(
+    document: Document,
+    state: NetState,
+    options: Options,
+    *,
+    solver: Message | None = None,
+    shapes: Mapping[str, Shape] | None = None,
+    seed: int | None = None,
+    rank: int = 0,
+    ranks: int = 1,
+    plan: Plan | None = None,
+    observe_passes: Observer | None = None,
+) -> Net:
+    """Check a net and open its data sets. `shapes` overrides what the layers without bottoms declare.
+
+    If the document is that of a `plan`, its programs are used as far as they go.
+    """
+    table = backends.get(options.backend).kernels(options)
+    info, stored = _stored(plan, state, options, solver, ranks) if plan and plan.net is document else (None, [])
+    if info:
+        graph = info.net
+    else:
+        from caffec.compiler.pipeline import build_layers, ignore_passes
+
+        graph = build_layers(document, state, table, observe_passes or ignore_passes)
+    seed = secrets.randbits(32) if seed is None else seed
+    hosts = Hosts(graph, HostContext(options.dtype, seed, rank, ranks, shapes or {}))
+    if not (info and all(_is_as_described(info, hosts, index) for index in hosts.layers)):
+        from caffec.compiler.net.describe import describe
+
+        info, stored = describe(graph, options.dtype, hosts.probe), []
+        check_fillers(info)
+    make_compiler = functools.partial(_compiler, info, solver, ranks, observe_passes)
+    return Net(info, hosts, Programs(options, make_compiler, stored), rank)
+
+
+def open_plan(plan: Plan, phase: str, options: Options, shapes: Mapping[str, Shape] | None = None) -> Net:
+    """One of its nets, with no weights yet. `shapes` are the plan's unless given."""
+    shapes = plan.shapes if shapes is None else shapes
+    return open_net(plan.net, plan.state(phase), check_options(options), shapes=shapes, seed=0, plan=plan)
+
+
+def open_trained(
+    plan: Plan, phase: str, options: Options, weights: Weights, shapes: Mapping[str, Shape] | None = None
+) -> Net:
+    """A net whose every layer has its weights, from the files given or else from the plan."""
+    net = open_plan(plan, phase, options, shapes)
+    files = read_weight_files(weights) or plan.weights
+    if net.info.params and not files:
+        warn(Diagnostic("no-weights", "no weights were given, so the net runs untrained", help="give a .caffemodel"))
+    net.device  # noqa: B018 (a missing GPU is reported now, not at the first run)
+    assign_weights(net, files, complete=True)
+    return net
+
+
+def open_solver(settings: Settings, options: Options, plan: Plan | None = None, **keywords: Any) -> Solver:
+    """The keywords are those of `Solver`."""
+    from caffec.runtime.training import Solver
+
+    shapes = input_shapes(plan) if plan else None
+    return Solver(settings, functools.partial(open_net, options=options, shapes=shapes, plan=plan), **keywords)
+
+
+def input_shapes(plan: Plan) -> dict[str, Shape]:
+    """The plan's shapes that hold when data layers read their data sets, which have shapes of their own."""
+    types = [(layer, layer_types.find(layer.type)) for layer in plan.net.message.layer]
+    inputs = {top for layer, layer_type in types if layer_type and layer_type.declares_shapes for top in layer.top}
+    return {name: shape for name, shape in plan.shapes.items() if name in inputs}
+
+
+def store(net: Net, solver: Message | None) -> CompiledNet:
+    """The programs that a net has so far. `solver` is given if they depend on it."""
+    return CompiledNet(*_compiled_for(net.options, solver), serialise(net.info, list(net.programs)))
+
+
+def _compiled_for(options: Options, solver: Message | None) -> tuple[str, Any, int | None]:
+    target = backends.get(options.backend).kernels(options).target
+    checksum = None if solver is None else zlib.crc32(solver.SerializePartialToString(deterministic=True))
+    return VERSION, json.loads(json.dumps(target and dataclasses.asdict(target))), checksum
+
+
+def _stored(
+    plan: Plan, state: NetState, options: Options, solver: Message | None, ranks: int
+) -> tuple[NetInfo | None, list[StoredProgram]]:
+    phase = next((name for name, each in plan.states.items() if each == state), "")
+    compiled = plan.compiled.get(phase)
+    if compiled is None or ranks > 1 or saved_options(options) != saved_options(plan.options):
+        return None, []
+    if compiled[:-1] != _compiled_for(options, solver):
+        return None, []
+    from google.protobuf.message import DecodeError
+
+    try:
+        return deserialise(compiled.content, state, plan.net.origin)
+    except (*MISFITS, DecodeError, RecursionError) as error:
+        raise damaged_program(error) from None
+
+
+def _is_as_described(info: NetInfo, hosts: Hosts, index: int) -> bool:
+    """A data set or a Python layer may have changed since the plan was compiled."""
+    tops, params = hosts.probe(index, info.bottom_shapes[index])
+    return tuple(tops) == info.top_shapes[index] and list(params) == [use.shape for use in info.uses[index]]
+
+
+def _compiler(
+    info: NetInfo, solver: Message | None, ranks: int, observe: Observer | None, options: Options
+) -> Compiler:
+    from caffec.compiler import pipeline
+
+    table = backends.get(options.backend).kernels(options)
+    # The net may have moved to another backend.
+    for layer in info.net.layers:
+        if layer.engine != "host":
+            layer.engine = table.choose_engine(layer)
+    return pipeline.Compiler(info, table, options, solver, ranks, observe or pipeline.ignore_passes)

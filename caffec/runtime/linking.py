@@ -1,0 +1,172 @@
+"""A specialised graph, linked to the memory of its variables and of the arena, ready to run."""
+
+from __future__ import annotations
+
+import itertools
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.backends import Device, Executable, Memory
+from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
+from caffec.ir.opset import HostCall
+from caffec.ir.types import ITEMSIZES, Array, numpy_type
+from caffec.runtime.variables import Checkpoint, Clock, Variable, note_changes
+
+# Given a host call and its operands, gives its results but the last, or None if it has failed and the run is to go on.
+Caller = Callable[[HostCall, list[Array]], Sequence[Array] | None]
+# While a preparation runs, about this much of a mapped file is in memory.
+_MAPPED_BYTES_AT_ONCE = 8 << 20
+
+
+class _Transfer:
+    """Moves a dense value between the host and its place on the device."""
+
+    def __init__(self, value: Value, memory: Memory, offset: int) -> None:
+        self._shape, self._dtype = value.shape, numpy_type(value.dtype)
+        self._memory, self._offset = memory, offset + value.layout.offset * ITEMSIZES[value.dtype]
+        self._view = memory.host_view(self._offset, self._shape, self._dtype)
+
+    def write(self, numbers: ArrayLike) -> None:
+        if self._view is None:
+            self._memory.write(self._offset, np.asarray(numbers, self._dtype).reshape(self._shape))
+        else:
+            self._view[...] = numbers
+
+    def read(self) -> Array:
+        if self._view is not None:
+            return self._view.copy()
+        array = np.empty(self._shape, self._dtype)
+        self._memory.read(self._offset, array)
+        return array
+
+
+class _Linked:
+    def __init__(self, graph: Graph, variables: Mapping[Port, Variable], arena: Memory) -> None:
+        self.arena = arena
+        self.variables = variables
+        self._memories = {port: variable.memory for port, variable in variables.items()}
+        self._reads = [variables[port] for port in graph.inputs if port.is_variable]
+        self._writes = [variables[port] for port in graph.outputs if port.is_variable]
+
+    def has_moved(self, find: Callable[[Port], Variable]) -> bool:
+        return any(find(port).memory is not memory for port, memory in self._memories.items())
+
+    def _locate(self, storage: Storage) -> tuple[Memory, int]:
+        return (self._memories[storage.variable], 0) if storage.variable else (self.arena, storage.offset)
+
+
+class Main(_Linked):
+    """Stretches of kernels, with host calls between them."""
+
+    def __init__(self, device: Device, graph: Graph, variables: Mapping[Port, Variable], arena: Memory) -> None:
+        for variable in variables.values():
+            variable.make_resident()
+        super().__init__(graph, variables, arena)
+        self._inputs = [(port, self._transfer(x)) for port, x in graph.inputs.items() if not port.is_variable]
+        self._outputs = [(port, self._transfer(x)) for port, x in graph.outputs.items() if not port.is_variable]
+        self._protected = [variables[port] for port in graph.outputs if port.is_variable and port.kind is not Kind.TAPE]
+        self._parts: list[Executable | tuple[Node[HostCall], list[_Transfer], list[_Transfer]]] = []
+        for are_calls, group in itertools.groupby(graph.nodes, key=lambda node: isinstance(node.op, HostCall)):
+            nodes: list[Node[HostCall]] = list(group)  # type: ignore[arg-type]
+            if are_calls:
+                self._parts += [(x, [*map(self._transfer, x.inputs)], [*map(self._transfer, x.outputs)]) for x in nodes]
+            else:
+                self._parts.append(device.load(nodes, self._locate))
+        self.nbytes = sum(part.nbytes for part in self._parts if isinstance(part, Executable))
+
+    def start(self, inputs: Mapping[Port, ArrayLike], call: Caller, timings: dict[Node, float] | None) -> None:
+        """Inputs that the graph lacks are ignored. It may return before the device has finished."""
+        for port, transfer in self._inputs:
+            transfer.write(inputs[port])
+        if self._protected:
+            Checkpoint.protect(self._protected)
+        try:
+            for part in self._parts:
+                if isinstance(part, tuple):
+                    _call(*part, call, timings)
+                elif timings is None:
+                    part.run()
+                else:
+                    _add_timings(timings, part.run_timed().items())
+        finally:
+            if self._protected:
+                note_changes(self._protected)
+
+    def results(self) -> dict[Port, Array]:
+        """The outputs that are not variables, as new arrays."""
+        return {port: transfer.read() for port, transfer in self._outputs}
+
+    def _transfer(self, value: Value) -> _Transfer:
+        return _Transfer(value, *self._locate(value.storage))
+
+
+def _call(
+    node: Node[HostCall],
+    operands: list[_Transfer],
+    results: list[_Transfer],
+    call: Caller,
+    timings: dict[Node, float] | None,
+) -> None:
+    start = time.perf_counter()
+    arrays = call(node.op, [transfer.read() for transfer in operands])
+    for transfer, array in zip(results, arrays or (), strict=False):
+        transfer.write(array)
+    results[-1].write(arrays is not None)
+    if timings is not None:
+        _add_timings(timings, [(node, time.perf_counter() - start)])
+
+
+def _add_timings(timings: dict[Node, float], more: Iterable[tuple[Node, float]]) -> None:
+    for node, seconds in more:
+        timings[node] = timings.get(node, 0.0) + seconds
+
+
+class Preparation(_Linked):
+    """Derives variables, such as packed weights, from others. It is linked only when it has to run."""
+
+    def __init__(self, device: Device, graph: Graph, variables: Mapping[Port, Variable]) -> None:
+        super().__init__(graph, variables, device.allocate(0))
+        self.graph = graph
+        self._device = device
+        self._fresh_at = -1
+        self._stretches: list[tuple[Executable, list[Variable]]] = []
+
+    def is_stale(self) -> bool:
+        """Whether anything that it reads is newer than what it writes."""
+        now = Clock.latest
+        if self._fresh_at == now:
+            return False
+        if min(each.changed_at for each in self._writes) <= max((each.changed_at for each in self._reads), default=0):
+            return True
+        self._fresh_at = now
+        return False
+
+    def link(self, arena: Memory) -> None:
+        if self._stretches and arena is self.arena:
+            return
+        self.arena, stretches = arena, []
+        nodes: list[Node] = []
+        mapped: dict[Variable, None] = {}
+        for node in self.graph.nodes:
+            nodes.append(node)
+            read = (self.variables[x.storage.variable] for x in node.inputs if x.storage.variable)
+            mapped.update((variable, None) for variable in read if variable.is_mapped and node.engine)
+            if sum(each.memory.size for each in mapped) > _MAPPED_BYTES_AT_ONCE or node is self.graph.nodes[-1]:
+                stretches.append((self._device.load(nodes, self._locate), list(mapped)))
+                nodes, mapped = [], {}
+        self._stretches = stretches
+
+    def unlink(self, nothing: Memory) -> None:
+        self.arena, self._stretches = nothing, []
+
+    def run(self) -> None:
+        for executable, mapped in self._stretches:
+            for variable in mapped[:1]:
+                variable.check_file()
+            executable.run()
+            for variable in mapped:
+                variable.release_pages()
+        note_changes(self._writes)
