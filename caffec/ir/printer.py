@@ -8,6 +8,7 @@ from caffec.ir.formula import Formula
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.net import LayerGraph
 from caffec.ir.opset import Op
+from caffec.ir.scan import Scan
 from caffec.ir.sizes import shown
 from caffec.ir.types import shape_text
 from caffec.ir.window import Window
@@ -84,6 +85,8 @@ def _operation(node: Node, inputs: list[str]) -> str:
 
 def _op_text(op: Op, inputs: list[str]) -> str:
     operands = ", ".join(inputs)
+    if isinstance(op, Scan):
+        inputs = [*(f"product({inputs[0]})[{block}]" for block in range(op.blocks)), *inputs[1:]]
     settings = []
     for name, setting in vars(op).items():
         if isinstance(setting, Formula):

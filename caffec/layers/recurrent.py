@@ -1,25 +1,30 @@
-"""LSTM, LSTMUnit and RNN, unrolled in time.
+"""LSTM, LSTMUnit and RNN.
 
-Only the product with the hidden state is made once per step. Every other product, and every weight
-gradient, covers all steps at once. A sequence is a matrix with a row for each step of each stream.
+Each pass is one `Scan`, which holds only the product with the hidden state. Every other product, and every weight
+gradient, covers all time steps at once.
 """
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from caffec.ir import ops
 from caffec.ir.graph import Value
+from caffec.ir.scan import Body, scan
 from caffec.ir.types import Shape, shape_text
 from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.site import LayerSite
 
 _BLOCK = "recurrent_param"
-MAX_STEPS = 4096
 
 
-def _per_row(column: Value, like: Value) -> Value:
-    return ops.broadcast(column, like.shape, [0])
+def _per_unit(cont: Value, size: int) -> Value:
+    return ops.broadcast(cont, (*cont.shape, size), [0, 1])
+
+
+def _rows(sequence: Value) -> Value:
+    """A matrix with a row for each time step of each stream."""
+    return ops.reshape(sequence, (math.prod(sequence.shape[:2]), math.prod(sequence.shape[2:])))
 
 
 def _linear(x: Value, weights: Value) -> Value:
@@ -36,19 +41,17 @@ def _require_shape(site: LayerSite, position: int, value: Value, shape: Shape, w
         raise site.error("shape-mismatch", message, "bottom", position)
 
 
-class _Cell:
-    """One step of an LSTM for all streams. The gates come in the order input, forget, output, candidate."""
+class _Cell(NamedTuple):
+    """What an LSTM's time step keeps for its gradient. The gates come in the order input, forget, output, candidate."""
 
-    def __init__(self, previous: Value, gate_inputs: Value, cont: Value) -> None:
-        i, f, o, g = ops.split(gate_inputs, 1, [previous.shape[1]] * 4)
-        self.previous = previous
-        self.i, self.o, self.g = ops.sigmoid(i), ops.sigmoid(o), ops.tanh(g)
-        self.f = _per_row(cont, previous) * ops.sigmoid(f)
-        self.c = self.f * previous + self.i * self.g
-        self.squashed = ops.tanh(self.c)
-        self.h = self.o * self.squashed
+    previous: Value
+    i: Value
+    f: Value
+    o: Value
+    g: Value
+    squashed: Value
 
-    def backward(self, dc: Value, dh: Value) -> tuple[Value, Value]:
+    def backward(self, dc: Value, dh: Value) -> tuple[Value, list[Value]]:
         """The gradients of the previous cell state and of the gate inputs."""
         total = dc + dh * self.o * (1 - self.squashed * self.squashed)
         gates = [
@@ -58,7 +61,16 @@ class _Cell:
             dh * self.squashed * self.o * (1 - self.o),
             total * self.i * (1 - self.g * self.g),
         ]
-        return total * self.f, ops.concat(gates, 1)
+        return total * self.f, gates
+
+
+def _run_cell(previous: Value, gate_inputs: Sequence[Value], cont: Value) -> tuple[Value, Value, _Cell]:
+    """The new cell state and hidden state. All operands have one shape."""
+    i, f, o, g = gate_inputs
+    i, f, o, g = ops.sigmoid(i), cont * ops.sigmoid(f), ops.sigmoid(o), ops.tanh(g)
+    c = f * previous + i * g
+    squashed = ops.tanh(c)
+    return c, o * squashed, _Cell(previous, i, f, o, g, squashed)
 
 
 @layer("LSTMUnit", bottoms=3, tops=2, any_size=True)
@@ -69,36 +81,29 @@ def lstm_unit(site: LayerSite, previous: Value, gate_inputs: Value, cont: Value)
     _, streams, size = previous.shape
     _require_shape(site, 1, gate_inputs, (1, streams, 4 * size), "gate inputs")
     _require_shape(site, 2, cont, (1, streams), "sequence indicators")
-    cell = _Cell(*(_squeezed(value) for value in (previous, gate_inputs, cont)))
+    c, h, cell = _run_cell(previous, ops.split(gate_inputs, 2, [size] * 4), _per_unit(cont, size))
 
     def backward(dc: Value, dh: Value) -> list[Value]:
-        return [_unsqueezed(gradient) for gradient in cell.backward(_squeezed(dc), _squeezed(dh))]
+        previous_grad, gate_grads = cell.backward(dc, dh)
+        return [previous_grad, ops.concat(gate_grads, 2)]
 
-    return Expansion([_unsqueezed(cell.c), _unsqueezed(cell.h)], backward)
-
-
-def _squeezed(x: Value) -> Value:
-    return ops.reshape(x, x.shape[1:])
-
-
-def _unsqueezed(x: Value) -> Value:
-    return ops.reshape(x, (1, *x.shape))
+    return Expansion([c, h], backward)
 
 
 class _Recurrence:
-    """What LSTM and RNN share: the bottoms, the affine map from x and h to each step's input, and the carry-over."""
+    """What LSTM and RNN share: the bottoms, the affine map from x and h to the gate inputs, and the carry-over."""
 
     def __init__(self, site: LayerSite, bottoms: Sequence[Value], states: int, gates: int) -> None:
         self.site = site
         self.param: Any = site.message.recurrent_param
         self.exposed = states if self.param.expose_hidden else 0
         self._check(bottoms)
-        self.x, cont, *self.statics = bottoms[: len(bottoms) - self.exposed]
-        self.steps, self.streams = cont.shape
+        self.x, self.cont, *self.statics = bottoms[: len(bottoms) - self.exposed]
+        self.steps, self.streams = self.cont.shape
         self.size: int = self.param.num_output
-        self.cont = self.by_step(ops.reshape(cont, (cont.size,)))
+        self.gates = gates
 
-        self.rows = ops.reshape(self.x, (cont.size, math.prod(self.x.shape[2:])))
+        self.rows = _rows(self.x)
         self.static_rows = [ops.reshape(each, (self.streams, math.prod(each.shape[1:]))) for each in self.statics]
         width, filler = gates * self.size, self.param.weight_filler
         self.input_weights = site.param((width, self.rows.shape[1]), filler)
@@ -107,38 +112,53 @@ class _Recurrence:
         self.hidden_weights = site.param((width, self.size), filler)
 
         driven = _linear(self.rows, self.input_weights)
-        self._driven = self.by_step(driven + ops.broadcast(bias, driven.shape, [1]))
-        self._steady = [_linear(*pair) for pair in zip(self.static_rows, self.static_weights, strict=True)]
-        self._carried: list[Value] = []
-        exposed = [_squeezed(value) for value in bottoms[len(bottoms) - self.exposed :]]
-        self.initial = exposed or [site.state((self.streams, self.size)) for _ in range(states)]
+        driven = self.sequence(driven + ops.broadcast(bias, driven.shape, [1]))
+        for rows, weights in zip(self.static_rows, self.static_weights, strict=True):
+            driven = driven + ops.broadcast(_linear(rows, weights), driven.shape, [1, 2])
+        self._driven = ops.split(driven, 2, [self.size] * gates)
+        self._kept = [] if self.exposed else [site.state((self.streams, self.size)) for _ in range(states)]
+        given = bottoms[len(bottoms) - self.exposed :]
+        self._initial = [ops.reshape(state, (1, self.streams, self.size)) for state in [*given, *self._kept]]
 
-    def by_step(self, sequence: Value) -> list[Value]:
-        return [ops.narrow(sequence, 0, step * self.streams, self.streams) for step in range(self.steps)]
+    def sequence(self, rows: Value) -> Value:
+        return ops.reshape(rows, (self.steps, self.streams, rows.shape[1]))
 
-    def step_input(self, step: int, h: Value) -> Value:
-        """Call it for each step in turn, with the hidden state before that step."""
-        self._carried.append(h * _per_row(self.cont[step], h))
-        return ops.add_all([_linear(self._carried[step], self.hidden_weights), self._driven[step], *self._steady])
+    def forward(self, step: Body) -> tuple[list[Value], list[Value]]:
+        """The tops for the final states, if they are exposed, and the sequences of h and of what `step` gives out.
 
-    def hidden_grad(self, step: int, input_grad: Value) -> Value:
-        """The gradient of the `h` that `step_input` was given."""
-        gradient = ops.matmul(input_grad, self.hidden_weights)
-        return gradient * _per_row(self.cont[step], gradient)
+        `step` takes the gate inputs, the states after h, and cont. It gives the states, h first.
+        """
 
-    def tops(self, output: Value, final: Sequence[Value]) -> list[Value]:
-        """Also carries the final states over to the next pass, unless they are tops."""
-        sequence = ops.reshape(output, (self.steps, self.streams, self.size))
-        if self.exposed:
-            return [sequence, *map(_unsqueezed, final)]
-        for state, value in zip(self.initial, final, strict=True):
+        def body(products: list[Value], states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+            cont, next_cont, *driven = rows
+            (h, *others), given = step([a + b for a, b in zip(products, driven, strict=True)], states[1:], [cont])
+            return [h * next_cont, *others], [states[0], h, *given]
+
+        h, *others = self._initial
+        first = h * _per_unit(ops.narrow(self.cont, 0, 0, 1), self.size)
+        sequences = [_per_unit(self.cont, self.size), self._next_cont(), *self._driven]
+        final, (self._carried, *given) = scan(body, ops.transpose(self.hidden_weights), [first, *others], sequences)
+        final[0] = ops.narrow(given[0], 0, self.steps - 1, 1)
+        for state, value in zip(self._kept, final, strict=False):
             self.site.assign(state, value)
-        return [sequence]
+        return final[: self.exposed], given
 
-    def gradients(self, input_grads: Sequence[Value]) -> list[Value | None]:
-        """For the bottoms and for the params made here. As in Caffe, no gradient passes through exposed states."""
-        grads = ops.concat(input_grads, 0)
-        steady = ops.sum(ops.reshape(grads, (self.steps, self.streams, grads.shape[1])), [0])
+    def backward(self, step: Body, h_grads: Value, tape: Sequence[Value]) -> list[Value | None]:
+        """The gradients of the bottoms and of the params made here. As in Caffe, none passes through exposed states.
+
+        `step` takes the gradient of h, those of the other states, and a time step of the tape. It gives the gradients
+        of those states before it, and of the gate inputs.
+        """
+
+        def body(products: list[Value], states: list[Value], rows: list[Value]) -> tuple[list[Value], Sequence[Value]]:
+            next_cont, direct, *taped = rows
+            others, gates = step([products[0] * next_cont + direct], states[self.gates :], taped)
+            return [*gates, *others], gates
+
+        zeros = [ops.full_like(self._initial[0], 0)] * (self.gates + len(self._initial) - 1)
+        _, gates = scan(body, self.hidden_weights, zeros, [self._next_cont(), h_grads, *tape], reverse=True)
+        sequence = ops.concat(gates, 2)
+        grads, steady = _rows(sequence), ops.sum(sequence, [0])
         statics = zip(self.statics, self.static_weights, strict=True)
         return [
             ops.reshape(ops.matmul(grads, self.input_weights), self.x.shape),
@@ -148,8 +168,12 @@ class _Recurrence:
             _weight_grad(self.rows, grads),
             ops.sum(grads, [0]),
             *(_weight_grad(rows, steady) for rows in self.static_rows),
-            _weight_grad(ops.concat(self._carried, 0), grads),
+            _weight_grad(_rows(self._carried), grads),
         ]
+
+    def _next_cont(self) -> Value:
+        """What each h is multiplied by before the next time step reads it. For the last, any number will do."""
+        return _per_unit(ops.narrow(ops.concat([self.cont, self.cont], 0), 0, 1, self.steps), self.size)
 
     def _check(self, bottoms: Sequence[Value]) -> None:
         site, x, inputs = self.site, bottoms[0], len(bottoms) - self.exposed
@@ -165,8 +189,6 @@ class _Recurrence:
         if x.rank < 2 or x.shape[0] == 0:
             message = f"needs an input of shape (steps, streams, ...) with a step or more, not {shape_text(x.shape)}"
             raise site.error("shape-mismatch", message, "bottom", 0)
-        advice = "feed a long sequence in pieces: the state carries over from one pass to the next"
-        site.layer.check_limit(x.shape[0], MAX_STEPS, "would be unrolled for {} steps", "bottom", help=advice)
         _require_shape(site, 1, bottoms[1], x.shape[:2], "sequence indicators")
         if inputs == 3:
             _require_shape(site, 2, bottoms[2], (x.shape[1], *bottoms[2].shape[1:]), "a static input")
@@ -177,24 +199,17 @@ class _Recurrence:
 @layer("LSTM", bottoms=(2, 5), tops=(1, 3), blocks=(_BLOCK,), any_size=True, backward_reads=all_bottoms, is_subnet=True)
 def lstm(site: LayerSite, *bottoms: Value) -> Expansion:
     net = _Recurrence(site, bottoms, states=2, gates=4)
-    h, c = net.initial
-    cells = []
-    for step in range(net.steps):
-        cells.append(_Cell(c, net.step_input(step, h), net.cont[step]))
-        h, c = cells[step].h, cells[step].c
-    output = ops.concat([cell.h for cell in cells], 0)
 
-    def backward(top_diff: Value, *_: Value) -> list[Value | None]:
-        direct = net.by_step(ops.reshape(top_diff, output.shape))
-        dh = dc = ops.full_like(h, 0)
-        input_grads = []
-        for step in reversed(range(net.steps)):
-            dc, input_grad = cells[step].backward(dc, dh + direct[step])
-            dh = net.hidden_grad(step, input_grad)
-            input_grads.append(input_grad)
-        return net.gradients(input_grads[::-1])
+    def step(gate_inputs: list[Value], states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        c, h, cell = _run_cell(states[0], gate_inputs, rows[0])
+        return [h, c], list(cell)
 
-    return Expansion(net.tops(output, [h, c]), backward)
+    def step_back(dh: list[Value], dc: list[Value], cell: list[Value]) -> tuple[list[Value], list[Value]]:
+        previous_grad, gate_grads = _Cell(*cell).backward(dc[0], dh[0])
+        return [previous_grad], gate_grads
+
+    final, (output, *cells) = net.forward(step)
+    return Expansion([output, *final], lambda top_diff, *_: net.backward(step_back, top_diff, cells))
 
 
 @layer("RNN", bottoms=(2, 4), tops=(1, 2), blocks=(_BLOCK,), any_size=True, backward_reads=all_bottoms, is_subnet=True)
@@ -202,22 +217,20 @@ def rnn(site: LayerSite, *bottoms: Value) -> Expansion:
     net = _Recurrence(site, bottoms, states=1, gates=1)
     weights = site.param((net.size, net.size), net.param.weight_filler)
     bias = site.param((net.size,), net.param.bias_filler)
-    (h,) = net.initial
-    states = []
-    for step in range(net.steps):
-        h = ops.tanh(net.step_input(step, h))
-        states.append(h)
-    hidden = ops.concat(states, 0)
+
+    def step(gate_inputs: list[Value], *_: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [ops.tanh(gate_inputs[0])], []
+
+    def step_back(dh: list[Value], _: list[Value], h: list[Value]) -> tuple[list[Value], list[Value]]:
+        return [], [dh[0] * (1 - h[0] * h[0])]
+
+    final, (states,) = net.forward(step)
+    hidden = _rows(states)
     output = ops.tanh(_linear(hidden, weights) + ops.broadcast(bias, hidden.shape, [1]))
 
     def backward(top_diff: Value, *_: Value) -> list[Value | None]:
-        inner = ops.reshape(top_diff, output.shape) * (1 - output * output)
-        direct = net.by_step(ops.matmul(inner, weights))
-        dh = ops.full_like(h, 0)
-        input_grads = []
-        for step in reversed(range(net.steps)):
-            input_grads.append((dh + direct[step]) * (1 - states[step] * states[step]))
-            dh = net.hidden_grad(step, input_grads[-1])
-        return [*net.gradients(input_grads[::-1]), _weight_grad(hidden, inner), ops.sum(inner, [0])]
+        inner = _rows(top_diff) * (1 - output * output)
+        shared = net.backward(step_back, net.sequence(ops.matmul(inner, weights)), [states])
+        return [*shared, _weight_grad(hidden, inner), ops.sum(inner, [0])]
 
-    return Expansion(net.tops(output, [h]), backward)
+    return Expansion([net.sequence(output), *final], backward)

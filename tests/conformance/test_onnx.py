@@ -36,18 +36,10 @@ UNDEFINED = dict.fromkeys(
 )
 
 
-def _has_steps(entry):
-    return next(iter(entry.bottoms.values())).shape[0] > 1
-
-
 # What OpenCV 4 refuses, by how the case's name starts. It must refuse these, and get all others right.
 NOT_IN_OPENCV = {
     "convolution.Deconvolution.three_spatial_axes": "its ConvTranspose has two spatial axes",
     "forks.DetectionOutput.": "it has no NonMaxSuppression, and no output whose size depends on the data",
-    **dict.fromkeys(
-        [str(each) for each in entries(Case, ["recurrent"]) if each.group in ("LSTM", "RNN") and _has_steps(each)],
-        "the time steps are cut from rows of time x batch, at places that it cannot work out at run time",
-    ),
     "shaping.Parameter.": "it runs no net without an input",
 }
 

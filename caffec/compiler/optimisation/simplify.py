@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.ir import ops, opset
 from caffec.ir.graph import Graph, Node, Value
+from caffec.ir.scan import Scan
 
 
 @graph_pass("simplify", ensures=[no_dead_nodes])
@@ -35,6 +36,9 @@ def remove_dead_nodes(graph: Graph) -> None:
         if isinstance(node.op, opset.MaxPool) and node.op.indexed and node.outputs[1] not in live:
             node.op = dataclasses.replace(node.op, indexed=False)
             del node.outputs[1]
+        if isinstance(node.op, Scan):
+            read = [place for place, value in enumerate(node.outputs) if place < node.op.states or value in live]
+            node.op, node.outputs = node.op.keeping(read), [node.outputs[place] for place in read]
         live.update(node.inputs)
         kept.append(node)
     graph.nodes = kept[::-1]

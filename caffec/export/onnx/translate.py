@@ -7,7 +7,7 @@ import numpy as np
 
 from caffec.backends.cpu.reference import reference
 from caffec.diagnostics import Diagnostic, quoted
-from caffec.export.onnx import generic, windows  # noqa: F401 (they register the rules)
+from caffec.export.onnx import generic, scan, windows  # noqa: F401 (they register the rules)
 from caffec.export.onnx.batch import Batch, BatchIsFixed, fixed
 from caffec.export.onnx.rules import Operand, OpSite, padded, rules
 from caffec.export.onnx.tensors import Tensor, floats
@@ -97,13 +97,15 @@ def _evaluated(op: opset.Op, site: OpSite) -> list[Operand] | None:
         stored = generic.stored_shape(site)
         arrays = [np.broadcast_to(array, fixed(stored)) for array in arrays]
     elif all(operand.is_constant for operand in site.operands):
-        stored = site.shape
         arrays = [np.broadcast_to(x, fixed(each.shape)) for x, each in zip(arrays, site.operands, strict=True)]
     else:
         return None
     with np.errstate(all="ignore"):
         results = _run(op, arrays)
-    return [Operand(floats(x), site.shape, stored) for x in (results if isinstance(results, list) else [results])]
+    results = results if isinstance(results, list) else [results]
+    if isinstance(op, opset.Map):
+        return [Operand(floats(x), site.shape, stored) for x in results]
+    return [Operand(floats(x), np.shape(x), np.shape(x)) for x in results]
 
 
 def _run(op: opset.Op, arrays: list[Array]) -> Array | list[Array]:

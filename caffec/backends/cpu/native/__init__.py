@@ -1,6 +1,6 @@
 """Kernels generated through LLVM: vectorised, multi-threaded, and taking all sizes at run time."""
 
-from caffec.backends.cpu.native import convolution, elementwise, gather, lrn, matmul, pooling, uniform
+from caffec.backends.cpu.native import convolution, elementwise, gather, lrn, matmul, pooling, scan, uniform
 from caffec.backends.cpu.native.engine import engine_for, native
 from caffec.backends.cpu.native.host import host_target
 
@@ -14,5 +14,6 @@ __all__ = [
     "matmul",
     "native",
     "pooling",
+    "scan",
     "uniform",
 ]

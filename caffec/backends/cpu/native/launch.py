@@ -2,6 +2,7 @@
 
 Every kernel is `kernel(arguments, task, scratch)`. The first two point at 64-bit words: those of the launch,
 and one row of its table of tasks. Tasks may run in any order on any thread, and no result depends on which.
+A kernel that is launched for several rounds takes the number of the round as a fourth parameter.
 """
 
 import math
@@ -108,7 +109,7 @@ class Words:
 
 
 def kernel_inputs(k: Emitter) -> tuple[Words, Words, Val]:
-    arguments, task, scratch = k.parameters
+    arguments, task, scratch = k.parameters[:3]
     return Words(k, arguments), Words(k, task), scratch
 
 

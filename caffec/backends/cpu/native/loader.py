@@ -84,8 +84,9 @@ class Linked:
     def _calls(schedule: Schedule, words: Array, first_task: int) -> Array:
         """`words` has each launch's function and arguments, and then all the tasks."""
         base, first, calls = words.ctypes.data, 0, []
-        for _, arguments, tasks, _ in schedule.launches:
+        for _, arguments, tasks, _, rounds in schedule.launches:
             count, width = tasks.shape
-            calls.append(scheduler.Call(words[first], base + 8 * (first + 1), base + 8 * first_task, 8 * width, count))
+            addresses = words[first], base + 8 * (first + 1), base + 8 * first_task
+            calls.append(scheduler.Call(*addresses, 8 * width, count, rounds))
             first, first_task = first + 1 + len(arguments), first_task + tasks.size
         return np.array(calls, np.int64)

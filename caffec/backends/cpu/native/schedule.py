@@ -33,6 +33,8 @@ class Launch(NamedTuple):
     # A row of words for each task.
     tasks: Array
     scratch_bytes: int
+    # How many times all the tasks run. A round starts when the one before it has ended.
+    rounds: int = 1
 
 
 class Schedule(NamedTuple):

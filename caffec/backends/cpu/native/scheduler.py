@@ -4,7 +4,7 @@ Each thread takes tasks from its own share of a launch and then from the others'
 are already running. So a thread that is late, or never comes, holds nobody up.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -31,6 +31,7 @@ class Call(NamedTuple):
     tasks: Word
     task_bytes: Word
     task_count: Word
+    rounds: Word
 
 
 class Job(NamedTuple):
@@ -38,6 +39,7 @@ class Job(NamedTuple):
     call_count: Word
     threads: Word
     # For each call, a cache line that counts finished tasks, then one for each thread that counts those taken.
+    # The counts run on from round to round.
     counters: Word
     # Points at the address of the scratch memory, and at each thread's share of it in bytes.
     scratch: Word
@@ -53,7 +55,7 @@ def lead(k: Emitter) -> None:
     with k.when(mailbox.differs(0)):
         _store(k, mailbox, _JOB, 0)
         # The job's memory must outlive every worker that has seen it.
-        _wait(k, mailbox + 8 * _HELPERS, 0, give_way)
+        _wait_while(k, lambda: _load(k, mailbox, _HELPERS).differs(0), give_way)
 
 
 def serve(k: Emitter) -> None:
@@ -80,29 +82,36 @@ def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
         for index in k.range(0, job.call_count):
             call = Words(k, job.calls + index * (8 * len(Call._fields))).record(Call)
             done = job.counters + index * (job.threads + 1) * LINE_BYTES
-            _run_tasks(k, job, call, done, thread, scratch)
-            _wait(k, done, call.task_count, give_way)
+            for number in k.range(0, call.rounds):
+                _run_tasks(k, job, call, number, done, thread, scratch)
+                _wait_for(k, done, (number + 1) * call.task_count, give_way)
 
 
-def _run_tasks(k: Emitter, job: Job, call: Call, done: Val, thread: Val, scratch: Val) -> None:
+def _run_tasks(k: Emitter, job: Job, call: Call, round_number: Val, done: Val, thread: Val, scratch: Val) -> None:
     finished = k.variable(0)
     # A lone task stays with the leader, whose cache holds what the last lone task wrote.
     for turn in k.range(0, select(call.task_count > 1, job.threads, 1)):
         owner = (thread + turn) % job.threads
         first, stop = ((call.task_count * each + job.threads - 1) // job.threads for each in (owner, owner + 1))
-        taken = done + (owner + 1) * LINE_BYTES
-        for _ in k.repeat(lambda: first + _load(k, taken, 0) < stop):  # noqa: B023 (it is called at once)
-            task = first + _add(k, taken, 0, 1)
-            with k.when(task < stop):
-                k.call(call.function, call.arguments, call.tasks + task * call.task_bytes, scratch)
+        taken, start = done + (owner + 1) * LINE_BYTES, first - round_number * (stop - first)
+        seen = k.variable(_load(k, taken, 0))
+        for _ in k.repeat(lambda: start + seen.value < stop):  # noqa: B023 (it is called at once)
+            with k.when(_increment_from(k, taken, seen.value)):
+                task = call.tasks + (start + seen.value) * call.task_bytes
+                k.call(call.function, call.arguments, task, scratch, round_number)
                 finished.value += 1
+            seen.value = _load(k, taken, 0)
     with k.when(finished.value > 0):
         _add(k, done, 0, finished.value)
 
 
-def _wait(k: Emitter, counter: Val, value: Index, give_way: Val) -> None:
+def _wait_for(k: Emitter, counter: Val, count: Val, give_way: Val) -> None:
+    _wait_while(k, lambda: _load(k, counter, 0) < count, give_way)
+
+
+def _wait_while(k: Emitter, condition: Callable[[], Val], give_way: Val) -> None:
     polls = k.variable(0)
-    for _ in k.repeat(lambda: _load(k, counter, 0).differs(value)):
+    for _ in k.repeat(condition):
         _relax(k, polls.value, give_way)
         polls.value += 1
 
@@ -140,3 +149,9 @@ def _store(k: Emitter, address: Val, index: int, value: Index) -> None:
 def _add(k: Emitter, address: Val, index: int, amount: Index) -> Val:
     """Gives the value before the addition."""
     return k.wrap(k.builder.atomic_rmw("add", k.pointer(address, index, I64), k.integer(amount).ir, "seq_cst"))
+
+
+def _increment_from(k: Emitter, counter: Val, expected: Val) -> Val:
+    """Add one if the counter still holds `expected`, and tell whether it did."""
+    outcome = k.builder.cmpxchg(k.pointer(counter, 0, I64), expected.ir, (expected + 1).ir, "seq_cst")
+    return k.wrap(k.builder.extract_value(outcome, 1))
