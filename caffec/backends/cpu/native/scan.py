@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.formulas import render
-from caffec.backends.cpu.native.codegen.values import Val, minimum, select
+from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import is_packed, pack
@@ -22,7 +22,7 @@ from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, round_up, row_major
-from caffec.ir.opset import Transpose
+from caffec.ir.opset import Transpose, View
 from caffec.ir.scan import Scan
 from caffec.ir.target import LINE_BYTES, Target
 from caffec.ir.types import Shape
@@ -37,6 +37,9 @@ _MIN_TASK_WEIGHTS = 2**15
 @dataclass(frozen=True)
 class PackedScan(Scan):
     """With each block of the weights in panels."""
+
+    # Whether the fed states start as zeros, as in a backward pass, so that the first product is zero too.
+    from_zero: bool
 
     def fits_weights(self, shape: Shape, size: int) -> bool:
         return is_packed(shape, self.blocks, (self.fed * size,), size)
@@ -84,7 +87,15 @@ def lower_scan(node: Node[Scan], target: Target) -> Sequence[Value]:
         matrices = ops.transpose(ops.reshape(view.inputs[0], (op.blocks, 1, size, depth)), (0, 1, 3, 2))
     else:
         matrices = ops.transpose(ops.reshape(weights, (1, depth, op.blocks, size)), (2, 0, 1, 3))
-    return weights.graph.add(PackedScan(**vars(op)), pack(matrices, target), *others)
+    from_zero = all(map(_is_zero, others[: op.fed]))
+    return weights.graph.add(PackedScan(**vars(op), from_zero=from_zero), pack(matrices, target), *others)
+
+
+def _is_zero(value: Value) -> bool:
+    while value.producer and isinstance(value.producer.op, View):
+        value = value.producer.inputs[0]
+    graph = value.graph
+    return any(graph.inputs.get(port) is value and not array.any() for port, array in graph.constants.items())
 
 
 def _needs(node: Node[PackedScan]) -> Needs:
@@ -175,7 +186,7 @@ def _copy_kernel(k: Emitter) -> None:
                 k.store(target, stream * target_stride + column, vector, mask)
 
 
-def _scan_kernel(k: Emitter, op: Scan, splats: tuple[bool, ...], width: int) -> None:
+def _scan_kernel(k: Emitter, op: PackedScan, splats: tuple[bool, ...], width: int) -> None:
     words, task_words, sums = kernel_inputs(k)
     arguments, task = words.record(_Arguments), task_words.record(_Task)
     tiles = Tiles.read(k, words, width)
@@ -201,9 +212,11 @@ def _scan_kernel(k: Emitter, op: Scan, splats: tuple[bool, ...], width: int) -> 
         is_last_block = block.equals(op.blocks - 1)
         next_column = select(column + width < last_column, column + width, task.first_column)
         next_panel = select(is_last_block, panel(0, next_column), panel(block + 1, column))
-        for done in k.range(0, arguments.depth, arguments.block_depth):
-            count = minimum(arguments.depth - done, arguments.block_depth)
-            is_last = done + count >= arguments.depth
+        depth = select(step.equals(0), 0, arguments.depth) if op.from_zero else arguments.depth
+        # A product of no depth still has to store its zeros.
+        for done in k.range(0, maximum(depth, 1), arguments.block_depth):
+            count = minimum(depth - done, arguments.block_depth)
+            is_last = done + count >= depth
             b, fed = k.advance(panel(block, column), done * width), arguments.fed_columns + done * 4
             # It fetches what lies after the block that it is given.
             before_next = select(is_last, k.advance(next_panel, -count * width), b)
