@@ -154,13 +154,21 @@ def test_a_step_stores_no_gradient_and_computes_none_for_the_data():
     assert "conv_data_grad" not in ir
 
 
-def test_an_lstm_grows_linearly_and_multiplies_its_inputs_once():
+def test_an_lstm_does_not_grow_with_its_steps_and_multiplies_its_inputs_once():
     def lstm(length):
         fields = "recurrent_param { num_output: 5 } loss_weight: 1"
         text = given("x", length, 2, 7) + given("cont", length, 2) + layer("h", "LSTM", "x cont", fields=fields)
         return passes(text, Mode.GRADIENTS, "TRAIN")["simplify"]
 
-    short, middle, long = (lstm(length) for length in (4, 8, 12))
-    assert long.count("\n") - middle.count("\n") == middle.count("\n") - short.count("\n")
+    short, long = lstm(4), lstm(12)
+    assert long.count("\n") == short.count("\n")
+    assert long.count(" = scan ") == 2
     assert len(steps(long, "matmul", "(24, 20)")) == len(steps(long, "matmul", "(20, 7)")) == 1
     assert len(steps(long, "matmul", "(20, 5)")) == 1
+
+
+def test_an_lstm_keeps_no_gates_without_a_backward_pass():
+    fields = "recurrent_param { num_output: 5 }"
+    ir = passes(given("x", 6, 2, 7) + given("cont", 6, 2) + layer("h", "LSTM", "x cont", fields=fields))["simplify"]
+    (scan,) = [line for line in ir.splitlines() if " = scan " in line]
+    assert scan.count("(6, 2, 5)") == 1

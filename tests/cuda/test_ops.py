@@ -7,6 +7,7 @@ from caffec.backends.cuda.kernels import convolution
 from caffec.ir import ops, opset
 from caffec.ir.formula import PRIMITIVES
 from caffec.ir.options import Options
+from caffec.ir.scan import scan
 from caffec.ir.window import Window
 from tests.cuda.harness import normal, run_ops
 from tests.reference.closeness import assert_close
@@ -180,3 +181,17 @@ def test_convolution_of_a_misaligned_slice():
 def test_convolution_in_chunks(room, monkeypatch):
     monkeypatch.setattr(convolution, "_COLUMN_BYTES", room)
     check_convolution("grouped", engine="caffe")
+
+
+@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize(("streams", "size"), [(1, 1), (3, 7), (5, 8)])
+def test_scan(streams, size, reverse):
+    def body(blocks, states, rows):
+        return [ops.tanh(blocks[0] + rows[0]), states[0], states[2] + blocks[1] * rows[1]], [blocks[2], states[1]]
+
+    def build(weights, state, x, gain):
+        sequences = [x, ops.broadcast(gain, x.shape, [0, 1])]
+        final, given = scan(body, ops.transpose(weights), [state, -state, state * 2], sequences, reverse)
+        return [*final, ops.concat(given, 2)]
+
+    check(build, normal(3 * size, 2 * size) / 4, normal(1, streams, size), normal(4, streams, size), normal(4, streams))

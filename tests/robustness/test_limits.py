@@ -20,8 +20,8 @@ CONV = "convolution_param { num_output: 1 kernel_size: 3 %s }"
 @pytest.mark.parametrize(
     ("inputs", "kind", "bottoms", "fields", "words"),
     [
-        (SEQUENCE, "LSTM", "x cont", "recurrent_param { num_output: 2 }", "1,000,000 steps"),
-        (SEQUENCE, "RNN", "x cont", "recurrent_param { num_output: 2 }", "limit of 4,096"),
+        (SEQUENCE, "LSTM", "x cont", "recurrent_param { num_output: 1000 }", "(1000000, 4000)"),
+        (SEQUENCE, "RNN", "x cont", "recurrent_param { num_output: 3000 }", "(1000000, 3000)"),
         (IMAGE, "LRN", "x", "lrn_param { local_size: 1000001 }", "limit of 1,023"),
         (IMAGE, "Convolution", "x", CONV % "stride: 4294967295", "stride of 4,294,967,295"),
         (IMAGE, "Convolution", "x", CONV % "pad: 60000 stride: 60000", "(2, 3, 120008, 120008)"),

@@ -7,6 +7,7 @@ SIZE, EXPOSED = "recurrent_param { num_output: 4 }", "recurrent_param { num_outp
 SEQUENCE = [normal(3, 2, 5, scale=0.5), fixed(literal([[1, 0], [1, 1], [1, 0]]))]
 STATIC, STATE = normal(2, 3, 2, scale=0.5), normal(1, 2, 4)
 CUT_OFF = "as in Caffe, no gradient passes through exposed states"
+FORGET_GATE = "Caffe's gradient of the forget gate is the true one only where cont is 0 or 1"
 
 
 def cases(states):
@@ -15,6 +16,13 @@ def cases(states):
         Case("plain", SIZE, SEQUENCE, top_shapes=[(3, 2, 4)], reshaped=[(2, 3, 5), (2, 3)]),
         Case("state_carries_over", SIZE, SEQUENCE, passes=3, phase="TEST"),
         Case("one_step_of_images", SIZE, [normal(1, 3, 2, 2), fixed(literal(1, 1, 3))], passes=2),
+        Case(
+            "cont_is_a_factor",
+            SIZE,
+            [SEQUENCE[0], fixed(literal([[0.5, 2], [-1, 0.25], [1.5, 0]]))],
+            passes=2,
+            not_smooth=FORGET_GATE if states == 2 else "",
+        ),
         Case("static_input", SIZE, [*SEQUENCE, STATIC]),
         Case("expose_hidden", EXPOSED, [*SEQUENCE, *[STATE] * states], passes=2, **exposed),
         Case("expose_hidden_and_static_input", EXPOSED, [*SEQUENCE, STATIC, *[STATE] * states], **exposed),
@@ -53,7 +61,7 @@ CASES = {
             [*UNIT, fixed(literal([[0.5, 0.25, 2]]))],
             tops=2,
             reshaped=MORE_STREAMS,
-            not_smooth="Caffe's gradient of the forget gate is the true one only where cont is 0 or 1",
+            not_smooth=FORGET_GATE,
         ),
         Rejects("three_gates", "", [normal(1, 3, 4), normal(1, 3, 12), normal(1, 3)], "shape-mismatch", tops=2),
         Rejects("two_steps", "", [normal(2, 3, 4), normal(2, 3, 16), normal(2, 3)], "shape-mismatch", tops=2),
