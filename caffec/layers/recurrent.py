@@ -116,6 +116,9 @@ class _Recurrence:
         for rows, weights in zip(self.static_rows, self.static_weights, strict=True):
             driven = driven + ops.broadcast(_linear(rows, weights), driven.shape, [1, 2])
         self._driven = ops.split(driven, 2, [self.size] * gates)
+        # What each h is multiplied by before the next time step reads it. For the last, any number will do.
+        following = ops.narrow(ops.concat([self.cont, self.cont], 0), 0, 1, self.steps)
+        self._next_cont = _per_unit(following, self.size)
         self._kept = [] if self.exposed else [site.state((self.streams, self.size)) for _ in range(states)]
         given = bottoms[len(bottoms) - self.exposed :]
         self._initial = [ops.reshape(state, (1, self.streams, self.size)) for state in [*given, *self._kept]]
@@ -136,7 +139,7 @@ class _Recurrence:
 
         h, *others = self._initial
         first = h * _per_unit(ops.narrow(self.cont, 0, 0, 1), self.size)
-        sequences = [_per_unit(self.cont, self.size), self._next_cont(), *self._driven]
+        sequences = [_per_unit(self.cont, self.size), self._next_cont, *self._driven]
         final, (self._carried, *given) = scan(body, ops.transpose(self.hidden_weights), [first, *others], sequences)
         final[0] = ops.narrow(given[0], 0, self.steps - 1, 1)
         for state, value in zip(self._kept, final, strict=False):
@@ -156,7 +159,7 @@ class _Recurrence:
             return [*gates, *others], gates
 
         zeros = [ops.full_like(self._initial[0], 0)] * (self.gates + len(self._initial) - 1)
-        _, gates = scan(body, self.hidden_weights, zeros, [self._next_cont(), h_grads, *tape], reverse=True)
+        _, gates = scan(body, self.hidden_weights, zeros, [self._next_cont, h_grads, *tape], reverse=True)
         sequence = ops.concat(gates, 2)
         grads, steady = _rows(sequence), ops.sum(sequence, [0])
         statics = zip(self.statics, self.static_weights, strict=True)
@@ -170,10 +173,6 @@ class _Recurrence:
             *(_weight_grad(rows, steady) for rows in self.static_rows),
             _weight_grad(_rows(self._carried), grads),
         ]
-
-    def _next_cont(self) -> Value:
-        """What each h is multiplied by before the next time step reads it. For the last, any number will do."""
-        return _per_unit(ops.narrow(ops.concat([self.cont, self.cont], 0), 0, 1, self.steps), self.size)
 
     def _check(self, bottoms: Sequence[Value]) -> None:
         site, x, inputs = self.site, bottoms[0], len(bottoms) - self.exposed

@@ -162,3 +162,21 @@ def test_every_trained_model_of_the_corpus(corpus):
         exported = export_onnx(net)
         assert not exported.fixed_because, row["file"]
         assert check_export(net, exported) <= 1e-3, row["file"]
+
+
+def test_a_sequence_too_long_to_unroll_is_refused():
+    cont = source_layer("cont", (5000, 1))
+    net = trained(cont, layer("h", "RNN", "data cont", None, "recurrent_param { num_output: 2 }"), shape=(5000, 1, 3))
+    with pytest.raises(Diagnostic, match="5,000 time steps"):
+        export_onnx(net)
+
+
+def test_a_recurrent_layer_of_constants_is_evaluated():
+    shapes = "shape { dim: [3, 2, 5] } shape { dim: [3, 2] } shape { dim: [1, 2, 4] } data_filler { value: 0.5 }"
+    net = trained(
+        layer("given", "DummyData", "", "x cont h0", f"dummy_data_param {{ {shapes} }}"),
+        layer("h", "RNN", "x cont h0", "h last", "recurrent_param { num_output: 4 expose_hidden: true }"),
+        layer("sum", "Eltwise", "data h"),
+        shape=(3, 2, 4),
+    )
+    assert "Gemm" not in checked_ops(net)

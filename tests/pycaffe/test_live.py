@@ -61,6 +61,21 @@ def test_a_late_read_repeats_the_dropout_mask_and_leaves_the_statistics():
     assert net.params["norm"][2].data == pytest.approx(1.999)
 
 
+def test_a_recurrent_backward_pass_uses_cont_as_the_forward_pass_saw_it():
+    nets = [open_net(RECURRENT.replace('top: "y"', 'top: "y" loss_weight: 1')) for _ in range(2)]
+    nets[1].share_with(nets[0])
+    gradients = []
+    for net, later in zip(nets, (1, 0), strict=True):
+        net.clear_param_diffs()
+        net.blobs["x"].data[...] = net.blobs["go"].data[...] = 1
+        net.forward()
+        net.blobs["go"].data[...] = later
+        net.backward()
+        gradients.append(net.params["h"][0].diff.copy())
+    assert gradients[0].any()
+    np.testing.assert_array_equal(*gradients)
+
+
 def test_a_late_read_starts_from_the_recurrent_state_of_its_pass():
     nets = [open_net(RECURRENT, caffe.TEST) for _ in range(2)]
     nets[1].share_with(nets[0])
