@@ -25,14 +25,15 @@ def _training_net(task: str) -> str:
 
 
 def _caffec_net(task: str, **options: Any) -> Any:
+    from caffec.api.nets import open_net
     from caffec.ir.net import TRAIN, NetState
     from caffec.ir.options import Options
     from caffec.runtime.loading import load_weights
-    from caffec.api.nets import open_net
-from caffec.runtime.net import Net
     from caffec.runtime.opening import read_net, read_solver
 
-    net = open_net(read_net(_training_net(task)), NetState(TRAIN), Options(**options), solver=read_solver(SOLVER).message)
+    net = open_net(
+        read_net(_training_net(task)), NetState(TRAIN), Options(**options), solver=read_solver(SOLVER).message
+    )
     load_weights(net, WEIGHTS)
     return net
 

@@ -6,6 +6,7 @@ import itertools
 import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
+from typing import ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -149,7 +150,7 @@ def note_changes(variables: Iterable[Variable]) -> None:
 class Checkpoint:
     """Some of a net's variables as they are now. One is copied only if it is about to change while this is held."""
 
-    _held: weakref.WeakValueDictionary[int, Checkpoint] = weakref.WeakValueDictionary()
+    _held: ClassVar[weakref.WeakValueDictionary[int, Checkpoint]] = weakref.WeakValueDictionary()
 
     def __init__(self, ports: Mapping[Variable, Port], variables: Mapping[Port, Variable]) -> None:
         """Both are the net's own tables, so variables that it makes later are covered too."""

@@ -5,10 +5,10 @@ import random
 
 import numpy as np
 import pytest
+from caffec.compiler.unit import Mode
 
 from caffec.backends.cpu.native.host import host_target, supported
 from caffec.backends.cpu.native.loader import make_schedule
-from caffec.compiler.unit import Mode
 from caffec.diagnostics import InternalError
 from caffec.ir.formula import Formula, Term
 from caffec.ir.scan import Scan
