@@ -40,7 +40,7 @@ def _op_flops(op: opset.Op, operands: list[Shape], result: Shape) -> int:
             return math.prod(result) * math.prod(op.window.kernel)
         case opset.AvePoolGrad():
             return math.prod(operands[0]) * math.prod(op.window.kernel)
-        case opset.MaxPoolGrad() | opset.Scatter():
+        case opset.MaxPoolGrad() | opset.Scatter() | opset.Ranking():
             return math.prod(operands[0])
         case opset.Softmax():
             return 5 * math.prod(result)

@@ -11,7 +11,7 @@ import numpy as np
 from caffec.ir import opset
 from caffec.ir.formula import IDENTITY
 from caffec.ir.graph import Operand, Value
-from caffec.ir.types import Shape
+from caffec.ir.types import INDEX_TYPES, Shape
 from caffec.ir.window import Window
 
 
@@ -175,16 +175,37 @@ def pad(x: Value, widths: Sequence[tuple[int, int]]) -> Value:
     return emit(opset.Pad(((0, 0),) * (x.rank - len(widths)) + tuple(widths)), x)
 
 
+def as_indices(x: Value) -> Value:
+    """`x` as integers. Where this layer made `x` from integers, they are those, so nothing is lost past 2**24."""
+    if x.dtype in INDEX_TYPES:
+        return x
+    node = x.producer
+    # Another layer's nodes may be in another program, so what a layer expands to must not depend on them.
+    if node and node.role.layer is x.graph.role.layer:
+        if isinstance(node.op, opset.View):
+            return emit(node.op, as_indices(node.inputs[0]))
+        if isinstance(node.op, opset.Cast) and x.dtype == x.graph.dtype and node.inputs[0].dtype in INDEX_TYPES:
+            return node.inputs[0]
+    return cast(x, "int32")
+
+
 def gather(x: Value, indices: Value, axis: int) -> Value:
-    return emit(opset.Gather(axis), x, indices)
+    """NumPy's take_along_axis. Indices of any type are truncated and clamped into range, with 0 for NaN."""
+    return emit(opset.Gather(axis), x, as_indices(indices))
 
 
 def scatter(values: Value, indices: Value, axis: int, size: int) -> Value:
-    return emit(opset.Scatter(axis, size), values, indices)
+    return emit(opset.Scatter(axis, size), values, as_indices(indices))
+
+
+def arg_max(x: Value, axis: int, last: bool = False) -> Value:
+    """The index of the first largest element, or the `last`, in the type of `x`. The axis stays."""
+    return cast(emit(opset.ArgMax(axis, last), x), x.dtype)
 
 
 def top_k(x: Value, axis: int, k: int) -> Value:
-    return emit(opset.TopK(axis, k), x)
+    """The indices of the k largest, in the type of `x`. Ties go to the highest index."""
+    return arg_max(x, axis, last=True) if k == 1 else cast(emit(opset.TopK(axis, k), x), x.dtype)
 
 
 def matmul(a: Value, b: Value) -> Value:
@@ -209,11 +230,11 @@ def conv_weight_grad(x: Value, dy: Value, window: Window, groups: int = 1) -> Va
 
 def max_pool(x: Value, window: Window, size: Shape) -> tuple[Value, Value]:
     maxima, places = x.graph.add(opset.MaxPool(window, size), x)
-    return maxima, places
+    return maxima, cast(places, x.dtype)
 
 
 def max_pool_grad(dy: Value, places: Value, window: Window, size: Shape) -> Value:
-    return emit(opset.MaxPoolGrad(window, size), dy, places)
+    return emit(opset.MaxPoolGrad(window, size), dy, cast(as_indices(places), "int32"))
 
 
 def ave_pool(x: Value, window: Window, size: Shape) -> Value:

@@ -14,7 +14,7 @@ from typing import ClassVar
 
 from caffec.diagnostics import InternalError
 from caffec.ir.formula import Formula
-from caffec.ir.types import ITEMSIZES, REAL_TYPES, Shape
+from caffec.ir.types import INDEX_TYPES, INTEGER_RANGES, PRECISIONS, REAL_TYPES, Shape
 from caffec.ir.window import Window
 
 # Every op by name, the engines' own included.
@@ -132,7 +132,8 @@ class Concat(Op):
 class Cast(Op):
     """Each element in another type; in its own, a copy.
 
-    A real number is rounded to the nearest, or to an integer is truncated and saturates, with 0 for NaN.
+    To a floating-point type it is rounded once, to the nearest with ties to even, and overflows to an infinity. To an
+    integer type it is truncated and saturates, with 0 for NaN.
     """
 
     dtype: str
@@ -141,7 +142,7 @@ class Cast(Op):
         return shapes
 
     def infer_types(self, dtypes: list[str]) -> list[str]:
-        self.require(len(dtypes) == 1 and self.dtype in ITEMSIZES, dtypes)
+        self.require(len(dtypes) == 1 and {*dtypes, self.dtype} <= {*PRECISIONS, *INTEGER_RANGES}, dtypes)
         return [self.dtype]
 
 
@@ -173,38 +174,71 @@ class Reduce(Op):
 
 @dataclass(frozen=True)
 class Gather(Op):
-    """(x, indices): NumPy's take_along_axis. Indices are truncated and clamped into range; NaN is 0."""
+    """(x, indices): NumPy's take_along_axis, for an x of any type. Indices are clamped into range."""
 
     axis: int
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         x, indices = shapes
+        self.require(len(x) == len(indices) and 0 <= self.axis < len(x), shapes)
         self.require(_replaced(x, self.axis, 0) == _replaced(indices, self.axis, 0), shapes)
         return [indices]
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(len(dtypes) == 2 and dtypes[1] in INDEX_TYPES, dtypes)
+        return dtypes[:1]
 
 
 @dataclass(frozen=True)
 class Scatter(Op):
-    """(values, indices): the adjoint of Gather. Adds the values into zeros with `size` along the axis."""
+    """(values, indices): the adjoint of Gather. Adds the values, in order, into zeros with `size` along the axis."""
 
     axis: int
     size: int
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(shapes[0] == shapes[1], shapes)
+        self.require(shapes[0] == shapes[1] and 0 <= self.axis < len(shapes[0]), shapes)
         return [_replaced(shapes[0], self.axis, self.size)]
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(len(dtypes) == 2 and dtypes[0] in REAL_TYPES and dtypes[1] in INDEX_TYPES, dtypes)
+        return dtypes[:1]
 
 
 @dataclass(frozen=True)
-class TopK(Op):
-    """The indices of the k largest along an axis, largest first. NaN is largest; ties go to the highest index."""
+class Ranking(Op):
+    """The int32 indices of the largest elements along an axis. NaN is larger than any number, and equal to NaN."""
 
     axis: int
+
+    def _infer_for(self, count: int, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(shapes) == 1 and 0 <= self.axis < len(shapes[0]), shapes)
+        self.require(0 < count <= shapes[0][self.axis], shapes)
+        return [_replaced(shapes[0], self.axis, count)]
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        super().infer_types(dtypes)
+        return ["int32"]
+
+
+@dataclass(frozen=True)
+class ArgMax(Ranking):
+    """The index of the largest; of several, the `last` or else the first. The axis stays, with 1 for its size."""
+
+    last: bool
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        return self._infer_for(1, shapes)
+
+
+@dataclass(frozen=True)
+class TopK(Ranking):
+    """The indices of the k largest, largest first. Ties go to the highest index."""
+
     k: int
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(0 < self.k <= shapes[0][self.axis], shapes)
-        return [_replaced(shapes[0], self.axis, self.k)]
+        return self._infer_for(self.k, shapes)
 
 
 @dataclass(frozen=True)
@@ -279,17 +313,22 @@ class ConvWeightGrad(Op):
 class Pool(Op):
     """Pooling of 2-D images, or its gradient; `size` is the spatial size of the result."""
 
+    operands: ClassVar[int] = 1
     window: Window
     size: Shape
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(len(shapes[0]) == 4 and len(set(shapes)) == 1, shapes)
+        window = self.window
+        self.require(len(shapes) == self.operands and len(shapes[0]) == 4 and len(set(shapes)) == 1, shapes)
+        self.require({len(each) for each in (self.size, window.kernel, window.stride, window.pad)} == {2}, shapes)
+        self.require(all(n > 0 for n in window.kernel + window.stride) and all(n >= 0 for n in window.pad), shapes)
+        self.require(window.dilation == (1, 1), shapes)
         return [(*shapes[0][:2], *self.size)]
 
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    """The first maximum in row order, or a NaN; if `indexed`, also its place h * width + w in the plane.
+    """The first maximum in row order, or a NaN; if `indexed`, also its int32 place h * width + w in the plane.
 
     Padding is ignored. A window with no pixel in it gives 0 at place -1.
     """
@@ -299,10 +338,19 @@ class MaxPool(Pool):
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         return super().infer(shapes) * (2 if self.indexed else 1)
 
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        return super().infer_types(dtypes) + ["int32"] * self.indexed
+
 
 @dataclass(frozen=True)
 class MaxPoolGrad(Pool):
     """(dy, places): adds each dy at its place, which is -1 or lies in its window."""
+
+    operands: ClassVar[int] = 2
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(dtypes[1:] == ["int32"], dtypes)
+        return super().infer_types(dtypes[:1])
 
 
 @dataclass(frozen=True)

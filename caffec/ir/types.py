@@ -24,6 +24,25 @@ ITEMSIZES = {
 # Formulas and products compute in these. A value of another type is cast first.
 REAL_TYPES = ("float32", "float64")
 INDEX_TYPES = ("int32", "int64")
+# The least and the greatest value of each integer type that a Cast takes.
+INTEGER_RANGES = {
+    "int8": (-(2**7), 2**7 - 1),
+    "uint8": (0, 2**8 - 1),
+    "int32": (-(2**31), 2**31 - 1),
+    "int64": (-(2**63), 2**63 - 1),
+}
+# The bits of precision of each floating-point type, the implicit one included.
+PRECISIONS = {"float32": 24, "float64": 53, "bfloat16": 8, "float16": 11}
+
+
+def is_lossless(source: str, target: str) -> bool:
+    """Whether the target type holds every value of the source."""
+    if source in PRECISIONS:
+        return source == target or (target in PRECISIONS and ITEMSIZES[target] > ITEMSIZES[source])
+    least, greatest = INTEGER_RANGES[source]
+    if target in PRECISIONS:
+        return greatest < 2 ** PRECISIONS[target]
+    return INTEGER_RANGES[target][0] <= least and greatest <= INTEGER_RANGES[target][1]
 
 
 def numpy_type(dtype: str) -> str:

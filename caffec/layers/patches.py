@@ -1,4 +1,4 @@
-"""Im2col, and the table of what a sliding window sees that it is built on."""
+"""Im2col, and the reading of a sliding window's taps that it is built on."""
 
 import math
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from caffec.ir import ops
 from caffec.ir.graph import Value
-from caffec.ir.types import Array, Shape
+from caffec.ir.types import Shape
 from caffec.ir.window import Window
 from caffec.layers.base import Expansion, layer
 from caffec.layers.convolution import channel_axis, read_window
@@ -14,32 +14,46 @@ from caffec.layers.shape_checks import require_output
 from caffec.layers.site import LayerSite
 
 
-def window_places(site: LayerSite, window: Window, size: Shape, positions: Shape) -> Array:
-    """For each tap and each position, both in row order, the pixel's place in the flat image; -1 in the padding."""
-    site.layer.check_table(max(math.prod(window.kernel) * math.prod(positions), math.prod(size)))
-    taps = np.indices(window.kernel).reshape(len(size), math.prod(window.kernel), 1)
-    starts = np.indices(positions).reshape(len(size), 1, math.prod(positions))
-    places = np.zeros((taps.shape[1], starts.shape[2]), np.int64)
-    for axis, extent in enumerate(size):
-        along = starts[axis] * window.stride[axis] + taps[axis] * window.dilation[axis] - window.pad[axis]
-        places = np.where((places >= 0) & (along >= 0) & (along < extent), places * extent + along, -1)
-    return places
-
-
 class Patches:
-    """Reads a table of places from each plane of images (batch, channel, *spatial). Place -1 holds 0."""
+    """What each tap of a window sees at each position, and 0 outside the image.
 
-    def __init__(self, site: LayerSite, x: Value, table: Array) -> None:
-        self._image_shape = x.shape
-        self._planes = ops.reshape(x, (math.prod(x.shape[:2]), math.prod(x.shape[2:])))
-        self.places = ops.broadcast(site.constant(table.ravel()), (self._planes.shape[0], table.size), [1])
+    It is gathered one axis at a time, so that no table is as large as a plane.
+    """
 
-    def read(self, places: Value) -> Value:
-        return ops.where(places >= 0, ops.gather(self._planes, places, 1), 0)
+    def __init__(self, site: LayerSite, window: Window, size: Shape, positions: Shape) -> None:
+        self._kernel, self._size, self._positions = window.kernel, size, positions
+        self._tables = []
+        for axis, length in enumerate(size):
+            site.layer.check_table(max(window.kernel[axis] * positions[axis], length))
+            taps = np.arange(window.kernel[axis]) * window.dilation[axis] - window.pad[axis]
+            places = np.add.outer(taps, np.arange(positions[axis]) * window.stride[axis]).ravel()
+            # What lies outside is read from a zero that is put after the last pixel.
+            outside = (places < 0) | (places >= int(length))
+            self._tables.append((site.graph.constant(np.where(outside, int(length), places), "int32"), outside.any()))
 
-    def read_grad(self, places: Value, dy: Value) -> Value:
-        inside = ops.where(places >= 0, ops.reshape(dy, places.shape), 0)
-        return ops.reshape(ops.scatter(inside, places, 1, self._planes.shape[1]), self._image_shape)
+    def read(self, x: Value, planes: int) -> Value:
+        """From so many planes of pixels to (planes, taps, positions), each in row order."""
+        for axis, (table, is_padded) in enumerate(self._tables):
+            outer, done, taps, positions, rest = self._split(axis, planes)
+            lines = ops.pad(ops.reshape(x, (outer, done, self._size[axis], rest)), [(0, int(is_padded)), (0, 0)])
+            seen = ops.gather(lines, ops.broadcast(table, (outer, done, table.size, rest), [2]), 2)
+            x = ops.transpose(ops.reshape(seen, (outer, done, taps, positions * rest)), (0, 2, 1, 3))
+        return ops.reshape(x, (planes, math.prod(self._kernel), math.prod(self._positions)))
+
+    def read_grad(self, dy: Value, planes: int) -> Value:
+        """The adjoint of `read`, but for a reshape."""
+        for axis, (table, is_padded) in reversed(list(enumerate(self._tables))):
+            outer, done, taps, positions, rest = self._split(axis, planes)
+            turned = ops.transpose(ops.reshape(dy, (outer, taps, done, positions * rest)), (0, 2, 1, 3))
+            seen = ops.reshape(turned, (outer, done, table.size, rest))
+            lines = ops.scatter(seen, ops.broadcast(table, seen.shape, [2]), 2, self._size[axis] + int(is_padded))
+            dy = ops.narrow(lines, 2, 0, self._size[axis]) if is_padded else lines
+        return dy
+
+    def _split(self, axis: int, planes: int) -> Shape:
+        """Planes times earlier taps, earlier positions, this axis's taps and positions, and later pixels."""
+        outer, done = planes * math.prod(self._kernel[:axis]), math.prod(self._positions[:axis])
+        return outer, done, self._kernel[axis], self._positions[axis], math.prod(self._size[axis + 1 :])
 
 
 @layer("Im2col", blocks=("convolution_param",), any_size=True)
@@ -51,7 +65,6 @@ def im2col(site: LayerSite, x: Value) -> Expansion:
     require_output(site, x, window, positions, "convolution_param")
     top_shape = (*x.shape[:axis], channels * math.prod(window.kernel), *positions)
     site.layer.check_size(top_shape)
-    images = ops.reshape(x, (math.prod(x.shape[:axis]), channels, *size))
-    patches = Patches(site, images, window_places(site, window, size, positions))
-    columns = ops.reshape(patches.read(patches.places), top_shape)
-    return Expansion(columns, lambda dy: ops.reshape(patches.read_grad(patches.places, dy), x.shape))
+    patches, planes = Patches(site, window, size, positions), math.prod(x.shape[: axis + 1])
+    columns = ops.reshape(patches.read(x, planes), top_shape)
+    return Expansion(columns, lambda dy: ops.reshape(patches.read_grad(dy, planes), x.shape))

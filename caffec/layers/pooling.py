@@ -4,8 +4,6 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import numpy as np
-
 from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
@@ -14,7 +12,7 @@ from caffec.ir.window import Window
 from caffec.layers import geometry
 from caffec.layers.base import Expansion, layer
 from caffec.layers.forks.ceil_mode import rounds_up
-from caffec.layers.patches import Patches, window_places
+from caffec.layers.patches import Patches
 from caffec.layers.shape_checks import require_images, require_output
 from caffec.layers.site import LayerSite
 
@@ -88,14 +86,14 @@ def _pyramid_window(site: LayerSite, x: Value, bins: int) -> Window:
 
 def _read_window(site: LayerSite, x: Value, method: str) -> Window:
     param = site.message.pooling_param
-    stride, pad = _pair(site, "stride", "stride", least=1), _pair(site, "pad", "pad", least=0)
+    stride, pad = _pair(site, "stride", "stride", minimum=1), _pair(site, "pad", "pad", minimum=0)
     if param.global_pooling:
         sized = any(param.HasField(name) for name in ("kernel_size", "kernel_h", "kernel_w"))
         if sized or stride != _ONES or pad != _ZEROS:
             message = "pools globally, so it takes no kernel size, stride or pad"
             raise site.error("conflicting-fields", message, _BLOCK, "global_pooling")
         return Window(x.shape[2:], stride, pad, _ONES)
-    kernel = _pair(site, "kernel_size", "kernel", least=1)
+    kernel = _pair(site, "kernel_size", "kernel", minimum=1)
     if any(p >= k for p, k in zip(pad, kernel, strict=True)):
         message = f"has pad {shape_text(pad)}, which must be less than its kernel {shape_text(kernel)}"
         raise site.error("pad-too-large", message, _BLOCK, "pad" if param.HasField("pad") else "pad_h")
@@ -104,7 +102,7 @@ def _read_window(site: LayerSite, x: Value, method: str) -> Window:
     return Window(kernel, stride, pad, _ONES)
 
 
-def _pair(site: LayerSite, field: str, stem: str, least: int) -> Shape:
+def _pair(site: LayerSite, field: str, stem: str, minimum: int) -> Shape:
     param = site.message.pooling_param
     given = [name for name in (f"{stem}_h", f"{stem}_w") if param.HasField(name)]
     advice = f"set either {field}, or both {stem}_h and {stem}_w"
@@ -113,9 +111,9 @@ def _pair(site: LayerSite, field: str, stem: str, least: int) -> Shape:
         raise site.error("bad-window", message, _BLOCK, given[0], help=advice)
     names = given or [field, field]
     sizes = tuple(getattr(param, name) for name in names)
-    if min(sizes) < least:
+    if min(sizes) < minimum:
         message = f"has {field} {shape_text(sizes)}"
-        raise site.error("bad-window", message, _BLOCK, names[0], help=f"{advice}, to {least} or more")
+        raise site.error("bad-window", message, _BLOCK, names[0], help=f"{advice}, to {minimum} or more")
     return sizes
 
 
@@ -137,13 +135,7 @@ def _pool(site: LayerSite, x: Value, method: str, window: Window, size: Shape) -
     plane = x.shape[2:]
     if method == "MAX":
         maxima, places = ops.max_pool(x, window, size)
-
-        def backward(dy: Value) -> Value:
-            # The places are floats, which stop being exact at the size of the largest table.
-            site.layer.check_table(math.prod(plane))
-            return ops.max_pool_grad(dy, places, window, plane)
-
-        return _Pooled(maxima, backward, places)
+        return _Pooled(maxima, lambda dy: ops.max_pool_grad(dy, places, window, plane), places)
     if method == "AVE":
         return _Pooled(ops.ave_pool(x, window, size), lambda dy: ops.ave_pool_grad(dy, window, plane))
     return _sample(site, x, window, size) if site.training else _expect_sample(x, window, size)
@@ -163,31 +155,30 @@ def _pool_globally(site: LayerSite, x: Value, method: str) -> _Pooled:
     area = math.prod(plane)
     if method == "AVE":
         return _Pooled(ops.reshape(ops.sum(x, [2, 3]) / area, top_shape), lambda dy: spread(dy / area))
-    site.layer.check_table(area)
-    maxima = ops.max(x, [2, 3])
-    pixels = ops.broadcast(site.constant(np.arange(area).reshape(plane)), x.shape, [2, 3])
-    candidates = ops.equal(x, spread(maxima)) + ops.not_equal(x, x)
-    first = -ops.max(ops.where(candidates, -pixels, -math.inf), [2, 3])
+    first = ops.arg_max(ops.reshape(x, (*x.shape[:2], area)), 2)
     return _Pooled(
-        ops.reshape(maxima, top_shape),
-        lambda dy: ops.where(ops.equal(pixels, spread(first)), spread(dy), 0),
+        ops.reshape(ops.max(x, [2, 3]), top_shape),
+        lambda dy: ops.reshape(ops.scatter(ops.reshape(dy, first.shape), first, 2, area), x.shape),
         ops.reshape(first, top_shape),
     )
 
 
 def _sample(site: LayerSite, x: Value, window: Window, size: Shape) -> _Pooled:
-    """One pixel of each window, drawn in proportion to its value."""
+    """One pixel of each window, drawn in proportion to its value. An all-zero window gives its first."""
     planes, taps, positions = math.prod(x.shape[:2]), math.prod(window.kernel), math.prod(size)
     site.layer.check_size((planes, taps, positions))
-    # Ties in `top_k` go to the last tap, so reversing them makes an all-zero window choose its first pixel.
-    patches = Patches(site, x, window_places(site, window, x.shape[2:], size)[::-1])
+    patches = Patches(site, window, x.shape[2:], size)
+    seen = patches.read(x, planes)
+    inside = ops.reshape(patches.read(ops.full_like(x, 1, x.shape[2:]), 1), (taps, positions))
     # A race: of values divided by exponential draws, each is the largest in proportion to its size.
-    speeds = patches.read(patches.places) / -ops.log(site.uniform(patches.places.shape))
-    speeds = ops.where(patches.places >= 0, speeds, -math.inf)
-    winners = ops.top_k(ops.reshape(speeds, (planes, taps, positions)), 1, 1)
-    chosen = ops.gather(ops.reshape(patches.places, (planes, taps, positions)), winners, 1)
-    places = ops.reshape(chosen, (planes, positions))
-    return _Pooled(ops.reshape(patches.read(places), (*x.shape[:2], *size)), lambda dy: patches.read_grad(places, dy))
+    speeds = seen / -ops.log(site.uniform(seen.shape))
+    winners = ops.arg_max(ops.where(ops.broadcast(inside, seen.shape, [1, 2]), speeds, -math.inf), 1)
+
+    def backward(dy: Value) -> Value:
+        chosen = ops.scatter(ops.reshape(dy, winners.shape), winners, 1, taps)
+        return ops.reshape(patches.read_grad(chosen, planes), x.shape)
+
+    return _Pooled(ops.reshape(ops.gather(seen, winners, 1), (*x.shape[:2], *size)), backward)
 
 
 def _expect_sample(x: Value, window: Window, size: Shape) -> _Pooled:

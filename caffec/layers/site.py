@@ -89,7 +89,8 @@ class LayerSite:
     def check_indices(self, indices: Value, limit: int, what: str, ignored: int | None = None) -> None:
         """Make the run fail if an index, once truncated, is neither in [0, limit) nor `ignored`."""
         whole = ops.trunc(indices)
-        good = (whole >= 0) * (whole < limit)
+        # Past 2**24 a float would round the limit, but holds each of these two parts exactly.
+        good = (whole >= 0) * (whole - limit // 4096 * 4096 < limit % 4096)
         if ignored is not None:
             good = good + ops.equal(whole, ignored)
         lowest = float(np.finfo(np.float32).min)

@@ -15,6 +15,7 @@ from caffec.ir.graph import Graph, Kind, Port, Role
 from caffec.ir.memory import assign_storage, place_in_arena
 from caffec.ir.net import Layer, NetState
 from caffec.ir.options import Options
+from caffec.ir.types import numpy_type
 
 
 def make_net(text, phase="TRAIN", backend="cuda", **options):
@@ -37,13 +38,15 @@ def normal(*shape):
     return np.random.default_rng([len(shape), *shape]).standard_normal(shape).astype(np.float32)
 
 
-def run_ops(build, arrays, options, engine=None):
-    """The values that `build` makes from one for each array."""
+def run_ops(build, arrays, options, engine=None, dtypes=None):
+    """The values that `build` makes from one for each array. Without `dtypes`, the arrays take the options' type."""
     backend, graph = backends.get(options.backend), Graph(options.dtype)
     if engine:
         graph.role = Role(Layer(proto.new("LayerParameter"), engine=engine))
-    arrays = [array if array.dtype == np.uint32 else array.astype(options.dtype) for array in arrays]
-    inputs = [graph.input(Port(Kind.BLOB, f"x{n}"), array.shape, array.dtype.name) for n, array in enumerate(arrays)]
+    if dtypes is None:
+        arrays = [array if array.dtype == np.uint32 else array.astype(options.dtype) for array in arrays]
+        dtypes = [array.dtype.name for array in arrays]
+    inputs = [graph.input(Port(Kind.BLOB, f"x{n}"), array.shape, dtypes[n]) for n, array in enumerate(arrays)]
     graph.outputs = {Port(Kind.BLOB, f"y{n}"): value for n, value in enumerate(build(*inputs))}
     job = Job(None, None, backend.kernels(options), options, None)
     for each in (lower, fuse, partition, assign_layouts):
@@ -62,7 +65,7 @@ def run_ops(build, arrays, options, engine=None):
         for value, array in zip(inputs, arrays, strict=True):
             arena.write(value.storage.offset, array)
         executable.run()
-    results = [np.empty(value.shape, value.dtype) for value in graph.outputs.values()]
+    results = [np.empty(value.shape, numpy_type(value.dtype)) for value in graph.outputs.values()]
     for value, result in zip(graph.outputs.values(), results, strict=True):
         arena.read(value.storage.offset, result)
     return results

@@ -10,7 +10,6 @@ import pytest
 from caffec.backends import cache
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
-from caffec.diagnostics import Diagnostic
 from caffec.ir.target import INSTRUCTION_SETS
 from caffec.ir.unit import Mode
 from tests.native.nets import FILLERS, convolution, make_net, results
@@ -144,10 +143,3 @@ def test_an_entry_under_another_name_is_not_used(tmp_path, monkeypatch):
     cache.cached("b", lambda: b"second")
     first.replace(*(set(tmp_path.iterdir()) - {first}))
     assert cache.cached("b", lambda: b"made again") == b"made again"
-
-
-def test_max_pooling_refuses_a_gradient_whose_places_would_be_rounded():
-    net = make_net([("Pooling", "pooling_param { kernel_size: 2 stride: 2 }")], (1, 1, 4098, 4096))
-    net.graphs(Mode.FORWARD)[0]
-    with pytest.raises(Diagnostic, match="over-limit"):
-        net.graphs(Mode.RECORD)[0]

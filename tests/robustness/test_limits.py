@@ -11,7 +11,7 @@ from caffec.runtime import footprint
 from tests.compiler.nets import build, dense, given, layer
 from tests.training.samples import FIXED, make_solver, refusal
 
-IMAGE, PLANE = given("x", 2, 3, 8, 8), given("x", 1, 1, 5000, 5000)
+IMAGE, LINE = given("x", 2, 3, 8, 8), given("x", 1, 1, 10**7)
 SEQUENCE = given("x", 10**6, 1, 2) + given("cont", 10**6, 1)
 WIDE = given("x", 1, 10**8) + given("label", 1)
 CONV = "convolution_param { num_output: 1 kernel_size: 3 %s }"
@@ -29,9 +29,7 @@ CONV = "convolution_param { num_output: 1 kernel_size: 3 %s }"
         (IMAGE, "Pooling", "x", "pooling_param { kernel_size: 70000 stride: 70000 }", "kernel of 70,000"),
         (IMAGE, "Tile", "x", "tile_param { tiles: 2147483647 }", "needs a blob of shape"),
         (IMAGE, "SPP", "x", "spp_param { pyramid_height: 4294967295 }", "cannot cut"),
-        (PLANE, "Im2col", "x", CONV % "", "a table of"),
-        (PLANE, "Pooling", "x", "pooling_param { pool: STOCHASTIC kernel_size: 2 }", "a table of"),
-        (PLANE, "Pooling", "x", "pooling_param { global_pooling: true }", "a table of"),
+        (LINE, "Im2col", "x", CONV % "", "a table of"),
         (WIDE, "SoftmaxWithLoss", "x label", "", "a table of"),
         (IMAGE, "Concat", "x " * 10_001, "", "10,001 bottoms"),
     ],

@@ -36,6 +36,20 @@ template <class Fold, class T> __device__ inline T fold_team(T* totals, T total,
   return total;
 }
 
+// An element and its index. The fold keeps the larger, which a NaN is, or of equals the higher index.
+template <class T> struct Ranked { T value; int index; };
+struct Larger {
+  template <class T> static __device__ Ranked<T> fold(Ranked<T> a, Ranked<T> b) {
+    const bool equal = a.value == b.value || (a.value != a.value && b.value != b.value);
+    return (equal ? b.index > a.index : b.value > a.value || b.value != b.value) ? b : a;
+  }
+};
+
+template <class To, class From> __device__ inline To bit_cast(From x) {
+  union { From from; To to; } both = {x};
+  return both.to;
+}
+
 template <class T> __device__ inline void load(T (&to)[1], const T* from) { to[0] = *from; }
 template <class T> __device__ inline void store(T* to, const T (&from)[1]) { *to = from[0]; }
 __device__ inline void load(float (&to)[4], const float* from) {
@@ -52,7 +66,18 @@ __device__ inline void load(double (&to)[2], const double* from) {
 __device__ inline void store(double* to, const double (&from)[2]) { *(double2*)to = make_double2(from[0], from[1]); }
 """
 
-_C_TYPES = {"float32": "float", "float64": "double", "uint32": "unsigned"}
+# The 16-bit floats are held as their bits.
+C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "bfloat16": "unsigned short",
+    "float16": "unsigned short",
+    "int8": "signed char",
+    "uint8": "unsigned char",
+    "int32": "int",
+    "int64": "long long",
+    "uint32": "unsigned",
+}
 
 
 class Launch(NamedTuple):
@@ -80,13 +105,13 @@ class Source:
         self.label = label
         self.dtype = dtype
         self._parameters: dict[str, tuple[str, Any]] = {}
-        self._lines = [f"  typedef {_C_TYPES[dtype]} T;"]
+        self._lines = [f"  typedef {C_TYPES[dtype]} T;"]
         self._depth = 1
         self._threads = 0
 
     def integer(self, name: str, value: int) -> str:
         if value > MAX_ELEMENTS:
-            message = f"a step of this net spans {value} elements, and a GPU kernel at most {MAX_ELEMENTS}"
+            message = f"an op of this net spans {value} elements, and a GPU kernel at most {MAX_ELEMENTS}"
             raise Diagnostic("blob-too-large", message, help="use a smaller batch")
         return self._parameter("int", name, np.int32(value))
 
@@ -95,10 +120,10 @@ class Source:
 
     def real(self, name: str, value: float) -> str:
         with np.errstate(over="ignore"):
-            return self._parameter(_C_TYPES[self.dtype], name, np.dtype(self.dtype).type(value))
+            return self._parameter(C_TYPES[self.dtype], name, np.dtype(self.dtype).type(value))
 
     def pointer(self, name: str, tensor: Tensor) -> str:
-        return self._parameter(_C_TYPES[tensor.dtype] + "*", name, np.uint64(tensor.address))
+        return self._parameter(C_TYPES[tensor.dtype] + "*", name, np.uint64(tensor.address))
 
     def element(self, name: str, tensor: Tensor, coordinates: Sequence[str | None]) -> str:
         """The element of a tensor at some coordinates, of which None is 0."""

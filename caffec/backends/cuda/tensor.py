@@ -6,10 +6,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
 from caffec.ir.layout import Layout, row_major
-from caffec.ir.types import Shape
+from caffec.ir.types import ITEMSIZES, Shape
 
 
 class Tensor(NamedTuple):
@@ -30,7 +28,7 @@ class Tensor(NamedTuple):
 
     @property
     def itemsize(self) -> int:
-        return np.dtype(self.dtype).itemsize
+        return ITEMSIZES[self.dtype]
 
     def reshaped(self, *shape: int) -> Tensor:
         """Only for a tensor that is packed in row-major order."""

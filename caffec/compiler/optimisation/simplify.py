@@ -7,6 +7,7 @@ from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.ir import ops, opset
 from caffec.ir.graph import Graph, Node, Value
 from caffec.ir.scan import Scan
+from caffec.ir.types import is_lossless
 
 
 @graph_pass("simplify", ensures=[no_dead_nodes])
@@ -18,7 +19,9 @@ def simplify(graph: Graph, job: Job) -> None:
         if node.op.effects:
             return None
         earlier = known.setdefault((node.op, tuple(node.inputs)), node.outputs)
-        results = _replace_empty(graph, node) or _merge_views(node) if earlier is node.outputs else earlier
+        results: Sequence[Value] | None = earlier
+        if earlier is node.outputs:
+            results = _replace_empty(graph, node) or _merge_views(node) or _shorten_cast(node)
         if results:
             known[node.op, tuple(node.inputs)] = list(results)
         return results
@@ -53,7 +56,7 @@ def _replace_empty(graph: Graph, node: Node) -> Sequence[Value] | None:
     if isinstance(node.op, opset.Concat) and node.outputs[0].size:
         return [ops.concat([value for value in node.inputs if value.size], node.op.axis)]
     nothing = float("-inf") if isinstance(node.op, opset.Reduce) and node.op.fold == "max" else 0.0
-    return [ops.broadcast(graph.constant(nothing, value.dtype), value.shape) for value in node.outputs]
+    return [ops.broadcast(ops.cast(graph.constant(nothing), value.dtype), value.shape) for value in node.outputs]
 
 
 def _merge_views(node: Node) -> Sequence[Value] | None:
@@ -64,4 +67,18 @@ def _merge_views(node: Node) -> Sequence[Value] | None:
             return [ops.reshape(inner.inputs[0], shape)]
         case opset.Transpose(axes), opset.Transpose(inner_axes) if inner:
             return [ops.transpose(inner.inputs[0], [inner_axes[axis] for axis in axes])]
+    return None
+
+
+def _shorten_cast(node: Node) -> Sequence[Value] | None:
+    """A cast skips one before it that loses nothing, goes before a broadcast, and to its own type is none."""
+    if not isinstance(node.op, opset.Cast):
+        return None
+    x, inner, dtype = node.inputs[0], node.inputs[0].producer, node.op.dtype
+    if x.dtype == dtype:
+        return [x]
+    if inner and isinstance(inner.op, opset.Cast) and is_lossless(inner.inputs[0].dtype, x.dtype):
+        return [ops.cast(inner.inputs[0], dtype)]
+    if inner and isinstance(inner.op, opset.Broadcast):
+        return [ops.emit(inner.op, ops.cast(inner.inputs[0], dtype))]
     return None

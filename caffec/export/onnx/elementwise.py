@@ -1,10 +1,15 @@
-"""Scalar primitives in ONNX, with the activations that engines look for put back together."""
+"""Scalar primitives and casts in ONNX, with the activations that engines look for put back together."""
+
+import math
 
 import numpy as np
 
-from caffec.export.onnx.tensors import BOOL, FLOAT, Tensor, cast, node
+from caffec.export.onnx.tensors import BOOL, FLOAT, Tensor, cast, floats, node
+from caffec.ir.types import INDEX_TYPES, INTEGER_RANGES, PRECISIONS
 
 _COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
+# The exponents of the least and the greatest normal number of each 16-bit float.
+_EXPONENTS = {"bfloat16": (-126, 127), "float16": (-14, 15)}
 
 
 def primitive(name: str, args: list[Tensor]) -> Tensor:
@@ -26,6 +31,31 @@ def primitive(name: str, args: list[Tensor]) -> Tensor:
         case "div", [Tensor(scalar=1), Tensor("Add", [Tensor("Exp", [Tensor("Neg", [x])]), Tensor(scalar=1)])]:
             return node("Sigmoid", x)
     return node(name.capitalize(), *args)
+
+
+def convert(x: Tensor, dtype: str) -> Tensor:
+    """What a Cast makes of `x`, in float32. ONNX's own Cast does not saturate, and OpenCV 4's changes nothing."""
+    if dtype in _EXPONENTS:
+        return _rounded(x, PRECISIONS[dtype], *_EXPONENTS[dtype])
+    if dtype not in INTEGER_RANGES or (x.indices_of and dtype in INDEX_TYPES):
+        return x
+    least, greatest = INTEGER_RANGES[dtype]
+    number = node("Where", node("Equal", x, x), x, 0)
+    return primitive("trunc", [node("Clip", number, float(least), float(greatest))])
+
+
+def _rounded(x: Tensor, precision: int, min_exponent: int, max_exponent: int) -> Tensor:
+    """To the nearest number of a narrower floating-point type, with ties to even."""
+    magnitude, dropped = node("Abs", x), PRECISIONS["float32"] - precision
+    # Veltkamp's splitting, on large numbers scaled so that it cannot overflow.
+    scale = node("Where", node("Less", magnitude, 1), floats(1), floats(2.0**-32))
+    scaled = x * scale
+    spread = scaled * (2.0**dropped + 1)
+    normal = (spread - (spread - scaled)) / scale
+    least = 2.0**min_exponent
+    subnormal = node("Round", x / least * 2.0 ** (precision - 1)) * 2.0 ** (1 - precision) * least
+    finite = node("Where", node("Less", magnitude, least), subnormal, normal)
+    return node("Where", node("Less", magnitude, (2 - 2.0**-precision) * 2.0**max_exponent), finite, x * math.inf)
 
 
 def _at_least(x: Tensor, bound: float) -> bool:

@@ -1,4 +1,7 @@
-"""The ONNX for views, formulas, indexing and the matrix product."""
+"""The ONNX for views, formulas, indexing and the matrix product.
+
+A value of any type is a float32 tensor, since OpenCV 4 has no other.
+"""
 
 import math
 from dataclasses import replace
@@ -6,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from caffec.export.onnx.batch import BatchIsFixed, Linear, Size, Sizes, fixed, reduce_axis
-from caffec.export.onnx.elementwise import primitive
+from caffec.export.onnx.elementwise import convert, primitive
 from caffec.export.onnx.folding import fold_into
 from caffec.export.onnx.rules import Operand, OpSite, rule
 from caffec.export.onnx.tensors import FLOAT, INT64, Tensor, cast, floats, integers, narrow, node, top_places
@@ -14,6 +17,8 @@ from caffec.ir import opset
 from caffec.ir.formula import Formula
 
 _GLOBAL_POOLS = {"ReduceMean": "GlobalAveragePool", "ReduceMax": "GlobalMaxPool"}
+# Up to here, float32 holds every integer.
+_MAX_EXACT = 2**24
 _END = int(np.iinfo(np.int32).max)
 
 
@@ -112,6 +117,11 @@ def _mean(total: Tensor, count: Tensor, after: Sizes, site: OpSite) -> Tensor | 
     return _reduced("ReduceMean", x, shape, axes, after, site)
 
 
+@rule(opset.Cast)
+def cast_(op: opset.Cast, site: OpSite) -> list[Operand]:
+    return [replace(site.operands[0], tensor=convert(site.operands[0].tensor, op.dtype))]
+
+
 @rule(opset.Map)
 def map_(op: opset.Map, site: OpSite) -> list[Operand]:
     return _evaluate(op.formula, site)
@@ -131,11 +141,19 @@ def reduce(op: opset.Reduce, site: OpSite) -> list[Tensor]:
 
 
 def _places(indices: Tensor, size: Size, site: OpSite) -> Tensor:
-    """The IR's float indices as ONNX's: truncated and clamped, with 0 for NaN. OpenCV 4's Cast would round."""
+    """Indices as ONNX's, clamped into range."""
     if indices.array is not None and isinstance(size, int):
-        return integers(np.nan_to_num(indices.array.astype(np.float64)).clip(0, size - 1))
-    positive = node("Where", node("Greater", indices, 0), node("Floor", indices), 0)
-    return cast(node("Min", positive, site.batch.number(_less_one(size))), INT64)
+        return integers(indices.array.astype(np.float64).clip(0, size - 1))
+    if indices.indices_of and indices.indices_of[1] == size:
+        return indices.indices_of[0]
+    return cast(node("Min", node("Relu", indices), site.batch.number(_less_one(size))), INT64)
+
+
+def _as_floats(places: Tensor, size: Size) -> Tensor:
+    """A Gather along the same axis finds the integers again, which floats would round past 2**24."""
+    result = cast(places, FLOAT)
+    result.indices_of = places, size
+    return result
 
 
 def _less_one(size: Size) -> Size:
@@ -146,7 +164,9 @@ def _less_one(size: Size) -> Size:
 def gather(op: opset.Gather, site: OpSite) -> list[Tensor]:
     x, indices = site.operands
     size, count = x.shape[op.axis], indices.shape[op.axis]
-    if indices.stored != tuple(count if axis == op.axis else 1 for axis in range(len(x.shape))):
+    if indices.tensor.indices_of or indices.stored != tuple(
+        count if axis == op.axis else 1 for axis in range(len(x.shape))
+    ):
         return [node("GatherElements", site.whole(), _places(site.whole(1), size, site), axis=op.axis)]
     column = site.batch.reshape(indices.tensor, indices.stored, (count, 1))
     taken = node("Gather", site.whole(), _places(column, size, site), axis=op.axis)
@@ -160,17 +180,26 @@ def scatter(op: opset.Scatter, site: OpSite) -> list[Tensor]:
     return [node("ScatterElements", zeros, places, site.whole(), axis=op.axis, reduction="add")]
 
 
+@rule(opset.ArgMax)
+def arg_max(op: opset.ArgMax, site: OpSite) -> list[Tensor]:
+    places = node("ArgMax", site.whole(), axis=op.axis, select_last_index=int(op.last))
+    return [_as_floats(places, site.operands[0].shape[op.axis])]
+
+
 @rule(opset.TopK)
 def top_k(op: opset.TopK, site: OpSite) -> list[Tensor]:
     # ONNX gives a tie to the lowest index and Caffe to the highest, so the axis is searched backwards.
     size = site.operands[0].shape[op.axis]
-    if isinstance(size, int):
+    is_long = isinstance(size, int) and size > _MAX_EXACT
+    if isinstance(size, int) and not is_long:
         backwards = node("Gather", site.whole(), integers(np.arange(size)[::-1]), axis=op.axis)
     else:
         backwards = narrow(site.whole(), op.axis, -1, -_END, -1)
     if not isinstance(op.k, int):
         raise BatchIsFixed("ranks as many values as the batch has")
     places = top_places(backwards, op.k, op.axis)
+    if is_long:
+        return [_as_floats(site.batch.sizes([_less_one(size)]) - places, size)]
     return [site.batch.number(_less_one(size)) - cast(places, FLOAT)]
 
 

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from caffec.ir.types import Array
 
 if TYPE_CHECKING:
-    from caffec.export.onnx.batch import Sizes
+    from caffec.export.onnx.batch import Size, Sizes
 
 # The numbers of ONNX's element types.
 FLOAT, INT64, BOOL = 1, 7, 9
@@ -43,6 +43,8 @@ class Tensor:
     view_of: tuple[Tensor, Sizes] | None = None
     # If it is a sum: of what, the shape of that, and along which axes.
     sum_of: tuple[Tensor, Sizes, tuple[int, ...]] | None = None
+    # If it holds indices, as floats: the integers that it was cast from, and the size of the axis that they lie along.
+    indices_of: tuple[Tensor, Size] | None = None
     serial: int = field(default_factory=_serials.__next__)
 
     @property

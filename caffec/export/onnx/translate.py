@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from caffec.backends.cpu.reference import reference
+from caffec.backends.cpu.reference.cast import cast
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.onnx import generic, scan, windows  # noqa: F401 (they register the rules)
 from caffec.export.onnx.batch import Batch, BatchIsFixed, fixed
@@ -93,7 +94,7 @@ def _evaluated(op: opset.Op, site: OpSite) -> list[Operand] | None:
     arrays = [operand.tensor.array for operand in site.operands if operand.tensor.array is not None]
     if len(arrays) < len(site.operands) or isinstance(op, opset.Broadcast):
         return None
-    if isinstance(op, opset.Map):
+    if isinstance(op, opset.Map | opset.Cast):
         stored = generic.stored_shape(site)
         arrays = [np.broadcast_to(array, fixed(stored)) for array in arrays]
     elif all(operand.is_constant for operand in site.operands):
@@ -118,5 +119,7 @@ def _run(op: opset.Op, arrays: list[Array]) -> Array | list[Array]:
             return arrays[0].take(start + step * np.arange(size), axis)
         case opset.Concat(axis):
             return np.concatenate(arrays, axis)
+        case opset.Cast():
+            return cast(opset.Cast("float32"), cast(op, arrays[0]))
     results: Array | list[Array] = reference.kernels.get(op.name).bind(op, *arrays)
     return results

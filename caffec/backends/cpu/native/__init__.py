@@ -1,10 +1,22 @@
 """Kernels generated through LLVM: vectorised, multi-threaded, and taking all sizes at run time."""
 
-from caffec.backends.cpu.native import convolution, elementwise, gather, lrn, matmul, pooling, scan, uniform
+from caffec.backends.cpu.native import (
+    cast,
+    convolution,
+    elementwise,
+    gather,
+    lrn,
+    matmul,
+    pooling,
+    ranking,
+    scan,
+    uniform,
+)
 from caffec.backends.cpu.native.engine import engine_for, native
 from caffec.backends.cpu.native.host import host_target
 
 __all__ = [
+    "cast",
     "convolution",
     "elementwise",
     "engine_for",
@@ -14,6 +26,7 @@ __all__ = [
     "matmul",
     "native",
     "pooling",
+    "ranking",
     "scan",
     "uniform",
 ]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -35,8 +35,9 @@ class Image(NamedTuple):
         image_stride, _, row_stride, pixel_stride = value.layout.strides
         return cls(binder.address(value), value.shape[2], value.shape[3], image_stride, row_stride, pixel_stride)
 
-    def pixel(self, k: Emitter, image: Val, row: Index, column: Index) -> Val:
-        return k.advance(self.address, image * self.image_stride + self.row_stride * row + self.pixel_stride * column)
+    def pixel(self, k: Emitter, image: Val, row: Index, column: Index, element: Any = None) -> Val:
+        offset = image * self.image_stride + self.row_stride * row + self.pixel_stride * column
+        return k.advance(self.address, offset, element)
 
 
 def all_channels_last(node: Node) -> Needs:

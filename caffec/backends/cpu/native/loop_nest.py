@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +10,9 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val
 from caffec.backends.cpu.native.launch import Binder, Words, pieces
 from caffec.backends.cpu.native.schedule import Launch
+from caffec.ir.graph import Value
 from caffec.ir.layout import Order
-from caffec.ir.types import Array, Shape
+from caffec.ir.types import ITEMSIZES, Array, Shape
 
 DEPTH = 3
 _TASK_ELEMENTS = 16384
@@ -43,10 +44,20 @@ def merge_axes(shape: Shape, order: Order, strides: Sequence[Sequence[int]], red
     return loops + [Loop(1, (0,) * len(strides))] * (DEPTH - len(loops))
 
 
-def piece_counts(loops: Sequence[Loop], transposing: bool, may_cut_reductions: bool = True) -> list[int]:
-    """Into how many pieces to cut each loop. It depends on shapes alone, and so does the order of sums."""
+def across(axis: int, values: Sequence[Value]) -> list[Loop]:
+    """The loops over all axes but one, in the order in which the first value lies in memory."""
+    shape = values[0].shape
+    order = tuple(each for each in values[0].layout.order if each != axis and shape[each] > 1)
+    return merge_axes(shape, order, [value.layout.strides for value in values])
+
+
+def piece_counts(loops: Sequence[Loop], transposing: bool, may_cut_reductions: bool = True, work: int = 1) -> list[int]:
+    """Into how many pieces to cut each loop, if each position stands for `work` elements.
+
+    It depends on shapes alone, and so does the order of sums.
+    """
     counts = [1] * DEPTH + [loop.size for loop in loops[DEPTH:]]
-    wanted = min(_MAX_TASKS, math.prod(loop.size for loop in loops) // _TASK_ELEMENTS)
+    wanted = min(_MAX_TASKS, math.prod(loop.size for loop in loops) * work // _TASK_ELEMENTS)
     if transposing and not loops[0].reduced:
         counts[0] = math.ceil(loops[0].size / _TRANSPOSING_WIDTH)
     for level in reversed(range(DEPTH)):
@@ -92,19 +103,41 @@ def cut(loops: Sequence[Loop], counts: Sequence[int], lanes: int) -> Tasks:
 
 
 def launch(
-    binder: Binder, function: int, words: Sequence[int], addresses: Sequence[int], loops: Sequence[Loop], tasks: Tasks
+    binder: Binder,
+    function: int,
+    words: Sequence[int],
+    addresses: Sequence[int],
+    loops: Sequence[Loop],
+    tasks: Tasks,
+    dtypes: Sequence[str] = (),
 ) -> Launch:
-    """The kernel reads its own `words`, and then a `Nest`."""
+    """The kernel reads its own `words`, and then a `Nest`. Without `dtypes`, all operands have the binder's."""
+    itemsizes = np.array([ITEMSIZES[dtype] for dtype in dtypes]) if dtypes else binder.itemsize
     strides = [stride for loop in loops[:DEPTH] for stride in loop.strides]
-    table = np.hstack([tasks.sizes, tasks.offsets * binder.itemsize + np.array(addresses)])
+    table = np.hstack([tasks.sizes, tasks.offsets * itemsizes + np.array(addresses)])
     return binder.launch(function, [*words, *strides], table)
+
+
+def launch_over(
+    binder: Binder,
+    function: int,
+    words: Sequence[int],
+    values: Sequence[Value],
+    loops: Sequence[Loop],
+    work: int = 1,
+    transposing: bool = False,
+) -> Launch:
+    """Cut the loops into tasks, for operands that are these values, of whatever types."""
+    tasks = cut(loops, piece_counts(loops, transposing, work=work), binder.lanes if loops[0].strides[0] == 1 else 1)
+    addresses = [binder.address(value) for value in values]
+    return launch(binder, function, words, addresses, loops, tasks, [value.dtype for value in values])
 
 
 class Nest:
     """A task's loops, in a kernel. The innermost is left to the kernel: `length` elements, `steps` apart."""
 
-    def __init__(self, k: Emitter, arguments: Words, task: Words, operands: int) -> None:
-        self._k = k
+    def __init__(self, k: Emitter, arguments: Words, task: Words, operands: int, elements: Sequence[Any] = ()) -> None:
+        self._k, self._elements = k, elements or [k.real] * operands
         self.steps, self._middle, self._outer = (arguments.take(operands) for _ in range(DEPTH))
         self.length, self._rows, self._planes = task.take(DEPTH)
         self._starts = task.take(operands)
@@ -114,5 +147,6 @@ class Nest:
         k, middle, outer = self._k, self._middle, self._outer
         for i in k.range(0, self._planes):
             for j in k.range(0, self._rows):
-                row = [k.advance(start, i * a + j * b) for start, a, b in zip(self._starts, outer, middle, strict=True)]
+                operands = zip(self._starts, outer, middle, self._elements, strict=True)
+                row = [k.advance(start, i * a + j * b, element) for start, a, b, element in operands]
                 yield row, (i.equals(0) | outer[-1].differs(0)) & (j.equals(0) | middle[-1].differs(0))

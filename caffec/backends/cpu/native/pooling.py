@@ -5,12 +5,12 @@ All four compute each pixel of their result from a rectangle of their input, so 
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
-from caffec.backends.cpu.native.codegen.values import Val, select
+from caffec.backends.cpu.native.codegen.values import I32, Val, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import Image, all_channels_last, channel_blocks, channel_tail, line_tasks
@@ -100,16 +100,16 @@ class _Walk:
             for column in self.k.range(left, right):
                 yield row, column
 
-    def load(self, image: Image, pixel: _Pixel, row: Val, column: Val) -> list[Val]:
-        address = image.pixel(self.k, pixel.image, row, column)
-        return [self.k.load(address, channel, mask) for channel, mask in pixel.vectors]
+    def load(self, image: Image, pixel: _Pixel, row: Val, column: Val, element: Any = None) -> list[Val]:
+        address = image.pixel(self.k, pixel.image, row, column, element)
+        return [self.k.load(address, channel, mask, element) for channel, mask in pixel.vectors]
 
     def reciprocal_area(self, row: Val, column: Val) -> Val:
         k = self.k
         return k.splat(1 / (k.scalar(self.rows.lengths, row) * k.scalar(self.columns.lengths, column)))
 
     def place(self, row: Val, column: Val, width: Val) -> Val:
-        return self.k.splat((row * width + column).cast("sitofp", self.k.real))
+        return self.k.splat((row * width + column).cast("trunc", I32))
 
     def store(self, pixel: _Pixel, results: Sequence[Val]) -> None:
         store = self.epilogue.row(pixel.number)
@@ -131,7 +131,7 @@ def _max_pool(k: Emitter, tail: int, epilogue: EpilogueCode, indexed: int) -> No
                 value.value, place.value = select(better, seen, value.value), select(better, here, place.value)
         walk.store(pixel, [value.value for value in best])
         for image in walk.others:
-            address = image.pixel(k, pixel.image, pixel.row, pixel.column)
+            address = image.pixel(k, pixel.image, pixel.row, pixel.column, I32)
             for (channel, mask), place in zip(pixel.vectors, places, strict=True):
                 k.store(address, channel, place.value, mask)
 
@@ -142,7 +142,10 @@ def _max_pool_grad(k: Emitter, tail: int, epilogue: EpilogueCode, other_images: 
         here = walk.place(pixel.row, pixel.column, walk.columns.size)
         totals = [k.variable(k.filled(0)) for _ in pixel.vectors]
         for row, column in walk.window(pixel):
-            diffs, places = (walk.load(image, pixel, row, column) for image in (walk.input, *walk.others))
+            diffs, places = (
+                walk.load(walk.input, pixel, row, column),
+                walk.load(walk.others[0], pixel, row, column, I32),
+            )
             for total, diff, place in zip(totals, diffs, places, strict=True):
                 total.value = select(place.equals(here), total.value + diff, total.value)
         walk.store(pixel, [total.value for total in totals])

@@ -54,7 +54,7 @@ def reduce(op: opset.Reduce, *operands: Array) -> list[Array]:
 
 
 def _clamped(indices: Array, size: int) -> Array:
-    return np.nan_to_num(indices.astype(np.float64)).clip(0, size - 1).astype(np.intp)
+    return indices.clip(0, size - 1).astype(np.intp)
 
 
 @reference.kernel(opset.Gather)
@@ -69,6 +69,13 @@ def scatter(op: opset.Scatter, values: Array, indices: Array) -> Array:
     places[op.axis] = _clamped(indices, op.size)
     np.add.at(result, tuple(places), values)
     return result
+
+
+@reference.kernel(opset.ArgMax)
+def arg_max(op: opset.ArgMax, x: Array) -> Array:
+    if op.last:
+        return np.asarray(x.shape[op.axis] - 1 - np.flip(x, op.axis).argmax(op.axis, keepdims=True))
+    return np.asarray(x.argmax(op.axis, keepdims=True))
 
 
 @reference.kernel(opset.TopK)

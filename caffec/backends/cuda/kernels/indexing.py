@@ -1,16 +1,20 @@
-"""Gather, Scatter, TopK and random numbers."""
+"""Gather, Scatter, ArgMax, TopK and random numbers."""
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
 from caffec.backends.cuda.context import Context, Step
 from caffec.backends.cuda.kernels.engines import all_packed, caffe, row_major_result
 from caffec.backends.cuda.kernels.formulas import zeros
-from caffec.backends.cuda.source import Source
+from caffec.backends.cuda.source import BLOCK, Source, ceil_div
 from caffec.backends.cuda.tensor import Tensor
 from caffec.ir import opset, random
 
 T = TypeVar("T")
+
+# With this many lines, a thread for each fills the device.
+_MANY_LINES = 32768
 
 
 def _replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
@@ -18,10 +22,10 @@ def _replaced(items: Sequence[T], axis: int, item: T) -> tuple[T, ...]:
 
 
 def _choose(source: Source, index: str, size: int) -> str:
-    """An index that is stored as a real number, clamped into range. A NaN fails both tests and gives 0."""
+    """An index, clamped into range."""
     last = source.integer("last", size - 1)
-    source.emit(f"const T wanted = {index};")
-    source.emit(f"const int chosen = wanted >= (T){last} ? {last} : wanted > 0 ? (int)wanted : 0;")
+    source.emit(f"const long long wanted = {index};")
+    source.emit(f"const int chosen = wanted > {last} ? {last} : wanted > 0 ? (int)wanted : 0;")
     return "chosen"
 
 
@@ -51,9 +55,40 @@ def scatter(context: Context, op: opset.Scatter, values: Tensor, indices: Tensor
     yield source.launch()
 
 
+@caffe.kernel(opset.ArgMax, needs=row_major_result)
+def arg_max(context: Context, op: opset.ArgMax, x: Tensor, out: Tensor) -> Iterator[Step]:
+    """A team of neighbouring threads shares each line. For the first of equals, indices are ranked negated."""
+    length, lines = x.shape[op.axis], math.prod(out.shape)
+    is_shared = x.strides[op.axis] == 1 or lines < _MANY_LINES
+    team_shift = min(BLOCK, length).bit_length() - 1 if is_shared else 0
+    source, sign = Source("arg_max", x.dtype), "" if op.last else "-"
+    source.emit(
+        f"__shared__ Ranked<T> leaders[{BLOCK}];",
+        f"const int members = 1 << {source.integer('team_shift', team_shift)};",
+        "const int member = threadIdx.x & (members - 1);",
+        "const unsigned team = blockIdx.x * (blockDim.x >> team_shift) + (threadIdx.x >> team_shift);",
+        # Spare teams go through the last line again, since every thread must reach the fold.
+        f"const int line = team < {source.unsigned('lines', lines)} ? team : lines - 1;",
+    )
+    place = source.unravel("line", "i", out.shape)
+
+    def ranked(position: str) -> str:
+        return f"Ranked<T>{{{source.element('x', x, _replaced(place, op.axis, position))}, {sign}{position}}}"
+
+    source.emit(
+        f"Ranked<T> best = {ranked('member')};",
+        f"for (unsigned next = member + members; next < {source.unsigned('length', length)}; next += members) {{",
+        f"best = Larger::fold(best, {ranked('(int)next')});",
+        "}",
+        "best = fold_team<Larger>(leaders, best, member, members, 0);",
+        f"if (member == 0 && team < lines) {source.element('out', out, place)} = {sign}best.index;",
+    )
+    yield source.launch((ceil_div(lines, BLOCK >> team_shift),))
+
+
 @caffe.kernel(opset.TopK, needs=row_major_result)
 def top_k(context: Context, op: opset.TopK, x: Tensor, out: Tensor) -> Iterator[Step]:
-    """Each element counts those that beat it, nearest first, so that most give up within a few steps."""
+    """Each element counts those that beat it, nearest first, so that most give up after a few."""
     source = Source("top_k", out.dtype)
     place = source.thread_per_position(x.shape)
 

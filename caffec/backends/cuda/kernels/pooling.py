@@ -35,7 +35,7 @@ def max_pool(context: Context, op: opset.MaxPool, x: Tensor, *outputs: Tensor) -
 def max_pool_grad(context: Context, op: opset.MaxPoolGrad, dy: Tensor, places: Tensor, dx: Tensor) -> Iterator[Step]:
     source = Source("max_pool_grad", dx.dtype)
     n, c, row, column = source.thread_per_position(dx.shape)
-    source.emit(f"const T place = {row} * {source.integer('width', dx.shape[3])} + {column};", "T total = 0;")
+    source.emit(f"const int place = {row} * {source.integer('width', dx.shape[3])} + {column};", "T total = 0;")
     _, position = open_coverers(source, op.window, dy.shape[2:], [row, column])
     window = [n, c, *position]
     source.emit(

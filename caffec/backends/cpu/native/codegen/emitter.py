@@ -1,7 +1,8 @@
 """A small language for writing one LLVM function: control flow, variables and memory.
 
-Addresses are plain 64-bit integers, and indices count elements. Python's own loops and conditions run while
-the kernel is generated, and so unroll; `range`, `repeat` and `when` run when the kernel does.
+Addresses are plain 64-bit integers, and indices count elements: of the kernel's real type, unless an `element` is
+given or a value of another type is stored. Python's own loops and conditions run while the kernel is generated, and so
+unroll; `range`, `repeat` and `when` run when the kernel does.
 """
 
 from __future__ import annotations
@@ -11,11 +12,23 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
-import numpy as np
 from llvmlite import ir
 
-from caffec.backends.cpu.native.codegen.values import I1, I8, I32, I64, POINTER, Val, constant, select
+from caffec.backends.cpu.native.codegen.values import (
+    HELD_AS,
+    I1,
+    I8,
+    I32,
+    I64,
+    POINTER,
+    Val,
+    constant,
+    element_type,
+    select,
+    width_of,
+)
 from caffec.ir.target import Target
+from caffec.ir.types import ITEMSIZES
 
 Index = Val | int
 # Which lanes of a vector are touched; None is all.
@@ -43,8 +56,8 @@ class Emitter:
     def __init__(self, name: str, arity: int, target: Target, dtype: str) -> None:
         self.target = target
         self.lanes = target.lanes(dtype)
-        self.itemsize = np.dtype(dtype).itemsize
-        self.real = ir.FloatType() if dtype == "float32" else ir.DoubleType()
+        self.itemsize = ITEMSIZES[dtype]
+        self.real = HELD_AS[dtype]
         self.vector = ir.VectorType(self.real, self.lanes)
         self.module = ir.Module(name)
         self.module.triple = target.triple
@@ -67,8 +80,8 @@ class Emitter:
     def integer(self, number: Index) -> Val:
         return number if isinstance(number, Val) else self.wrap(constant(I64, number))
 
-    def filled(self, number: float) -> Val:
-        return self.wrap(constant(self.vector, number))
+    def filled(self, number: float, element: Any = None) -> Val:
+        return self.wrap(constant(ir.VectorType(element or self.real, self.lanes), number))
 
     def splat(self, scalar: Val) -> Val:
         undefined = ir.Constant(ir.VectorType(scalar.type, self.lanes), ir.Undefined)
@@ -95,7 +108,17 @@ class Emitter:
 
     def math(self, name: str, *args: Val) -> Val:
         """One of LLVM's functions of float vectors."""
-        return self.intrinsic(f"llvm.{name}.{self._vector_name}", self.vector, *args)
+        return self.intrinsic(f"llvm.{name}.{_name_of(self.vector)}", self.vector, *args)
+
+    def greatest_lane(self, integers: Val) -> Val:
+        return self.intrinsic(f"llvm.vector.reduce.smax.{_name_of(integers.type)}", integers.type.element, integers)
+
+    def true_lanes(self, mask: Val) -> Iterator[Val]:
+        """A loop over the numbers of the lanes that are set, in rising order."""
+        bits = self.variable(self.wrap(self.builder.bitcast(mask.ir, ir.IntType(self.lanes))).cast("zext", I64))
+        for _ in self.repeat(lambda: bits.value.differs(0)):
+            yield self.intrinsic("llvm.cttz.i64", I64, bits.value, self.wrap(constant(I1, 1)))
+            bits.value &= bits.value - 1
 
     def fma(self, a: Val, b: Val | float, c: Val | float) -> Val:
         return self.math("fmuladd", a, a.like(b), a.like(c))
@@ -151,8 +174,8 @@ class Emitter:
         base = self.builder.inttoptr(address.ir, POINTER)
         return self.builder.gep(base, [self.integer(index).ir], source_etype=element)
 
-    def advance(self, address: Val, elements: Index) -> Val:
-        return address + self.integer(elements) * self.itemsize
+    def advance(self, address: Val, elements: Index, element: Any = None) -> Val:
+        return address + self.integer(elements) * (width_of(element or self.real) // 8)
 
     def word(self, address: Val, index: Index = 0) -> Val:
         return self.wrap(self.builder.load(self.pointer(address, index, I64), typ=I64))
@@ -164,38 +187,41 @@ class Emitter:
         """An entry of a table of 32-bit offsets."""
         return self.wrap(self.builder.load(self.pointer(table, index, I32), typ=I32)).cast("sext", I64)
 
-    def scalar(self, address: Val, index: Index = 0) -> Val:
-        return self.wrap(self.builder.load(self.pointer(address, index, self.real), typ=self.real))
+    def scalar(self, address: Val, index: Index = 0, element: Any = None) -> Val:
+        element = element or self.real
+        return self.wrap(self.builder.load(self.pointer(address, index, element), typ=element))
 
     def set_scalar(self, address: Val, index: Index, value: Val) -> None:
-        self.builder.store(value.ir, self.pointer(address, index, self.real))
+        self.builder.store(value.ir, self.pointer(address, index, value.type))
 
-    def load(self, address: Val, index: Index = 0, mask: Mask = None) -> Val:
+    def load(self, address: Val, index: Index = 0, mask: Mask = None, element: Any = None) -> Val:
         """Lanes outside the mask are not read, and give 0."""
-        pointer = self.pointer(address, index, self.real)
+        zeros = self.filled(0, element)
+        pointer = self.pointer(address, index, zeros.type.element)
         if mask is None:
-            return self.wrap(self.builder.load(pointer, typ=self.vector, align=self.itemsize))
-        name = f"llvm.masked.load.{self._vector_name}.p0"
-        return self.intrinsic(name, self.vector, self.wrap(pointer), self._alignment, mask, self.filled(0))
+            return self.wrap(self.builder.load(pointer, typ=zeros.type, align=width_of(zeros.type) // 8))
+        name = f"llvm.masked.load.{_name_of(zeros.type)}.p0"
+        return self.intrinsic(name, zeros.type, self.wrap(pointer), self._alignment(zeros), mask, zeros)
 
     def store(self, address: Val, index: Index, value: Val, mask: Mask = None) -> None:
-        pointer = self.pointer(address, index, self.real)
+        pointer = self.pointer(address, index, element_type(value.type))
         if mask is None:
-            self.builder.store(value.ir, pointer, align=self.itemsize)
+            self.builder.store(value.ir, pointer, align=width_of(value.type) // 8)
         else:
-            name = f"llvm.masked.store.{self._vector_name}.p0"
-            self.intrinsic(name, ir.VoidType(), value, self.wrap(pointer), self._alignment, mask)
+            name = f"llvm.masked.store.{_name_of(value.type)}.p0"
+            self.intrinsic(name, ir.VoidType(), value, self.wrap(pointer), self._alignment(value), mask)
 
-    def gather(self, address: Val, index: Index, step: Val, mask: Mask = None) -> Val:
+    def gather(self, address: Val, index: Index, step: Val, mask: Mask = None, element: Any = None) -> Val:
         """The elements at index, index + step, and so on."""
+        element, zeros = element or self.real, self.filled(0, element)
         offsets = self.lane_numbers() * self.splat(step.cast("trunc", I32))
-        pointers = self.builder.gep(self.pointer(address, index, self.real), [offsets.ir], source_etype=self.real)
+        pointers = self.builder.gep(self.pointer(address, index, element), [offsets.ir], source_etype=element)
         # llvmlite does not know that a vector of offsets gives a vector of pointers.
         pointers.type = ir.VectorType(POINTER, self.lanes)
         if mask is None:
-            mask = self.wrap(constant(ir.VectorType(I1, self.lanes), 1))
-        name = f"llvm.masked.gather.{self._vector_name}.v{self.lanes}p0"
-        return self.intrinsic(name, self.vector, self.wrap(pointers), self._alignment, mask, self.filled(0))
+            mask = self.filled(1, I1)
+        name = f"llvm.masked.gather.{_name_of(zeros.type)}.v{self.lanes}p0"
+        return self.intrinsic(name, zeros.type, self.wrap(pointers), self._alignment(zeros), mask, zeros)
 
     def prefetch(self, address: Val, level: int) -> None:
         """A hint to bring a line into cache level 1 or 2. It reads nothing, so any address will do."""
@@ -205,10 +231,10 @@ class Emitter:
     def masked(self, value: Val, mask: Mask, otherwise: float) -> Val:
         return value if mask is None else select(mask, value, otherwise)
 
-    @property
-    def _vector_name(self) -> str:
-        return f"v{self.lanes}f{self.itemsize * 8}"
+    def _alignment(self, vector: Val) -> Val:
+        return self.wrap(constant(I32, width_of(vector.type) // 8))
 
-    @property
-    def _alignment(self) -> Val:
-        return self.wrap(constant(I32, self.itemsize))
+
+def _name_of(vector: Any) -> str:
+    """A vector type, as it is spelled in the names of intrinsics."""
+    return f"v{vector.count}{'i' if isinstance(vector.element, ir.IntType) else 'f'}{width_of(vector)}"

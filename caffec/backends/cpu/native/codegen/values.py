@@ -6,12 +6,23 @@ from typing import Any
 
 from llvmlite import ir
 
-I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+from caffec.ir.types import ITEMSIZES
+
+I1, I8, I16, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 16, 32, 64))
+F32, F64 = ir.FloatType(), ir.DoubleType()
 POINTER = ir.PointerType()
+# How each of the IR's types is held. Not every target converts 16-bit floats, so they are held as their bits.
+HELD_AS = {dtype: ir.IntType(8 * size) for dtype, size in ITEMSIZES.items()} | {"float32": F32, "float64": F64}
 
 
 def element_type(llvm_type: Any) -> Any:
     return llvm_type.element if isinstance(llvm_type, ir.VectorType) else llvm_type
+
+
+def width_of(llvm_type: Any) -> int:
+    """The bits of one element."""
+    element = element_type(llvm_type)
+    return int(element.width) if isinstance(element, ir.IntType) else 32 if element == F32 else 64
 
 
 def constant(llvm_type: Any, number: float) -> Any:
@@ -41,6 +52,10 @@ class Val:
         if isinstance(self.type, ir.VectorType):
             llvm_type = ir.VectorType(llvm_type, self.type.count)
         return Val(self.builder, getattr(self.builder, instruction)(self.ir, llvm_type))
+
+    def resized(self, llvm_type: Any) -> Val:
+        """Each integer, cut short or with its sign extended."""
+        return self.cast("sext" if llvm_type.width > width_of(self.type) else "trunc", llvm_type)
 
     def _is_integer(self) -> bool:
         return isinstance(element_type(self.type), ir.IntType)

@@ -1,0 +1,36 @@
+"""The Cast op, a vector at a time, for an operand of any strides."""
+
+from caffec.backends.cpu.native import loop_nest
+from caffec.backends.cpu.native.codegen.conversions import convert
+from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.values import HELD_AS
+from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.launch import Binder, kernel_inputs
+from caffec.backends.cpu.native.schedule import Launch
+from caffec.ir.graph import Node
+from caffec.ir.layout import Access
+from caffec.ir.opset import Cast
+
+
+@native.kernel(Cast)
+def bind_cast(node: Node[Cast], binder: Binder) -> list[Launch]:
+    x, result = node.inputs[0], node.outputs[0]
+    order = result.layout.order
+    access = x.layout.access(order[-1]) if order else Access.UNIT
+    loops = loop_nest.merge_axes(x.shape, order, [x.layout.strides, result.layout.strides])
+    function = binder.function(_cast_kernel, x.dtype, result.dtype, access)
+    return [loop_nest.launch_over(binder, function, [], [x, result], loops, transposing=access is Access.STRIDED)]
+
+
+def _cast_kernel(k: Emitter, source: str, target: str, access: Access) -> None:
+    words, task, _ = kernel_inputs(k)
+    element = HELD_AS[source]
+    nest = loop_nest.Nest(k, words, task, 2, [element, HELD_AS[target]])
+    step = nest.steps[0]
+    for (x, result), _ in nest.rows():
+        for index, mask in k.vectors(nest.length):
+            if access is Access.STRIDED:
+                vector = k.gather(x, index * step, step, mask, element)
+            else:
+                vector = k.load(x, index, mask, element) if access is Access.UNIT else k.splat(k.scalar(x, 0, element))
+            k.store(result, index, convert(vector, source, target), mask)
