@@ -5,7 +5,7 @@ A value is named by its layer and its place in that layer's expansion, on which 
 
 from caffec.compiler.net.expansion import ExpandedLayer
 from caffec.compiler.passes import Job
-from caffec.ir.graph import Graph, Kind, Port, Value
+from caffec.ir.graph import Graph, Kind, Port, Role, Section, Value
 from caffec.ir.opset import View
 from caffec.ir.unit import Recorded, TapeEntry
 
@@ -64,6 +64,7 @@ def _places(expanded: ExpandedLayer) -> list[Value]:
 
 def _read_by_backward(graph: Graph, expanded: ExpandedLayer, forward: set[Value]) -> set[Value]:
     size = len(graph.nodes)
+    graph.role = Role(expanded.layer, Section.BACKWARD)
     gradients = expanded.gradients([graph.value(top.shape) for top in expanded.tops])
     del graph.nodes[size:]
     seen: set[Value] = set()

@@ -49,7 +49,7 @@ def _run_grid():
 
 
 def _parameter_types(parameters):
-    return [parameter.split()[0] for parameter in parameters.split(", ")]
+    return [parameter.rpartition(" ")[0] for parameter in parameters.split(", ")]
 
 
 class Program:

@@ -4,17 +4,18 @@ import math
 
 from caffec.backends.cpu.native import loop_nest
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import HELD_AS, I64, Val, maximum, minimum, select
+from caffec.backends.cpu.native.codegen.values import HELD_AS, I32, I64, Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.schedule import Launch
-from caffec.ir.graph import Node
+from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
-from caffec.ir.layout import ANY, Need
-from caffec.ir.opset import Gather, Scatter
+from caffec.ir.layout import ANY, Need, round_up
+from caffec.ir.opset import Broadcast, Gather, Map, Scatter
 
-_ZEROED_PER_TASK = 65536
-_MAX_ZEROING_TASKS = 256
+_TASK_ELEMENTS = 65536
+_MAX_TASKS = 64
 
 
 def _clamped(index: Val, size: Val) -> Val:
@@ -51,6 +52,10 @@ def _gather_kernel(k: Emitter, dtype: str, index_type: str) -> None:
             k.set_scalar(result, column * result_step, k.scalar(x, column * x_step + offset, element))
 
 
+def _task_count(result: Value) -> int:
+    return min(_MAX_TASKS, math.ceil(result.size / _TASK_ELEMENTS))
+
+
 def _dense_result(node: Node) -> Needs:
     return [ANY, ANY], Need(dense=True)
 
@@ -59,8 +64,7 @@ def _dense_result(node: Node) -> Needs:
 def bind_scatter(node: Node[Scatter], binder: Binder) -> list[Launch]:
     """A task adds up whole lines along the axis, so no two write to one place, and sums have one order."""
     axis, (values, indices), result = node.op.axis, node.inputs, node.outputs[0]
-    count = min(_MAX_ZEROING_TASKS, math.ceil(result.size / _ZEROED_PER_TASK))
-    stretches = task_table(pieces(result.size, count, binder.lanes))
+    stretches = task_table(pieces(result.size, _task_count(result), binder.lanes))
     operands, length = [values, indices, result], values.shape[axis]
     words = [length, node.op.size, *(each.layout.strides[axis] for each in operands)]
     function, loops = binder.function(_scatter_kernel, indices.dtype), loop_nest.across(axis, operands)
@@ -99,3 +103,58 @@ def _scatter_kernel(k: Emitter, index_type: str) -> None:
                 place = index * result_stride + column * result_step
                 value = k.scalar(values, position * value_stride + column * value_step)
                 k.set_scalar(result, place, k.scalar(result, place) + value)
+
+
+def _scatters_rows(node: Node[Scatter]) -> bool:
+    """Whether whole rows are added into a matrix, as in the gradient of an Embed table."""
+    indices = node.operands[1]
+    view = indices.producer and indices.producer.op
+    return node.op.axis == 0 and indices.rank == 2 and isinstance(view, Broadcast) and view.axes == (0,)
+
+
+def _contiguous_rows(node: Node) -> Needs:
+    return [Need((0, 1)), ANY], Need((0, 1))
+
+
+@native.region(Scatter, Map, accepts=_scatters_rows, needs=_contiguous_rows)
+def bind_scatter_rows(node: Node[Scatter], binder: Binder) -> list[Launch]:
+    """Each row is summed just before its epilogue, so a table is updated without its gradient ever being stored."""
+    (values, indices), result = node.operands, node.outputs[0]
+    epilogue, epilogue_words = bind_epilogue(node, binder)
+    starts, heights = pieces(node.op.size, _task_count(result))
+    width = round_up(values.shape[1], binder.lanes)
+    words = [*values.shape, width, node.op.size]
+    words += [word for each in (values, indices) for word in (binder.address(each), each.layout.strides[0])]
+    function = binder.function(_scatter_rows_kernel, indices.dtype, epilogue)
+    scratch = width + values.shape[0] + int(heights.max())
+    return [binder.launch(function, [*words, *epilogue_words], task_table([starts, heights]), scratch)]
+
+
+def _scatter_rows_kernel(k: Emitter, index_type: str, code: EpilogueCode) -> None:
+    words, task, total = kernel_inputs(k)
+    count, columns, width, size, values, value_stride, indices, index_stride = words.take(8)
+    epilogue, (first, height) = Epilogue(k, code, words), task.take(2)
+    # For each of the task's rows, a linked list of the values' rows that go there, in rising order. -1 ends a list.
+    links = k.advance(total, width)
+    heads = k.advance(links, count, I32)
+    for row in k.range(0, height):
+        k.set_scalar(heads, row, k.integer(-1).resized(I32))
+    for later in k.range(0, count):
+        position = count - 1 - later
+        row = _clamped(k.scalar(indices, position * index_stride, HELD_AS[index_type]), size) - first
+        with k.when((row >= 0) & (row < height)):
+            k.set_scalar(links, position, k.scalar(heads, row, I32))
+            k.set_scalar(heads, row, position.resized(I32))
+    for row in k.range(0, height):
+        for column in k.range(0, width, k.lanes):
+            k.store(total, column, k.filled(0))
+        source = k.variable(k.offset(heads, row))
+        for _ in k.repeat(lambda: source.value >= 0):  # noqa: B023 (called at once)
+            for column, mask in k.vectors(columns):
+                k.store(
+                    total, column, k.load(total, column) + k.load(values, source.value * value_stride + column, mask)
+                )
+            source.value = k.offset(links, source.value)
+        store = epilogue.row(first + row)
+        for column, mask in k.vectors(columns):
+            store(column, k.load(total, column), mask)

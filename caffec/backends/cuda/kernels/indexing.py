@@ -89,7 +89,7 @@ def arg_max(context: Context, op: opset.ArgMax, x: Tensor, out: Tensor) -> Itera
 @caffe.kernel(opset.TopK, needs=row_major_result)
 def top_k(context: Context, op: opset.TopK, x: Tensor, out: Tensor) -> Iterator[Step]:
     """Each element counts those that beat it, nearest first, so that most give up after a few."""
-    source = Source("top_k", out.dtype)
+    source = Source("top_k", x.dtype)
     place = source.thread_per_position(x.shape)
 
     def x_at(position: str) -> str:
