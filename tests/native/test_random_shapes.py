@@ -66,6 +66,14 @@ def pooling(draw):
     return [layer], (draw.randint(1, 3), draw.choice([3, 70]), draw.randint(4, 25), draw.randint(4, 25))
 
 
+def global_pooling_or_patches(draw):
+    window = f"kernel_size: {draw.randint(1, 4)} stride: {draw.randint(1, 3)} pad: {draw.randint(0, 2)}"
+    layer = draw.choice(
+        [("Pooling", "pooling_param { global_pooling: true }"), ("Im2col", f"convolution_param {{ {window} }}")]
+    )
+    return [layer], (draw.randint(1, 3), draw.choice([3, 70]), draw.randint(4, 25), draw.randint(4, 25))
+
+
 def normalisation(draw):
     shape = (draw.randint(2, 5), draw.choice([3, 70]), draw.randint(2, 45), draw.randint(2, 45))
     layer = draw.choice(
@@ -89,6 +97,7 @@ FAMILIES = [
     inner_product,
     one_sparse_row_by_large_weights,
     pooling,
+    global_pooling_or_patches,
     normalisation,
 ]
 WIDEST, *NARROWER = supported()

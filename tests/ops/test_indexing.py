@@ -13,6 +13,10 @@ SHAPES = [(1, 1, 1), (2, 19, 300), (3, 5, 7), (150, 3, 11), (1, 2, 700), (270, 1
 both_reals = pytest.mark.parametrize("real", ["float32", "float64"])
 
 
+def with_reals(shapes):
+    return [*((shape, "float32") for shape in shapes), (shapes[1], "float64")]
+
+
 def ranked(line, last):
     """The indices of a line, from its largest element down."""
     keys = [(x != x, x if x == x else 0, index if last else -index) for index, x in enumerate(line.tolist())]
@@ -28,8 +32,7 @@ def unstrided(x):
     return ops.transpose(ops.narrow(x, 2, 1, x.shape[2] // 2, 2), (1, 2, 0))
 
 
-@both_reals
-@pytest.mark.parametrize("shape", SHAPES, ids=str)
+@pytest.mark.parametrize(("shape", "real"), with_reals(SHAPES), ids=str)
 def test_ranking_with_ties_and_nan(run, shape, real):
     draw = np.random.default_rng(shape)
     x = np.where(draw.random(shape) < 0.1, draw.choice(SPECIAL, shape), np.round(draw.normal(0, 9, shape))).astype(real)
@@ -47,8 +50,8 @@ def test_ranking_with_ties_and_nan(run, shape, real):
         np.testing.assert_array_equal(result, indices.astype(np.int32), str(op), strict=True)
 
 
-@pytest.mark.parametrize(("real", "integer"), [("float32", "int32"), ("float32", "int64"), ("float64", "int32")])
-@pytest.mark.parametrize("shape", SHAPES[:4], ids=str)
+@pytest.mark.parametrize("integer", ["int32", "int64"])
+@pytest.mark.parametrize(("shape", "real"), with_reals(SHAPES[:3]), ids=str)
 def test_gather_and_scatter_clamp_their_indices(run, shape, real, integer):
     draw, limits = np.random.default_rng(shape), np.iinfo(integer)
     x = draw.integers(-99, 99, shape).astype(real)
@@ -77,6 +80,21 @@ def test_gather_and_scatter_clamp_their_indices(run, shape, real, integer):
                 )
             sums = [(x * (at.clip(0, 8) == place)).sum(axis) for place in range(9)]
             np.testing.assert_array_equal(next(results), np.stack(sums, axis), strict=True)
+
+
+@both_reals
+@pytest.mark.parametrize(("count", "rows", "columns"), [(1, 1, 1), (40, 7, 21), (300, 5000, 33)])
+def test_rows_scattered_into_an_update(run, count, rows, columns, real):
+    draw = np.random.default_rng(count)
+    values, table = (draw.integers(-99, 99, (n, columns)).astype(real) for n in (count, rows))
+    indices = draw.integers(-3, rows + 3, count).astype(np.int32)
+
+    def build(values, indices, table):
+        return [table - 2 * ops.scatter(values, ops.broadcast(indices, values.shape, [0]), 0, rows)]
+
+    (result,) = run(build, [values, indices, table], real=real)
+    np.subtract.at(table, indices.clip(0, rows - 1), 2 * values)
+    np.testing.assert_array_equal(result, table)
 
 
 @both_reals

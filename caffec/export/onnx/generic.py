@@ -175,9 +175,13 @@ def gather(op: opset.Gather, site: OpSite) -> list[Tensor]:
 
 @rule(opset.Scatter)
 def scatter(op: opset.Scatter, site: OpSite) -> list[Tensor]:
-    zeros = site.batch.expand(floats(0), (1,) * len(site.shape), site.shape)
-    places = _places(site.whole(1), op.size, site)
-    return [node("ScatterElements", zeros, places, site.whole(), axis=op.axis, reduction="add")]
+    # OpenCV 4 takes no more values along the axis than there are places for them.
+    size, count = site.shape[op.axis], site.operands[0].shape[op.axis]
+    room = max(size, count) if isinstance(size, int) and isinstance(count, int) else size
+    shape = (*site.shape[: op.axis], room, *site.shape[op.axis + 1 :])
+    zeros, places = site.batch.expand(floats(0), (1,) * len(shape), shape), _places(site.whole(1), size, site)
+    sums = node("ScatterElements", zeros, places, site.whole(), axis=op.axis, reduction="add")
+    return [sums if room == size else narrow(sums, op.axis, 0, op.size)]
 
 
 @rule(opset.ArgMax)

@@ -24,6 +24,8 @@ _BLOCK_LINES = 256
 _MAX_SIDE_BY_SIDE_K = 64
 _MAX_GATHERED_LENGTH = {ArgMax: 12, TopK: 128}
 _MIN_SIDE_BY_SIDE_LINES = 4
+# So much of a line is read ahead to find a key that its leaders reach. It stays in the first cache.
+_SAMPLE_LENGTH = 2048
 
 
 class _Axis(NamedTuple):
@@ -129,6 +131,17 @@ def _arg_max_kernel(k: Emitter, last: bool) -> None:
         k.set_scalar(result, 0, k.greatest_lane(select(is_best, place * sign, -(2**31))) * sign)
 
 
+def _lower_bound(lines: _Lines, x: Val) -> Val:
+    """A key that at least k of the line's elements reach: the k-th greatest of the lanes' maxima, if there is one."""
+    k, axis = lines.k, lines.axis
+    maxima, has_enough_lanes = k.variable(k.filled(lines.no_key, lines.key_type)), axis.k <= k.lanes
+    for _, key in lines.keys(x, select(has_enough_lanes, minimum(axis.length, _SAMPLE_LENGTH), 0), axis.stride):
+        maxima.value = maximum(maxima.value, key)
+    for _ in k.range(1, select(has_enough_lanes, axis.k, 0)):
+        maxima.value = select(maxima.value.equals(k.splat(k.greatest_lane(maxima.value))), lines.no_key, maxima.value)
+    return maximum(k.greatest_lane(maxima.value), lines.no_key + 1)
+
+
 def _top_k_kernel(k: Emitter) -> None:
     """The leaders are a heap with the weakest on top, and whole vectors are tested against that one."""
     lines = _Lines(k)
@@ -156,16 +169,18 @@ def _top_k_kernel(k: Emitter) -> None:
         k.set_scalar(heap, hole.value, new)
 
     for x, result in lines.one_by_one():
+        threshold, size = k.variable(_lower_bound(lines, x)), k.variable(0)
         for index, key in lines.keys(x, axis.length, axis.stride):
-            weakest = (k.scalar(heap, 0, entry) >> bits).resized(lines.key_type)
             k.store(staged, 0, key)
-            for lane in k.true_lanes(key >= k.splat(select(index < axis.k, lines.no_key + 1, weakest))):
-                position = index + lane
-                new = (k.scalar(staged, lane, lines.key_type).resized(entry) << bits) | position.resized(entry)
-                with k.when(position < axis.k):
-                    rise(new, position)
-                with k.when((position >= axis.k) & (new > k.scalar(heap, 0, entry))):
+            for lane in k.true_lanes(key >= k.splat(threshold.value)):
+                new = (k.scalar(staged, lane, lines.key_type).resized(entry) << bits) | (index + lane).resized(entry)
+                with k.when((size.value >= axis.k) & (new > k.scalar(heap, 0, entry))):
                     replace_weakest(new, axis.k)
+                with k.when(size.value < axis.k):
+                    rise(new, size.value)
+                    size.value += 1
+                weakest = (k.scalar(heap, 0, entry) >> bits).resized(lines.key_type)
+                threshold.value = select(size.value < axis.k, threshold.value, weakest)
         for taken in k.range(0, axis.k):
             rank = axis.k - 1 - taken
             k.set_scalar(result, rank * axis.result_stride, k.scalar(heap, 0, entry).resized(I32))
