@@ -12,6 +12,17 @@ from caffec.ir import opset
 from caffec.ir.formula import IDENTITY
 from caffec.ir.graph import Operand, Value
 from caffec.ir.types import INDEX_TYPES, Shape
+from caffec.ir.vision import Bins as Bins
+from caffec.ir.vision import batched_matmul as batched_matmul
+from caffec.ir.vision import nms as nms
+from caffec.ir.vision import position_sensitive_pool as position_sensitive_pool
+from caffec.ir.vision import position_sensitive_pool_grad as position_sensitive_pool_grad
+from caffec.ir.vision import region_align as region_align
+from caffec.ir.vision import region_align_grad as region_align_grad
+from caffec.ir.vision import region_max_pool as region_max_pool
+from caffec.ir.vision import region_max_pool_grad as region_max_pool_grad
+from caffec.ir.vision import resize as resize
+from caffec.ir.vision import resize_grad as resize_grad
 from caffec.ir.window import Window
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
-from caffec.ir import ops, opset
+from caffec.ir import ops, opset, vision
 from caffec.ir.graph import Graph, Node, Value
 from caffec.ir.scan import Scan
 from caffec.ir.types import is_lossless
@@ -36,7 +36,11 @@ def remove_dead_nodes(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if live.isdisjoint(node.outputs) and not node.op.effects:
             continue
-        if isinstance(node.op, opset.MaxPool) and node.op.indexed and node.outputs[1] not in live:
+        if (
+            isinstance(node.op, opset.MaxPool | vision.RegionMaxPool)
+            and node.op.indexed
+            and node.outputs[1] not in live
+        ):
             node.op = dataclasses.replace(node.op, indexed=False)
             del node.outputs[1]
         if isinstance(node.op, Scan):

@@ -2,11 +2,9 @@
 
 import math
 
-import numpy as np
-
 from caffec.ir import ops
 from caffec.ir.graph import Value
-from caffec.ir.types import Array, Shape, shape_text
+from caffec.ir.types import Shape, shape_text
 from caffec.layers.base import Expansion, layer, layer_types
 from caffec.layers.forks.neighbours import writer
 from caffec.layers.shape_checks import require_images, require_one_shape
@@ -17,7 +15,7 @@ _INTERP, _UPSAMPLE = "interp_param", "upsample_param"
 
 @layer("Interp", bottoms=(1, 2), blocks=(_INTERP,), any_size=True)
 def interp(site: LayerSite, x: Value, model: Value | None = None) -> Expansion:
-    """Bilinear, with the corner pixels aligned. A product with a matrix for each axis has the plainest gradient."""
+    """Bilinear, with the corner pixels aligned."""
     param = site.message.interp_param
     require_images(site, x)
     for field in ("pad_beg", "pad_end"):
@@ -28,19 +26,13 @@ def interp(site: LayerSite, x: Value, model: Value | None = None) -> Expansion:
     if min(*cropped, *size) < 1:
         raise site.error("empty-output", f"cannot resize {shape_text(cropped)} to {shape_text(size)}", _INTERP)
     site.layer.check_size((*x.shape[:2], *size))
-    blends = []
-    for whole, part, result in zip(x.shape[2:], cropped, size, strict=True):
-        site.layer.check_table(whole * result)
-        blends.append(np.pad(_blend(part, result), [(-param.pad_beg, -param.pad_end), (0, 0)]))
-
-    def resize(images: Value, matrices: list[Array]) -> Value:
-        for matrix in matrices:
-            lines = ops.transpose(images, (0, 1, 3, 2))
-            rows = ops.reshape(lines, (math.prod(lines.shape[:3]), lines.shape[3]))
-            images = ops.reshape(ops.matmul(rows, site.constant(matrix)), (*lines.shape[:3], matrix.shape[1]))
-        return images
-
-    return Expansion(resize(x, blends), lambda dy: resize(dy, [matrix.T for matrix in blends]))
+    for axis, length in enumerate(cropped, 2):
+        x = ops.narrow(x, axis, -param.pad_beg, length) if param.pad_beg or param.pad_end else x
+    margins = [(-param.pad_beg, -param.pad_end)] * 2
+    if size == cropped:
+        # The fork copies, so a NaN does not reach the neighbours that would give it a weight of 0.
+        return Expansion(x, lambda dy: ops.pad(dy, margins))
+    return Expansion(ops.resize(x, size), lambda dy: ops.pad(ops.resize_grad(dy, cropped), margins))
 
 
 def _interp_size(site: LayerSite, size: Shape, model: Value | None) -> Shape:
@@ -59,11 +51,6 @@ def _interp_size(site: LayerSite, size: Shape, model: Value | None) -> Shape:
         if getattr(param, field) < 1:
             raise site.error("bad-size", f"needs a {field} of 1 or more", _INTERP, field)
     return tuple((extent - 1) // param.shrink_factor * param.zoom_factor + 1 for extent in size)
-
-
-def _blend(before: int, after: int) -> Array:
-    """How much each pixel of a line adds to each pixel of the resized line."""
-    return np.maximum(1 - abs(np.arange(before)[:, None] - np.linspace(0, before - 1, after)), 0)
 
 
 @layer("Upsample", bottoms=(1, 2), blocks=(_UPSAMPLE,), any_size=True)

@@ -7,8 +7,11 @@ from caffec.backends.cpu.native import (
     gather,
     lrn,
     matmul,
+    nms,
     pooling,
     ranking,
+    regions,
+    resize,
     scan,
     uniform,
 )
@@ -25,8 +28,11 @@ __all__ = [
     "lrn",
     "matmul",
     "native",
+    "nms",
     "pooling",
     "ranking",
     "scan",
+    "regions",
+    "resize",
     "uniform",
 ]

@@ -10,7 +10,7 @@ from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
 from caffec.backends.cpu.native.launch import Binder
 from caffec.backends.cpu.native.packing import Pack, is_packed, pack
-from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, product_function
+from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, product_function, repeat_product
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import bind_tiles, panel_width
 from caffec.ir import ops
@@ -20,6 +20,7 @@ from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.opset import Matmul, Op, Transpose
 from caffec.ir.target import Target
 from caffec.ir.types import Shape
+from caffec.ir.vision import BatchedMatmul
 
 _ROWS = Need(row_major(2))
 
@@ -94,6 +95,20 @@ def bind_matmul(node: Node[Matmul], binder: Binder) -> list[Launch]:
         product_function(binder, False, vectors * binder.lanes, epilogue_code(node))
     right = Right(b, binder.offset_table(b.shape[:1], b.layout.strides[:1]))
     return [launch_product(node, binder, _left(a, binder), right, [Part(0, a.shape[0], 0, a.shape[1])])]
+
+
+def _batched_needs(node: Node) -> Needs:
+    return [ANY, Need(row_major(3))], Need(row_major(3))
+
+
+@native.kernel(BatchedMatmul, needs=_batched_needs, epilogue=True)
+def bind_batched_matmul(node: Node[BatchedMatmul], binder: Binder) -> list[Launch]:
+    a, b = node.operands
+    (batch, rows, depth), a_strides, b_strides = a.shape, a.layout.strides, b.layout.strides
+    left = Left(a, binder.offset_table([batch, rows], a_strides[:2]), binder.offset_table([depth], a_strides[2:]))
+    right = Right(b, binder.offset_table([depth], b_strides[1:2]))
+    first = launch_product(node, binder, left, right, [Part(0, rows, 0, depth)])
+    return [repeat_product(first, batch, rows, b_strides[0] * binder.itemsize)]
 
 
 def _packed_needs(node: Node) -> Needs:

@@ -133,6 +133,13 @@ def launch_product(
     return binder.launch(function, [*arguments, tiles.functions, *epilogue_words], np.vstack(tables), scratch)
 
 
+def repeat_product(launch: Launch, count: int, rows: int, b_bytes: int) -> Launch:
+    """The same product `count` times, each so much further on in the table of rows and in the right operand."""
+    stride = _Task._make([0] * len(_Task._fields))._replace(b=b_bytes, first_row=rows)
+    tasks = launch.tasks + np.arange(count)[:, None, None] * np.array(stride)
+    return launch._replace(tasks=tasks.reshape(-1, len(stride)))
+
+
 def product_function(binder: Binder, is_packed: bool, width: int, epilogue: EpilogueCode) -> int:
     return binder.function(_product_kernel, is_packed, width, epilogue)
 

@@ -1,6 +1,33 @@
 """Every op on the GPU. A kernel is `bind(context, op, *inputs, *outputs)`, which yields the steps that run it."""
 
-from caffec.backends.cuda.kernels import cast, convolution, formulas, indexing, matmul, pooling, scan, sums, tuned
+from caffec.backends.cuda.kernels import (
+    cast,
+    convolution,
+    formulas,
+    indexing,
+    matmul,
+    nms,
+    pooling,
+    regions,
+    resize,
+    scan,
+    sums,
+    tuned,
+)
 from caffec.backends.cuda.kernels.engines import TABLE
 
-__all__ = ["TABLE", "cast", "convolution", "formulas", "indexing", "matmul", "pooling", "scan", "sums", "tuned"]
+__all__ = [
+    "TABLE",
+    "cast",
+    "convolution",
+    "formulas",
+    "indexing",
+    "matmul",
+    "nms",
+    "pooling",
+    "regions",
+    "resize",
+    "scan",
+    "sums",
+    "tuned",
+]
