@@ -12,6 +12,7 @@ from caffec.compiler.passes import Job
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.comparison import constant_sources, declared_inputs
 from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
+from caffec.export.onnx.regions import expand_region_pooling
 from caffec.export.onnx.rules import Operand, OpSite, forms
 from caffec.export.onnx.tensors import INPUT, Tensor, floats
 from caffec.export.onnx.translate import label, translate
@@ -155,6 +156,7 @@ def _expanded(net: Net, segment: Segment, shapes: dict[str, Shape]) -> Graph:
     job = Job(net.info, unit, net.programs.table, Options(), None)
     expand.run(graph, job)
     graph.outputs = {port: x for port, x in graph.outputs.items() if port.kind in (Kind.BLOB, Kind.STATE)}
+    expand_region_pooling(graph)
     graph.rewrite(_decompose)
     simplify.run(graph, job)
     fold.run(graph, job)

@@ -40,7 +40,8 @@ def detection_output(host: DetectionOutput, site: OpSite) -> list[Tensor]:
 
     # From here on the candidates of an image lie along one axis.
     scores = reshape(scores, [0, -1])
-    kept = _survivors(boxes, scores, top_k, param)
+    least = param.confidence_threshold if param.HasField("confidence_threshold") else -math.inf
+    kept = survivors(boxes, scores, top_k, least, nms.nms_threshold)
     if 0 <= param.keep_top_k < labels.size * top_k:
         contenders = node("Where", node("Greater", kept, 0), scores, -math.inf)
         kept = kept * _marks(kept, top_places(contenders, param.keep_top_k, 1), 1)
@@ -68,9 +69,8 @@ def _halves(boxes: Tensor) -> tuple[Tensor, Tensor]:
     return narrow(boxes, -1, 0, 2), narrow(boxes, -1, 2, 4)
 
 
-def _survivors(boxes: Tensor, scores: Tensor, top_k: int, param: Message) -> Tensor:
+def survivors(boxes: Tensor, scores: Tensor, top_k: int, least: float, overlap_threshold: float) -> Tensor:
     """1 for each candidate that is confident enough and not suppressed. Each label of each image is one problem."""
-    least = param.confidence_threshold if param.HasField("confidence_threshold") else -math.inf
     confident = reshape(cast(node("Greater", scores, least), FLOAT), [-1, 1, top_k])
     # Ranks stand in for scores, so that no engine breaks a tie its own way.
     priorities = confident * floats(np.arange(top_k, 0, -1))
@@ -78,7 +78,7 @@ def _survivors(boxes: Tensor, scores: Tensor, top_k: int, param: Message) -> Ten
     low, high = _halves(boxes)
     proper = node("Greater", node("ReduceMin", high - low, axes=(2,)), 0)
     shapes = reshape(node("Where", proper, boxes, 0), [-1, top_k, 4])
-    limits = integers([top_k]), floats([min(param.nms_param.nms_threshold, 1)]), floats([0.5])
+    limits = integers([top_k]), floats([min(overlap_threshold, 1)]), floats([0.5])
     chosen = node("NonMaxSuppression", shapes, priorities, *limits)
     problem, rank = (node("Gather", chosen, integers(column), axis=1) for column in (0, 2))
     marks = _marks(reshape(scores, [-1]), problem * integers(top_k) + rank, 0)

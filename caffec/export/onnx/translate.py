@@ -8,7 +8,12 @@ import numpy as np
 from caffec.backends.cpu.reference import reference
 from caffec.backends.cpu.reference.cast import cast
 from caffec.diagnostics import Diagnostic, quoted
-from caffec.export.onnx import generic, scan, windows  # noqa: F401 (they register the rules)
+from caffec.export.onnx import (  # noqa: F401 (they register the rules)
+    generic,
+    scan,
+    vision,
+    windows,
+)
 from caffec.export.onnx.batch import Batch, BatchIsFixed, fixed
 from caffec.export.onnx.rules import Operand, OpSite, padded, rules
 from caffec.export.onnx.tensors import Tensor, floats

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
-from caffec.backends.cpu.native.codegen.values import I32, I64, Val, minimum, select
+from caffec.backends.cpu.native.codegen.values import I32, I64, Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.images import CHANNELS_LAST, channel_blocks, channel_tail, line_tasks
 from caffec.backends.cpu.native.launch import Binder, Words, kernel_inputs, pieces, task_table
@@ -26,6 +26,10 @@ from caffec.ir.types import Array
 # Only for cutting work into tasks.
 _USUAL_BIN_PIXELS = 8
 _TASKS_PER_THREAD = 2
+# Position-sensitive pooling sums so many planes at once, which spreads the cost of walking a bin.
+_MAX_PLANES = 8
+
+_ROW_MAJOR = Need(row_major(4))
 
 
 def _channels_last(node: Node) -> Needs:
@@ -151,12 +155,13 @@ def _region_max_pool_grad(k: Emitter) -> None:
                 _add(k, dx.address, place * channels + channel, dy.real(region, channel, i, j))
 
 
-def _row_major_result(node: Node) -> Needs:
-    """The channels of a bin are far apart in every layout, so no copy of the input would pay."""
-    return [ANY] * len(node.operands), Need(row_major(4))
+def _position_sensitive_needs(node: Node) -> Needs:
+    """The channels of a bin are far apart in every layout, so vectors run along the rows of the images."""
+    first = _ROW_MAJOR if isinstance(node.op, vision.PositionSensitivePool) else ANY
+    return [first, *[ANY] * (len(node.operands) - 1)], _ROW_MAJOR
 
 
-@native.kernel(vision.PositionSensitivePool, vision.PositionSensitivePoolGrad, needs=_row_major_result)
+@native.kernel(vision.PositionSensitivePool, vision.PositionSensitivePoolGrad, needs=_position_sensitive_needs)
 def bind_position_sensitive(node: Node[vision.BinPool], binder: Binder) -> list[Launch]:
     """A task is one place in the grid, for all regions, and so keeps to that place's planes."""
     is_forward = isinstance(node.op, vision.PositionSensitivePool)
@@ -166,24 +171,33 @@ def bind_position_sensitive(node: Node[vision.BinPool], binder: Binder) -> list[
     return [binder.launch(function, strided_words(node, binder), tasks)]
 
 
+def _lane_sums(k: Emitter, vectors: list[Val]) -> Val:
+    """Lane i is the sum of the lanes of vector i. There are a power of two of them, and no more than lanes."""
+    evens, odds = (list(range(first, 2 * k.lanes, 2)) for first in (0, 1))
+    for _ in range(k.lanes.bit_length() - 1):
+        pairs = zip(vectors[::2], vectors[1::2] or vectors, strict=True)
+        vectors = [k.shuffle(a, b, evens) + k.shuffle(a, b, odds) for a, b in pairs]
+    return vectors[0]
+
+
 def _position_sensitive_pool(k: Emitter) -> None:
     words, task, _ = kernel_inputs(k)
     x, bins, y = Strided(k, words, 4), _Bins(k, words), Strided(k, words, 4)
     (i, j), (regions, channels, rows, columns) = task.take(2), y.shape
-    means = k.stack(k.target.vector_bytes)
-    for first in k.range(0, channels, k.lanes):
-        count, plane = minimum(channels - first, k.lanes), (first * rows + i) * columns + j
+    block, means = min(k.lanes, _MAX_PLANES), k.stack(k.target.vector_bytes)
+    for first in k.range(0, channels, block):
+        # A short block reads its last plane again.
+        planes = [x.offset(0, (minimum(first + n, channels - 1) * rows + i) * columns + j, 0, 0) for n in range(block)]
         for region in k.range(0, regions):
-            own, total = bins.inside(x, region, i, j), k.variable(k.filled(0))
-            for row in k.range(own.top, own.bottom):
-                # Summed row by row, so that a large bin does not drift.
-                part = k.variable(k.filled(0))
-                for column in k.range(own.left, own.right):
-                    pixel = x.at(own.image, plane, row, column)
-                    part.value += k.gather(pixel, 0, x.strides[1] * rows * columns, k.first_lanes(count))
-                total.value += part.value
-            k.store(means, 0, total.value / k.splat(_real(k, select(own.area > 0, own.area, 1))))
-            for lane in k.range(0, count):
+            own, totals = bins.inside(x, region, i, j), [k.variable(k.filled(0)) for _ in planes]
+            for column in k.range(own.left, own.right, k.lanes):
+                mask = k.first_lanes(own.right - column)
+                for row in k.range(own.top, own.bottom):
+                    for total, plane in zip(totals, planes, strict=True):
+                        total.value += k.load(x.at(own.image, 0, row, column), plane, mask)
+            area = k.splat(_real(k, maximum(own.area, 1)))
+            k.store(means, 0, _lane_sums(k, [total.value for total in totals]) / area)
+            for lane in k.range(0, minimum(channels - first, block)):
                 k.set_scalar(y.at(region, first + lane, i, j), 0, k.scalar(means, lane))
 
 
