@@ -63,6 +63,45 @@ def psroi_pool(x, rois, depth, side, scale):
     return y
 
 
+def _bilinear(planes, y, x):
+    height, width = planes.shape[1:]
+    if not (-1 <= y <= height and -1 <= x <= width):
+        return 0
+    down = np.maximum(1 - abs(np.arange(height) - np.clip(y, 0, height - 1)), 0)
+    across = np.maximum(1 - abs(np.arange(width) - np.clip(x, 0, width - 1)), 0)
+    return planes @ across @ down
+
+
+def roi_align(x, rois, height, width, samples):
+    y = np.zeros((len(rois), x.shape[1], height, width))
+    for r, i, j in np.ndindex(len(rois), height, width):
+        image, left, top, right, bottom = rois[r]
+        tall, wide = (bottom - top) / height, (right - left) / width
+        rows, columns = (samples or max(math.ceil(length), 0) for length in (tall, wide))
+        for a, b in np.ndindex(rows, columns):
+            at = top + (i + (a + 0.5) / rows) * tall, left + (j + (b + 0.5) / columns) * wide
+            y[r, :, i, j] += _bilinear(x[int(image)], *at) / (rows * columns)
+    return y
+
+
+def _jaccard(a, b):
+    width, height = min(a[2], b[2]) - max(a[0], b[0]), min(a[3], b[3]) - max(a[1], b[1])
+    if not (width > 0 and height > 0):
+        return 0
+    return width * height / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - width * height)
+
+
+def nms(boxes, scores, capacity, overlap_threshold, score_threshold=-math.inf, top_k=None, eta=1):
+    """For one class of one image."""
+    kept = []
+    for _, index in sorted((-score, n) for n, score in enumerate(scores) if score > score_threshold)[:top_k]:
+        if all(_jaccard(boxes[index], boxes[other]) <= overlap_threshold for other in kept):
+            kept.append(index)
+            if eta < 1 and overlap_threshold > 0.5:
+                overlap_threshold *= eta
+    return (kept + [-1] * capacity)[:capacity]
+
+
 def smooth_l1(a, b, inside=1, outside=1, sigma=1):
     error = abs(inside * (a - b))
     losses = np.where(error < sigma**-2, (sigma * error) ** 2 / 2, error - sigma**-2 / 2)

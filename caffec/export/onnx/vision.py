@@ -1,5 +1,7 @@
 """The ONNX for resizing, region alignment, non-maximum suppression and the batched product."""
 
+from typing import Any
+
 import numpy as np
 
 from caffec.diagnostics import Diagnostic
@@ -15,8 +17,9 @@ def resize(op: vision.Resize, site: OpSite) -> list[Tensor]:
     # Sizes would have to name the batch. The scales are rounded up, since an engine rounds the result's size down.
     ratios = np.float32(np.divide(fixed(op.size), fixed(site.operands[0].shape[2:])))
     scales = floats([1, 1, *np.where(ratios % 1, np.nextafter(ratios, np.float32(np.inf)), ratios)])
-    settings = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
-    return [node("Resize", site.whole(), floats([]), scales, **settings)]
+    return [
+        node("Resize", site.whole(), floats([]), scales, mode="linear", coordinate_transformation_mode="align_corners")
+    ]
 
 
 @rule(vision.RegionAlign)
@@ -24,8 +27,12 @@ def region_align(op: vision.RegionAlign, site: OpSite) -> list[Tensor]:
     regions, (height, width) = site.whole(1), fixed(op.size)
     images = cast(reshape(narrow(regions, 1, 0, 1), [-1]), INT64)
     # The other mode would stretch a region to a whole pixel. This one moves it by half a pixel, which is undone here.
-    settings = {"coordinate_transformation_mode": "half_pixel", "sampling_ratio": op.samples}
+    settings: dict[str, Any] = {"coordinate_transformation_mode": "half_pixel", "sampling_ratio": op.samples}
     corners = narrow(regions, 1, 1, 5) + 0.5
+    if not op.samples:
+        # ONNX Runtime fails on a region that is inside out. Like an empty one, it has no samples.
+        low, high = narrow(corners, 1, 0, 2), narrow(corners, 1, 2, 4)
+        corners = node("Concat", low, node("Max", low, high), axis=1)
     return [node("RoiAlign", site.whole(), corners, images, output_height=height, output_width=width, **settings)]
 
 

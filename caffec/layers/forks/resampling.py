@@ -23,7 +23,7 @@ def interp(site: LayerSite, x: Value, model: Value | None = None) -> Expansion:
             raise site.error("bad-size", f"has a positive {field}, but can only crop", _INTERP, field)
     cropped = tuple(size + param.pad_beg + param.pad_end for size in x.shape[2:])
     size = _interp_size(site, cropped, model)
-    if min(*cropped, *size) < 1:
+    if any(length < 1 for length in (*cropped, *size)):
         raise site.error("empty-output", f"cannot resize {shape_text(cropped)} to {shape_text(size)}", _INTERP)
     site.layer.check_size((*x.shape[:2], *size))
     for axis, length in enumerate(cropped, 2):

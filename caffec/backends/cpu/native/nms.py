@@ -80,7 +80,7 @@ def _overlaps(box: list[Val], others: list[Val]) -> Val:
 def _nms_kernel(k: Emitter) -> None:
     words, task, scratch = kernel_inputs(k)
     constants, top_k, max_kept = words.take(3)
-    boxes, scores, result = (Strided(k, words, 3) for _ in range(3))
+    boxes, scores, result = Strided(k, words, 3), Strided(k, words, 3), Strided(k, words, 3, I32)
     (image, label), count = task.take(2), scores.shape[2]
     threshold, score_threshold, eta = k.variable(k.scalar(constants, 0)), k.scalar(constants, 1), k.scalar(constants, 2)
     heap = _Heap(k, scratch, scores.at(image, label, 0), scores.strides[2], count, score_threshold)
@@ -100,12 +100,12 @@ def _nms_kernel(k: Emitter) -> None:
 
     for _ in k.repeat(lambda: (heap.size.value > beyond_top_k) & (kept.value < max_kept)):
         index = heap.pop()
-        box = [boxes.real(image, index, corner) for corner in range(4)]
+        box = [boxes.read(image, index, corner) for corner in range(4)]
         with k.when(is_clear_of_kept(box)):
             for corners, corner in zip(kept_corners, box, strict=True):
                 k.set_scalar(corners, kept.value, corner)
-            result.set_int32(result.offset(image, label, kept.value), index.cast("trunc", I32))
+            result.write(index.resized(I32), image, label, kept.value)
             kept.value += 1
             threshold.value = select(threshold.value > 0.5, threshold.value * eta, threshold.value)
     for slot in k.range(kept.value, result.shape[2]):
-        result.set_int32(result.offset(image, label, slot), k.integer(-1).cast("trunc", I32))
+        result.write(k.integer(-1).resized(I32), image, label, slot)

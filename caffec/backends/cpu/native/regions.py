@@ -88,9 +88,9 @@ class _Bins:
             first = _clamped(start, size)
             return first, select(start < stop, _clamped(stop, size), first)
 
-        rows = bounds(self._tops.real(region, i), self._bottoms.real(region, i), x.shape[2])
-        columns = bounds(self._lefts.real(region, j), self._rights.real(region, j), x.shape[3])
-        return _Bin(_clamped(self._images.real(region), x.shape[0] - 1), *rows, *columns)
+        rows = bounds(self._tops.read(region, i), self._bottoms.read(region, i), x.shape[2])
+        columns = bounds(self._lefts.read(region, j), self._rights.read(region, j), x.shape[3])
+        return _Bin(_clamped(self._images.read(region), x.shape[0] - 1), *rows, *columns)
 
 
 def _bins_of_lines(k: Emitter, y: Strided, first: Index, stop: Val) -> Iterator[tuple[Val, Val, Val]]:
@@ -111,7 +111,7 @@ def bind_max_pool(node: Node[vision.RegionMaxPool], binder: Binder) -> list[Laun
 def _region_max_pool(k: Emitter, tail: int, indexed: bool) -> None:
     words, task, _ = kernel_inputs(k)
     x, bins, y = Strided(k, words, 4), _Bins(k, words), Strided(k, words, 4)
-    all_places = Strided(k, words, 4) if indexed else None
+    all_places = Strided(k, words, 4, I32) if indexed else None
     for region, i, j in _bins_of_lines(k, y, *task.take(2)):
         own = bins.inside(x, region, i, j)
         is_empty, first_line = own.area.equals(0), own.image * x.shape[2]
@@ -130,7 +130,7 @@ def _region_max_pool(k: Emitter, tail: int, indexed: bool) -> None:
             for (channel, mask), value, place in zip(vectors, best, places, strict=True):
                 k.store(y.at(region, 0, i, j), channel, value.value, mask)
                 if all_places:
-                    all_places.set_int32(all_places.offset(region, 0, i, j) + channel, place.value, mask)
+                    k.store(all_places.at(region, 0, i, j), channel, place.value, mask)
 
 
 def _max_pool_grad_needs(node: Node) -> Needs:
@@ -145,14 +145,14 @@ def bind_max_pool_grad(node: Node[vision.RegionMaxPoolGrad], binder: Binder) -> 
 
 def _region_max_pool_grad(k: Emitter) -> None:
     words, task, _ = kernel_inputs(k)
-    dy, places, dx = (Strided(k, words, 4) for _ in range(3))
+    dy, places, dx = Strided(k, words, 4), Strided(k, words, 4, I32), Strided(k, words, 4)
     (first, count), (batch, channels, height, width) = task.take(2), dx.shape
     _clear_channels(k, dx, first, count)
     for region, i, j in _bins_of_lines(k, dy, 0, dy.shape[0] * dy.shape[2]):
         for channel in k.range(first, first + count):
-            place = places.int32(region, channel, i, j)
+            place = places.read(region, channel, i, j).resized(I64)
             with k.when((place >= 0) & (place < batch * height * width)):
-                _add(k, dx.address, place * channels + channel, dy.real(region, channel, i, j))
+                _add(k, dx.address, place * channels + channel, dy.read(region, channel, i, j))
 
 
 def _position_sensitive_needs(node: Node) -> Needs:
@@ -198,7 +198,7 @@ def _position_sensitive_pool(k: Emitter) -> None:
             area = k.splat(_real(k, maximum(own.area, 1)))
             k.store(means, 0, _lane_sums(k, [total.value for total in totals]) / area)
             for lane in k.range(0, minimum(channels - first, block)):
-                k.set_scalar(y.at(region, first + lane, i, j), 0, k.scalar(means, lane))
+                y.write(k.scalar(means, lane), region, first + lane, i, j)
 
 
 def _position_sensitive_pool_grad(k: Emitter) -> None:
@@ -212,7 +212,7 @@ def _position_sensitive_pool_grad(k: Emitter) -> None:
     for region in k.range(0, regions):
         own = bins.inside(dx, region, i, j)
         for channel in k.range(0, channels):
-            share = dy.real(region, channel, i, j) / _real(k, own.area)
+            share = dy.read(region, channel, i, j) / _real(k, own.area)
             for row in k.range(own.top, own.bottom):
                 line = dx.at(own.image, (channel * rows + i) * columns + j, row, 0)
                 for column in k.range(own.left, own.right):
@@ -246,7 +246,7 @@ def _sampled(
 ) -> Iterator[list[tuple[Val, Val]]]:
     """For each sample of a bin, the addresses of its four pixels and their weights."""
     region, i, j = place
-    image, left, top, right, bottom = (regions.real(region, field) for field in range(5))
+    image, left, top, right, bottom = (regions.read(region, field) for field in range(5))
     image = _clamped(image, x.shape[0] - 1)
     down = _Samples(k, top, bottom, i, y.shape[2], samples, x.shape[2])
     across = _Samples(k, left, right, j, y.shape[3], samples, x.shape[3])

@@ -1,9 +1,9 @@
 """A value of any strides and type, for kernels that index it axis by axis."""
 
-from llvmlite import ir
+from typing import Any
 
-from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
-from caffec.backends.cpu.native.codegen.values import I32, Val
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
+from caffec.backends.cpu.native.codegen.values import Val
 from caffec.backends.cpu.native.launch import Binder, Words
 from caffec.ir.graph import Node
 
@@ -15,8 +15,8 @@ def strided_words(node: Node, binder: Binder) -> list[int]:
 
 
 class Strided:
-    def __init__(self, k: Emitter, words: Words, rank: int) -> None:
-        self.k = k
+    def __init__(self, k: Emitter, words: Words, rank: int, element: Any = None) -> None:
+        self.k, self._element = k, element
         self.address, self.shape, self.strides = words.next(), words.take(rank), words.take(rank)
 
     def offset(self, *indices: Index) -> Val:
@@ -24,20 +24,11 @@ class Strided:
         return sum(terms, self.k.integer(0))
 
     def at(self, *indices: Index) -> Val:
-        """The address of a real number."""
-        return self.k.advance(self.address, self.offset(*indices))
+        """The address of an element."""
+        return self.k.advance(self.address, self.offset(*indices), self._element)
 
-    def real(self, *indices: Index) -> Val:
-        return self.k.scalar(self.at(*indices))
+    def read(self, *indices: Index) -> Val:
+        return self.k.scalar(self.at(*indices), 0, self._element)
 
-    def int32(self, *indices: Index) -> Val:
-        return self.k.offset(self.address, self.offset(*indices))
-
-    def set_int32(self, offset: Val, value: Val, mask: Mask = None) -> None:
-        """One int32, or a vector of them."""
-        k, pointer = self.k, self.k.pointer(self.address, offset, I32)
-        if mask is None:
-            k.builder.store(value.ir, pointer, align=4)
-        else:
-            alignment = k.integer(4).cast("trunc", I32)
-            k.intrinsic(f"llvm.masked.store.v{k.lanes}i32.p0", ir.VoidType(), value, k.wrap(pointer), alignment, mask)
+    def write(self, value: Val, *indices: Index) -> None:
+        self.k.set_scalar(self.at(*indices), 0, value)

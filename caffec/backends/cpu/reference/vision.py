@@ -22,7 +22,7 @@ def _blend(x: Array, rows: _Taps, columns: _Taps) -> Array:
 def _blend_grad(dy: Array, rows: _Taps, columns: _Taps, size: Shape) -> Array:
     for (pixels, weights), length in zip((columns, rows), size[::-1], strict=True):
         dx = np.zeros((*dy.shape[:-1], length))
-        np.add.at(dx, (..., pixels), dy[..., None] * weights)
+        np.add.at(dx.T, pixels.T, (dy[..., None] * weights).T)
         dy = dx.swapaxes(-1, -2)
     return dy
 

@@ -1,6 +1,6 @@
 """Pooling and alignment of regions.
 
-Atomic sums would not repeat, so a thread of a gradient owns one row of one plane, and adds every region into it in turn.
+Atomic sums would not repeat, so a thread of a gradient owns one row of one plane, and adds the regions in turn.
 """
 
 from collections.abc import Iterator, Sequence
@@ -54,9 +54,11 @@ def region_max_pool(context: Context, op: vision.RegionMaxPool, x: Tensor, *tens
         "for (int row = top; row < bottom; ++row) {",
         "for (int column = left; column < right; ++column) {",
         f"const T seen = {source.element('x', x, ['image', c, 'row', 'column'])};",
-        "if (place < 0 || !(seen <= best || best != best)) best = seen, place = (image * height + row) * width + column;",
+        "if (place < 0 || !(seen <= best || best != best)) {",
+        "best = seen;",
+        "place = (image * height + row) * width + column;",
     )
-    source.close(2)
+    source.close(3)
     for result, output in zip(("best", "place"), outputs, strict=False):
         source.emit(f"{source.element(f'{result}_out', output, [region, c, i, j])} = {result};")
     yield source.launch()
