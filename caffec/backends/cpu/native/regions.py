@@ -147,8 +147,14 @@ def _region_max_pool_grad(k: Emitter) -> None:
     words, task, _ = kernel_inputs(k)
     dy, places, dx = Strided(k, words, 4), Strided(k, words, 4, I32), Strided(k, words, 4)
     (first, count), (batch, channels, height, width) = task.take(2), dx.shape
+    line = LINE_BYTES // k.itemsize
     _clear_channels(k, dx, first, count)
     for region, i, j in _bins_of_lines(k, dy, 0, dy.shape[0] * dy.shape[2]):
+        # The runs of memory are too short for the CPU to prefetch by itself. Staggered by bin, this fetches each line
+        # of the next region, whether channels or bins are contiguous.
+        for channel in k.range(first + (i * dy.shape[3] + j) % line, first + count, line):
+            for operand in (dy, places):
+                k.prefetch(operand.at(region + 1, channel, i, j), level=2)
         for channel in k.range(first, first + count):
             place = places.read(region, channel, i, j).resized(I64)
             with k.when((place >= 0) & (place < batch * height * width)):
