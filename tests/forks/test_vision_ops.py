@@ -66,6 +66,13 @@ def multiplies_stacks(site, a, b):
     return Expansion(y, lambda dy: [ops.batched_matmul(dy, b_transposed), ops.batched_matmul(a_transposed, dy)])
 
 
+@layer("PoolsOneBin", bottoms=2)
+def pools_one_bin(site, x, rows):
+    image, *bounds = ops.split(rows, 1, [1] * 5)
+    bins = ops.Bins(ops.reshape(image, rows.shape[:1]), *bounds)
+    return Expansion(ops.concat([ops.region_max_pool(x, bins)[0], ops.position_sensitive_pool(x, bins)], 1))
+
+
 @dataclasses.dataclass
 class Sample:
     kind: str
@@ -210,7 +217,7 @@ def test_wild_regions_spoil_no_other(family, engine):
     results = spoiled.run(spoiled.net(**engine))
     assert_close(results, spoiled.run(spoiled.net(**REFERENCE, dtype=engine.get("dtype", "float32"))), "wild")
     assert_close({"y": results["y"][: len(rois)]}, {"y": sample.expected()}, "the others")
-    assert np.isfinite(results["x0"]).all() and not results["y"][len(rois) : len(rois) + 2].any()
+    assert np.isfinite(results["x0"]).all() and not results["y"][len(rois) : len(rois) + 6].any()
 
 
 @pytest.mark.parametrize("family", [roi_pooling, psroi_pooling])
@@ -220,6 +227,19 @@ def test_a_wild_image_number_is_reported_and_never_followed(family, image):
     sample.bottoms[1][-2, 0] = image
     with pytest.raises(Diagnostic, match="index-out-of-range"):
         sample.net(backend="guarded").forward(sample.feed)
+
+
+def test_bins_are_clamped_and_are_empty_if_inside_out_or_nan(engine):
+    rows = [[9, -np.inf, np.inf, 0.5, 2.5], [0, 2, 1, 2, 1], [0, np.nan, 2, 0, 2], [0, 0, 2, 1, np.nan]]
+    sample = Sample("PoolsOneBin", "", [np.arange(9.0).reshape(1, 1, 3, 3), np.array(rows)], None)
+    y = sample.net(**engine).forward(sample.feed).blobs["y"]
+    assert y.reshape(4, 2).tolist() == [[7, 3.5], [0, 0], [0, 0], [0, 0]]
+
+
+def test_the_mean_of_a_large_flat_bin_does_not_drift():
+    bottoms = [np.full((1, 1, 1500, 1500), 123.4), np.array([[0, 0, 1500, 0, 1500]])]
+    sample = Sample("PoolsOneBin", "", bottoms, None)
+    np.testing.assert_allclose(sample.net().forward(sample.feed).blobs["y"], 123.4, rtol=1e-4)
 
 
 def with_special_numbers(sample):

@@ -197,10 +197,13 @@ def _position_sensitive_pool(k: Emitter) -> None:
         for region in k.range(0, regions):
             own, totals = bins.inside(x, region, i, j), [k.variable(k.filled(0)) for _ in planes]
             for column in k.range(own.left, own.right, k.lanes):
-                mask = k.first_lanes(own.right - column)
+                # Summed strip by strip, so that a large bin does not drift.
+                mask, strips = k.first_lanes(own.right - column), [k.variable(k.filled(0)) for _ in planes]
                 for row in k.range(own.top, own.bottom):
-                    for total, plane in zip(totals, planes, strict=True):
-                        total.value += k.load(x.at(own.image, 0, row, column), plane, mask)
+                    for strip, plane in zip(strips, planes, strict=True):
+                        strip.value += k.load(x.at(own.image, 0, row, column), plane, mask)
+                for total, strip in zip(totals, strips, strict=True):
+                    total.value += strip.value
             area = k.splat(_real(k, maximum(own.area, 1)))
             k.store(means, 0, _lane_sums(k, [total.value for total in totals]) / area)
             for lane in k.range(0, minimum(channels - first, block)):
