@@ -41,7 +41,7 @@ def is_lossless(source: str, target: str) -> bool:
         return source == target or (target in PRECISIONS and ITEMSIZES[target] > ITEMSIZES[source])
     least, greatest = INTEGER_RANGES[source]
     if target in PRECISIONS:
-        return greatest < 2 ** PRECISIONS[target]
+        return greatest.bit_length() <= PRECISIONS[target]
     return INTEGER_RANGES[target][0] <= least and greatest <= INTEGER_RANGES[target][1]
 
 

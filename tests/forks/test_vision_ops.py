@@ -288,8 +288,10 @@ def test_no_regions(family):
 def test_one_program_serves_any_image_and_number_of_regions(family, monkeypatch):
     (sample,) = samples(family, 1)
     net, draw, compiled = sample.net(), random.Random(0), []
-    compile_unit = type(net.compiler).compile
-    monkeypatch.setattr(type(net.compiler), "compile", lambda *args: compiled.append(args) or compile_unit(*args))
+    compile_unit = type(net.programs.compiler).compile
+    monkeypatch.setattr(
+        type(net.programs.compiler), "compile", lambda *args: compiled.append(args) or compile_unit(*args)
+    )
     for n in range(6):
         x = nets.normal(1, sample.bottoms[0].shape[1], 31 + 9 * n, 90 - 7 * n)
         resized = dataclasses.replace(sample, bottoms=[x, regions(draw, x)[: 3 + n]][: len(sample.bottoms)])

@@ -5,7 +5,6 @@ import random
 
 import numpy as np
 import pytest
-from caffec.compiler.unit import Mode
 
 from caffec.backends.cpu.native.host import host_target, supported
 from caffec.backends.cpu.native.loader import make_schedule
@@ -13,6 +12,7 @@ from caffec.diagnostics import InternalError
 from caffec.ir.formula import Formula, Term
 from caffec.ir.scan import Scan
 from caffec.ir.specialise import specialise
+from caffec.ir.unit import Mode
 from tests.compiler.nets import build, given, gradients, layer, normal
 from tests.native import guarded  # noqa: F401 (registers the backend)
 from tests.native.nets import FILLERS
@@ -83,7 +83,7 @@ def test_threads_share_the_time_steps_of_a_wide_layer_with_no_launch_for_each():
 def test_one_program_serves_any_number_of_steps_and_streams(kind, phase, mode):
     net = recurrent(kind, 9, 4, 5, phase)
     (unit,) = net.declared_units(mode)
-    program = net.compiler.compile(unit, (0, 1))
+    program = net.programs.compiler.compile(unit, (0, 1))
     for steps, streams in [(1, 4), (2, 2), (5, 3), (10_000, 64)]:
         (other,) = recurrent(kind, steps, streams, 5, phase).declared_units(mode)
         assert specialise(program, other.sizes), (steps, streams)

@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from caffec.compiler.optimisation.simplify import simplify
-from caffec.compiler.unit import Job
 from caffec.export.onnx import export_onnx
 from caffec.export.onnx.check import Session
 from caffec.ir import ops, opset
 from caffec.ir.graph import Graph, Kind, Port
 from caffec.ir.options import Options
 from caffec.ir.types import is_lossless
+from caffec.ir.unit import Job
 from caffec.layers import Expansion, layer
 from tests.compiler import nets
 from tests.export.engines import OpenCVSession, beyond_tensorrt
@@ -114,12 +114,14 @@ def casts_to_all_types(site, x):
 def test_in_onnx(engine, request):
     pytest.importorskip("onnx")
     pytest.importorskip("onnxruntime")
-    x = stored(samples("float32"), "float32")[None]
+    # OpenCV flushes subnormal numbers to zero.
+    numbers = [each for each in samples("float32") if engine != "opencv" or not 0 < abs(each) < 2**-126]
+    x = np.float32([numbers])
     net = nets.build(nets.given("x", *x.shape) + nets.layer("y", "CastsToAllTypes", "x", " ".join(TYPES)))
     model = export_onnx(net).model()
     assert not beyond_tensorrt(model)
     session = Session(model) if engine == "onnxruntime" else OpenCVSession(request.getfixturevalue("cv2"), model)
     results = session.run({"x": x})
     for target in TYPES:
-        wanted = np.float32([[exactly(number, target) for number in samples("float32")]])
+        wanted = np.float32([[exactly(number, target) for number in numbers]])
         np.testing.assert_array_equal(results[target], wanted, target)

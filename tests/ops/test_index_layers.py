@@ -6,10 +6,10 @@ import pytest
 import caffe
 from caffec.backends.cpu.native import native
 from caffec.backends.cpu.reference import reference
-from caffec.compiler.unit import Mode
 from caffec.export.onnx import export_onnx
 from caffec.export.onnx.check import Session
 from caffec.ir.options import Options
+from caffec.ir.unit import Mode
 from tests.compiler.nets import build, given, layer
 from tests.training.samples import FIXED, make_solver
 
@@ -72,8 +72,10 @@ def test_global_max_pooling_compiles_twice_for_all_sizes(monkeypatch):
     fields = "pooling_param { global_pooling: true } loss_weight: 1"
     text = given("x", 2, 3, 5, 6) + layer("scaled", "Scale", "x") + layer("y", "Pooling", "scaled", fields=fields)
     net, compiled = build(text, "TRAIN"), []
-    compile_unit = type(net.compiler).compile
-    monkeypatch.setattr(type(net.compiler), "compile", lambda *args: compiled.append(args) or compile_unit(*args))
+    compile_unit = type(net.programs.compiler).compile
+    monkeypatch.setattr(
+        type(net.programs.compiler), "compile", lambda *args: compiled.append(args) or compile_unit(*args)
+    )
     for size in range(7, 13):
         net.accumulate_gradients({"x": np.ones((2, 3, size, 30 - size))})
     assert len(compiled) == 2

@@ -31,8 +31,8 @@ __all__ = [
     "nms",
     "pooling",
     "ranking",
-    "scan",
     "regions",
     "resize",
+    "scan",
     "uniform",
 ]

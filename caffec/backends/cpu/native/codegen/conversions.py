@@ -77,7 +77,7 @@ def _rounded_to_odd(x: Val, source: str) -> Val:
 
 def _without_low_bits(bits: Val, count: int) -> Val:
     """Rounded to the nearest, with ties to even."""
-    return (bits + (2 ** (count - 1) - 1) + ((bits >> count) & 1)) >> count
+    return (bits + ((1 << (count - 1)) - 1) + ((bits >> count) & 1)) >> count
 
 
 def _bfloat16_bits(bits: Val) -> Val:
