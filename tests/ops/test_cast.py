@@ -9,13 +9,13 @@ import numpy as np
 import pytest
 
 from caffec.compiler.optimisation.simplify import simplify
+from caffec.compiler.passes import Job
 from caffec.export.onnx import export_onnx
 from caffec.export.onnx.check import Session
 from caffec.ir import ops, opset
 from caffec.ir.graph import Graph, Kind, Port
 from caffec.ir.options import Options
 from caffec.ir.types import is_lossless
-from caffec.ir.unit import Job
 from caffec.layers import Expansion, layer
 from tests.compiler import nets
 from tests.export.engines import OpenCVSession, beyond_tensorrt
