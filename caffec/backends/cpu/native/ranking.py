@@ -18,7 +18,7 @@ from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
 from caffec.ir.opset import ArgMax, TopK
 
-# So many lines are ranked side by side: their leaders stay in the first cache, and each read is a long stretch.
+# So many lines are ranked side by side: their leaders stay in cache, and each read is a long stretch.
 _BLOCK_LINES = 256
 # Side by side, each element is compared with all k leaders, and contiguous lines have to be gathered.
 _MAX_SIDE_BY_SIDE_K = 64
