@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 
@@ -25,8 +26,12 @@ from caffec.runtime.run import Abandoned, Feed, Result, Run
 from caffec.runtime.variables import Variable
 from caffec.runtime.weights import Scope, Weights
 
+_WEIGHTS_PER_BLOB = 2
+_FEW_WEIGHTS = 1 << 20
+
+T = TypeVar("T")
 # A pass that runs in parts. It stops before each host layer, and names it.
-Parts = Generator[Role, None, Result]
+Parts = Generator[Role, None, T]
 
 
 @dataclass
@@ -67,6 +72,11 @@ class LiveNet:
         self._calls = [x for x, host in net.hosts.layers.items() if not layer_types.get(host.layer.type).is_source]
         self._has_python = any(isinstance(host, PythonLayer) for host in net.hosts.layers.values())
         self._was_peeked_at = False
+        # A solver's pass then gives out all its blobs, which costs less than keeping the weights for a replay.
+        weights, blobs = (
+            sum(map(math.prod, x)) for x in ([p.shape for p in net.info.params], net.info.blob_shapes.values())
+        )
+        self._is_mostly_weights = weights > _WEIGHTS_PER_BLOB * blobs + _FEW_WEIGHTS
         self._update_reads = ReadHistory(self._session)
         self._tape_reads = ReadHistory(self._session)
         # For each layer that has run and needs backward, the pass that can give its tape.
@@ -116,8 +126,10 @@ class LiveNet:
         observe = self.info.net.outputs if observe is None else observe
         record = record or self._tape_reads.read_recently
         if not (self._calls or self.forward_callbacks):
-            return self._forward_part(feed or {}, layers, observe, record, run)
-        return _finish(self._forward_parts(feed or {}, layers, observe, record, run))
+            return self._forward_part(feed or {}, layers, observe, record, run, Scope.FORWARD)
+        return self._result(
+            observe, _finish(self._forward_parts(feed or {}, layers, observe, record, run, Scope.FORWARD))
+        )
 
     def backward(
         self,
@@ -128,7 +140,7 @@ class LiveNet:
     ) -> dict[str, Array]:
         self._catch_up()
         layers = self.net.all_layers if layers is None else layers
-        return _finish(self._backward_parts(diffs or {}, layers, observe, run or Run((0, 0)))).blobs
+        return _finish(self._backward_parts(diffs or {}, layers, observe, run or Run((0, 0))))
 
     def clear_gradients(self) -> None:
         with self.using():
@@ -188,6 +200,8 @@ class LiveNet:
         use, layers = self.blobs.backward_use(self.net.all_layers), self.net.all_layers
         if self._was_peeked_at or self.forward_callbacks or self.backward_callbacks:
             return False
+        if self._is_mostly_weights and self._is_seen:
+            return False
         if any(slot.is_watched for slot in use.computed) or self._seeds(layers):
             return False
         # A Python layer may use a view that was taken earlier, which nothing tells us of.
@@ -238,11 +252,13 @@ class LiveNet:
                 slot.defer(replay.diff, name)
         return result, replay
 
-    def _forward_part(self, feed: Feed, layers: range, observe: Collection[str], record: bool, run: Run) -> Result:
+    def _forward_part(
+        self, feed: Feed, layers: range, observe: Collection[str], record: bool, run: Run, scope: Scope
+    ) -> Result:
         def execute(feed: Feed, observe: Collection[str]) -> Result:
             return self.net.forward(feed, layers, observe, record, run)
 
-        return self._pass(execute, feed, layers, observe, run, Scope.FORWARD)[0]
+        return self._pass(execute, feed, layers, observe, run, scope)[0]
 
     def _pass(
         self,
@@ -288,7 +304,10 @@ class LiveNet:
         ends = {end for index in self._calls if index in layers for end in (index, index + 1)}
         return [range(*pair) for pair in itertools.pairwise(sorted({layers.start, layers.stop, *ends}))]
 
-    def _forward_parts(self, feed: Feed, layers: range, observe: Collection[str], record: bool, run: Run) -> Parts:
+    def _forward_parts(
+        self, feed: Feed, layers: range, observe: Collection[str], record: bool, run: Run, scope: Scope
+    ) -> Parts[float]:
+        """Gives the loss."""
         loss, callbacks = 0.0, self.forward_callbacks
         for part in callbacks.around(layers) if callbacks else self._cut(layers):
             is_call = part.start in self._calls
@@ -298,10 +317,15 @@ class LiveNet:
             slots = {self.blobs[name].data_slot for name in observe} | later.fed_slots
             wanted = [name for slot, name in use.computed.items() if is_call or callbacks or slot in slots]
             given = feed if part == layers else {name: feed[name] for _, _, name in use.sources if name in feed}
-            loss += self._forward_part(given, part, wanted, record or is_call, run).loss
-        return Result({name: self.blobs[name].peek().copy() for name in observe}, loss)
+            loss += self._forward_part(given, part, wanted, record or is_call, run, scope).loss
+        return loss
 
-    def _backward_parts(self, diffs: Feed, layers: range, observe: Collection[str], run: Run) -> Parts:
+    def _result(self, names: Collection[str], loss: float) -> Result:
+        return Result({name: self.blobs[name].peek().copy() for name in names}, loss)
+
+    def _backward_parts(
+        self, diffs: Feed, layers: range, observe: Collection[str], run: Run
+    ) -> Parts[dict[str, Array]]:
         callbacks = self.backward_callbacks
         found: dict[str, Array] = {}
         # The gradients that a layer in place has taken from the blobs that share its storage.
@@ -318,13 +342,16 @@ class LiveNet:
                 (name, np.array(diffs[name], np.float32)) for each in members for name in each.written if name in diffs
             )
             found.update(self._backward_part(seeds, part, observe, run))
-        return Result({name: found[name] for name in observe if name in found}, 0.0)
+        return {name: found[name] for name in observe if name in found}
 
-    def _gradient_parts(self, run: Run) -> Parts:
+    def _gradient_parts(self, run: Run) -> Parts[Result]:
         layers = self.net.all_layers
-        result = yield from self._forward_parts({}, layers, self.info.net.outputs, True, run)
-        yield from self._backward_parts({}, layers, (), run)
-        return result
+        outputs, shown = self.info.net.outputs, self.blobs if self._is_mostly_weights else ()
+        # With every blob given out, only the tape could need a replay, and it stays on the device.
+        scope = Scope.STATISTICS if shown else Scope.FORWARD
+        loss = yield from self._forward_parts({}, layers, {*outputs, *shown}, True, run, scope)
+        yield from self._backward_parts({}, layers, shown, run)
+        return self._result(outputs, loss)
 
     def _backward_part(
         self, seeds: dict[str, Array], layers: range, observe: Collection[str], run: Run
@@ -341,7 +368,7 @@ class LiveNet:
         self._tape_reads.note_read(missed=complete_tape(self.net, forwards))
         edited = {index: blobs for index, blobs in edited.items() if self._fits_tape(index)}
         watched = [name for slot, name in use.computed.items() if slot.is_watched]
-        wanted = {*observe, *use.leaving, *watched}
+        wanted = {*use.leaving, *watched, *(name for name in use.computed.values() if name in observe)}
         with Using(self.net):
             replay = BackwardReplay(self.net, layers, seeds, edited, forwards)
             found = self.net.backward(seeds, layers, wanted, run, edited)
@@ -380,10 +407,10 @@ def _given(array: Array, name: str) -> Array:
     return array
 
 
-def _finish(parts: Parts) -> Result:
+def _finish(parts: Parts[T]) -> T:
     while True:
         try:
             next(parts)
         except StopIteration as end:
-            result: Result = end.value
+            result: T = end.value
             return result

@@ -15,7 +15,7 @@ from caffec.backends.cpu.memory import HostMemory
 
 HERE = Path(__file__).parent
 SCRIPTS = ["classification", "surgery", "fine_tuning", "input_gradients", "python_layers", "net_spec", "random_use"]
-SCRIPTS += ["edited_blobs"]
+SCRIPTS += ["edited_blobs", "liberties", "frozen_and_recurrent", "detector"]
 NUMBER = re.compile(r"-?\d+(?:\.\d*)?(?:e[-+]?\d+)?")
 
 

@@ -1,4 +1,4 @@
-"""Python layers for python_layers.py."""
+"""Python layers for the scripts."""
 
 import json
 
@@ -59,3 +59,30 @@ class SquaredError(caffe.Layer):
     def backward(self, top, propagate_down, bottom):
         if propagate_down[0]:
             bottom[0].diff[...] = top[0].diff * self.error / bottom[0].num
+
+
+class Hook(caffe.Layer):
+    """Subtracts a half, after whatever the script has put in `actions`."""
+
+    actions = {}  # noqa: RUF012
+
+    def setup(self, bottom, top):
+        self.calls = 0
+        if self.param_str:
+            self.blobs.add_blob(2)
+
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].shape)
+
+    def forward(self, bottom, top):
+        self.act("forward", bottom, top)
+        top[0].data[...] = bottom[0].data - 0.5
+
+    def backward(self, top, propagate_down, bottom):
+        self.act("backward", bottom, top)
+        bottom[0].diff[...] = top[0].diff
+
+    def act(self, name, bottom, top):
+        self.calls += 1
+        if name in self.actions:
+            self.actions[name](self, bottom, top)
