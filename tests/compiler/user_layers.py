@@ -1,5 +1,8 @@
 """Python layers as users write them."""
 
+from collections import Counter
+from typing import ClassVar
+
 import numpy as np
 
 
@@ -64,3 +67,64 @@ class Failing(Growing):
 
 class Unfinished:
     pass
+
+
+class Through:
+    """Passes its bottom on, and counts its calls. `trouble` may name a method that is to fail at a given call."""
+
+    calls: ClassVar[Counter] = Counter()
+    trouble: ClassVar[dict] = {}
+
+    def setup(self, bottom, top):
+        pass
+
+    def reshape(self, bottom, top):
+        top[0].reshape(*bottom[0].data.shape)
+
+    def forward(self, bottom, top):
+        self._count("forward")
+        top[0].data[...] = bottom[0].data
+
+    def backward(self, top, propagate_down, bottom):
+        self._count("backward")
+        bottom[0].diff[...] = top[0].diff
+
+    def _count(self, method):
+        self.calls[method] += 1
+        if error := self.trouble.get((method, self.calls[method])):
+            raise error
+
+
+class Noise:
+    """A data layer that cannot go back: each batch is new."""
+
+    def setup(self, bottom, top):
+        self.random = np.random.default_rng(0)
+        top[0].reshape(4, 5)
+
+    def reshape(self, bottom, top):
+        pass
+
+    def forward(self, bottom, top):
+        top[0].data[...] = self.random.normal(size=(4, 5))
+
+
+class Positive:
+    """Keeps the rows in which the second bottom starts with a positive number. Only `forward` tells how many."""
+
+    def setup(self, bottom, top):
+        for index in range(2):
+            top[index].reshape(*bottom[index].data.shape)
+
+    def reshape(self, bottom, top):
+        pass
+
+    def forward(self, bottom, top):
+        self.rows = bottom[1].data[:, 0] > 0
+        for index in range(2):
+            top[index].reshape(int(self.rows.sum()), bottom[index].channels)
+            top[index].data[...] = bottom[index].data[self.rows]
+
+    def backward(self, top, propagate_down, bottom):
+        bottom[0].diff[...] = 0
+        bottom[0].diff[self.rows] = top[0].diff

@@ -212,3 +212,17 @@ def test_a_blob_outlives_its_net():
     net.forward()
     del net
     np.testing.assert_allclose(blob.data, expected, 1e-5, 1e-6)
+
+
+def test_a_seed_reaches_the_layers_of_a_net_that_exists():
+    noise = """layer { name: "noise" type: "DummyData" top: "noise"
+        dummy_data_param { shape { dim: 6 } data_filler { type: "gaussian" } } }"""
+    net = open_net(NET + noise)
+
+    def draws(seed):
+        caffe.set_random_seed(seed)
+        return [np.append(out["noise"], out["y"] != 0).tolist() for out in (net.forward() for _ in range(2))]
+
+    first, other, again = draws(1), draws(2), draws(1)
+    assert first == again
+    assert len({str(each) for each in first + other}) == 4

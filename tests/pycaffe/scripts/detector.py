@@ -1,4 +1,4 @@
-"""A two-stage detector in miniature: each image has a new size, and Python layers choose a varying number of regions."""
+"""A two-stage detector in miniature: each image has a new size, and Python layers choose a few or many regions."""
 
 import sys
 
