@@ -1,16 +1,20 @@
 """Worker threads: results do not depend on them, and they survive forks and other Python threads."""
 
+import itertools
 import multiprocessing
 import os
+import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 from caffec.backends.cpu.cores import usable_cores
+from caffec.backends.cpu.native import threads as pool
 from caffec.diagnostics import Diagnostic
 from tests.native.nets import convolution, make_net, results
 
@@ -30,8 +34,8 @@ def test_results_are_the_same_on_any_number_of_threads():
 
 def test_several_python_threads_at_once():
     expected = run(2)
-    with ThreadPoolExecutor(4) as pool:
-        for result in pool.map(run, [2] * 12):
+    with ThreadPoolExecutor(4) as executor:
+        for result in executor.map(run, [2] * 12):
             np.testing.assert_array_equal(result, expected)
 
 
@@ -55,17 +59,88 @@ def test_a_net_runs_after_fork():
     assert workers == 1
 
 
-def test_idle_workers_go_to_sleep():
-    run(2)
-    workers = [thread.ident for thread in threading.enumerate() if thread.name == "caffec worker"]
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' states from /proc")
+def test_idle_workers_go_to_sleep_and_wake_again():
+    before = set(threading.enumerate())
+    # No other test takes this number. Its later workers are woken by the earlier ones.
+    net, feed = make_net(LAYERS, SHAPE, "TEST", threads=6), {"x": np.ones(SHAPE)}
+    net.forward(feed)
+    workers = set(threading.enumerate()) - before
 
-    def all_waiting():
-        return all(sys._current_frames()[worker].f_code.co_name == "wait" for worker in workers)
+    def all_asleep():
+        return all(") S " in Path(f"/proc/self/task/{worker.native_id}/stat").read_text() for worker in workers)
 
-    for _ in range(600):
-        if not all_waiting():
-            time.sleep(0.1)
-    assert workers and all_waiting()
+    def cpu_times():
+        return np.array([time.clock_gettime_ns(time.pthread_getcpuclockid(worker.ident)) for worker in workers])
+
+    assert len(workers) == 5 and eventually(all_asleep)
+    asleep = cpu_times()
+    assert eventually(lambda: net.forward(feed) and (cpu_times() > asleep).all())
+    assert eventually(all_asleep)
+
+
+def eventually(condition):
+    return any(condition() or time.sleep(0.01) for _ in range(6000))
+
+
+def test_an_interrupt_at_any_bytecode_leaves_the_pool_working():
+    net, feed = make_net(LAYERS, SHAPE, "TEST", threads=4), {"x": np.ones(SHAPE)}
+    expected = net.forward(feed).blobs["y"].copy()
+
+    def interrupt_after(count):
+        def trace(frame, event, _):
+            nonlocal count
+            if frame.f_code is not pool.run_job.__code__:
+                return None
+            frame.f_trace_opcodes, count = True, count - 1
+            if count < 0:
+                raise KeyboardInterrupt
+            return trace
+
+        return trace
+
+    for count in itertools.count():
+        sys.settrace(interrupt_after(count))
+        try:
+            net.forward(feed)
+            break
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.settrace(None)
+        np.testing.assert_array_equal(net.forward(feed).blobs["y"], expected)
+    assert count > 5
+
+
+BUSY = """
+import os, threading
+import numpy as np
+from tests.native.nets import convolution, make_net
+
+SHAPE = (1, 16, 128, 128)
+nets = [make_net([convolution("num_output: 32 kernel_size: 3")], SHAPE, "TEST", threads=2) for _ in range(4)]
+feed, ready = {"x": np.ones(SHAPE)}, threading.Barrier(4)
+expected = nets[0].forward(feed).blobs["y"].copy()
+
+def infer(net):
+    net.forward(feed)
+    ready.wait()
+    while True:
+        net.forward(feed)
+
+for net in nets[1:]:
+    threading.Thread(target=infer, args=(net,), daemon=True).start()
+ready.wait()
+for _ in range(5):
+    if not os.fork():
+        os._exit(not np.array_equal(nets[0].forward(feed).blobs["y"], expected))
+    assert os.wait()[1] == 0
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_fork_and_exit_while_other_threads_infer():
+    subprocess.run([sys.executable, "-c", BUSY], check=True, timeout=60)
 
 
 def test_zero_threads_is_an_error():

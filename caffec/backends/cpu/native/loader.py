@@ -11,7 +11,7 @@ from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder
 from caffec.backends.cpu.native.schedule import Own, Schedule, relocate
-from caffec.backends.cpu.native.threads import run_job
+from caffec.backends.cpu.native.threads import run_job, useful_threads
 from caffec.ir.graph import Node, Storage
 from caffec.ir.layout import ALIGNMENT, round_up
 from caffec.ir.target import LINE_BYTES, Target
@@ -73,7 +73,7 @@ class Linked:
         self._job = np.array(job, np.int64)
         self._address: int = self._job.ctypes.data
         self._kept += [words, calls]
-        self._threads = threads if any(len(launch.tasks) > 1 for launch in launches) else 1
+        self._threads = useful_threads(schedule, threads)
         self.nbytes: int = words.nbytes + len(schedule.tables) + schedule.zero_bytes + self._counters.size
 
     def __call__(self) -> None:

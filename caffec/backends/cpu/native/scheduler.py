@@ -4,25 +4,35 @@ Each thread takes tasks from its own share of a launch and then from the others'
 are already running. So a thread that is late, or never comes, holds nobody up.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 from llvmlite import ir
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
-from caffec.backends.cpu.native.codegen.values import I32, I64, Val, select
+from caffec.backends.cpu.native.codegen.values import I32, I64, Val, minimum, select
 from caffec.backends.cpu.native.launch import Word, Words
 from caffec.ir.target import LINE_BYTES
 
 _SPINS_BEFORE_YIELDING = 300
-# A few milliseconds: enough to bridge the Python between two runs.
-_POLLS_BEFORE_SLEEPING = _SPINS_BEFORE_YIELDING + 6000
+# A few tenths of a millisecond: enough to bridge a little Python between two runs.
+_POLLS_BEFORE_SLEEPING = _SPINS_BEFORE_YIELDING + 500
 _FLUSH_SUBNORMALS = 0x8040
 
-# The words of a mailbox, through which a caller offers a job to the workers.
-_JOB, _SERIAL, _HELPERS = 0, 1, 8
-MAILBOX_WORDS = 16
+# The words of a mailbox, through which a caller offers a job to the workers. Each thread's own words follow them.
+_JOB, _SERIAL, _THREADS, _WAIT, _POST, _HELPERS, _IN_USE, _FIRST_THREAD = 0, 1, 2, 3, 4, 8, 16, 24
+_SEMAPHORE, _ASLEEP, _THREAD_WORDS = 0, 1, 2
+# Each thread wakes so many others, since waking one takes a system call.
+_FAN_OUT = 2
+
+
+def mailbox_words(wait: int, post: int, semaphores: Sequence[int]) -> list[int]:
+    """A new mailbox. Each thread has a semaphore that starts at 0, for the C functions `wait(it, 1)` and `post(it)`."""
+    words = [0] * (_FIRST_THREAD + _THREAD_WORDS * len(semaphores))
+    words[_THREADS], words[_WAIT], words[_POST] = len(semaphores), wait, post
+    words[_FIRST_THREAD + _SEMAPHORE :: _THREAD_WORDS] = semaphores
+    return words
 
 
 class Call(NamedTuple):
@@ -46,25 +56,30 @@ class Job(NamedTuple):
 
 
 def lead(k: Emitter) -> None:
-    """(mailbox, job, yield function): run a job, with whichever workers turn up. With no mailbox, alone."""
+    """(mailbox, job, yield function): run a job, with whichever workers turn up."""
     mailbox, job, give_way = k.parameters
-    with k.when(mailbox.differs(0)):
-        _store(k, mailbox, _JOB, job)
+    # If another caller has the workers, running alone gives the same result.
+    has_workers = _exchange(k, mailbox, _IN_USE, 1).equals(0)
+    with k.when(has_workers):
+        _exchange(k, mailbox, _JOB, job)
         _add(k, mailbox, _SERIAL, 1)
+        _wake_others(k, mailbox, k.integer(0))
     _work(k, job, k.integer(0), give_way)
-    with k.when(mailbox.differs(0)):
-        _store(k, mailbox, _JOB, 0)
+    with k.when(has_workers):
+        _exchange(k, mailbox, _JOB, 0)
         # The job's memory must outlive every worker that has seen it.
         _wait_while(k, lambda: _load(k, mailbox, _HELPERS).differs(0), give_way)
+        _exchange(k, mailbox, _IN_USE, 0)
 
 
 def serve(k: Emitter) -> None:
-    """(mailbox, thread, yield function): help with jobs until none has come for a while."""
+    """(mailbox, thread, yield function): help with jobs for ever, and sleep when none has come for a while."""
     mailbox, thread, give_way = k.parameters
     seen, polls = k.variable(0), k.variable(0)
-    for _ in k.repeat(lambda: polls.value < _POLLS_BEFORE_SLEEPING):
+    for _ in k.repeat(lambda: k.integer(1).differs(0)):
         serial = _load(k, mailbox, _SERIAL)
         with k.when(serial.differs(seen.value)):
+            _wake_others(k, mailbox, thread)
             _add(k, mailbox, _HELPERS, 1)
             job = _load(k, mailbox, _JOB)
             with k.when(job.differs(0)):
@@ -73,6 +88,32 @@ def serve(k: Emitter) -> None:
             seen.value, polls.value = serial, k.integer(0)
         _relax(k, polls.value, give_way)
         polls.value += 1
+        with k.when(polls.value > _POLLS_BEFORE_SLEEPING):
+            _sleep(k, mailbox, thread, seen.value)
+            polls.value = k.integer(0)
+
+
+def _thread_words(mailbox: Val, thread: Val) -> Val:
+    return mailbox + (thread * _THREAD_WORDS + _FIRST_THREAD) * 8
+
+
+def _sleep(k: Emitter, mailbox: Val, thread: Val, seen: Val) -> None:
+    """Whoever clears a thread's flag owes it one post, unless it is that thread."""
+    own, must_wait = _thread_words(mailbox, thread), k.variable(1)
+    _exchange(k, own, _ASLEEP, 1)
+    # A job that came before the flag was set may have woken nobody.
+    with k.when(_load(k, mailbox, _SERIAL).differs(seen)):
+        must_wait.value = 1 - _exchange(k, own, _ASLEEP, 0)
+    with k.when(must_wait.value.differs(0)):
+        k.call(k.word(mailbox, _WAIT), k.word(own, _SEMAPHORE), 1)
+
+
+def _wake_others(k: Emitter, mailbox: Val, thread: Val) -> None:
+    first = thread * _FAN_OUT + 1
+    for other in k.range(first, minimum(first + _FAN_OUT, k.word(mailbox, _THREADS))):
+        words = _thread_words(mailbox, other)
+        with k.when(_exchange(k, words, _ASLEEP, 0).differs(0)):
+            k.call(k.word(mailbox, _POST), k.word(words, _SEMAPHORE))
 
 
 def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
@@ -142,8 +183,9 @@ def _load(k: Emitter, address: Val, index: int) -> Val:
     return k.wrap(k.builder.load_atomic(k.pointer(address, index, I64), "seq_cst", 8, typ=I64))
 
 
-def _store(k: Emitter, address: Val, index: int, value: Index) -> None:
-    k.builder.atomic_rmw("xchg", k.pointer(address, index, I64), k.integer(value).ir, "seq_cst")
+def _exchange(k: Emitter, address: Val, index: int, value: Index) -> Val:
+    """Gives the value that was there."""
+    return k.wrap(k.builder.atomic_rmw("xchg", k.pointer(address, index, I64), k.integer(value).ir, "seq_cst"))
 
 
 def _add(k: Emitter, address: Val, index: int, amount: Index) -> Val:

@@ -1,5 +1,6 @@
 """Compiles generators to machine code, once for each set of parameters, and loads it."""
 
+import atexit
 import functools
 import hashlib
 import os
@@ -39,9 +40,11 @@ class Code:
 loaded: dict[Code, int] = {}
 
 # LLVM's context is not thread-safe. A fork waits for the lock, so that a child never inherits it taken.
-_lock = threading.Lock()
+_lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+# Exit destroys LLVM's globals, so no daemon thread may be compiling by then.
+atexit.register(_lock.acquire)
 
 
 def address_of(code: Code) -> int:
