@@ -25,6 +25,19 @@ The last two columns give the engine that a layer gets by default on each backen
 | `cudnn` | cuDNN. A convolution that is dilated or says `engine: CAFFE` gets `caffe` |
 | `caffe` | Generated CUDA kernels and cuBLAS |
 | `host` | Python on the CPU, between compiled parts of the net |
+
+## Winograd's algorithm
+
+It convolves with fewer products, but spreads a pixel's rounding error, NaN or no-data value over a tile of its
+neighbours. So it is only for learned filters on inner activations, and so are cuDNN's FFT algorithms. In these cases a
+convolution and both its gradients are computed directly:
+
+| Case | Meaning |
+|---|---|
+| A hand-set filter | Its `weight_filler` is `constant` or `bilinear`. With no filler written, it counts as learned |
+| A raw input | The net's input reaches it with no learned convolution, InnerProduct or Embed on the way |
+| `engine: CAFFE` | In its `convolution_param`, on any backend |
+| `enableWinograd(False)` | On a net of `caffec.dnn` |
 """
 SECTIONS = {False: "## BVLC Caffe", True: "## Forks\n\n[Layers from forks](forks.md) says what each one means."}
 HEADER = "| Type | Bottoms | Tops | Settings | CPU | CUDA |\n|---|---|---|---|---|---|"

@@ -12,6 +12,7 @@ from caffec.compiler.lowering.in_place import update_in_place
 from caffec.compiler.lowering.layouts import assign_layouts
 from caffec.compiler.lowering.lower import lower
 from caffec.compiler.lowering.partition import partition
+from caffec.compiler.net.allow_winograd import allow_winograd
 from caffec.compiler.net.expand import expand
 from caffec.compiler.net.filter_layers import filter_layers
 from caffec.compiler.net.find_aliases import find_aliases
@@ -72,6 +73,7 @@ def build_layers(
     insert_splits(net)
     observe("splits", lambda: net_text(net))
     select_engines(net, table)
+    allow_winograd(net)
     find_aliases(net)
     observe("engines", lambda: net_text(net))
     return net

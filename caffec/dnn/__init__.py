@@ -19,6 +19,7 @@ from caffec.dnn.layers import (
     list_layers,
     pad_detections,
     single_assignment,
+    with_direct_convolutions,
     with_fractional_priors,
 )
 from caffec.formats.files import FilePath
@@ -79,6 +80,7 @@ class Net:
         self._feed: dict[str, Array] = {}
         self._shapes: dict[str, Shape] = {}
         self._backend = "cpu"
+        self._winograd = True
         self._net: runtime.Net | None = None
         # What the last forward pass was asked for and took, and the times by layer once somebody wants them.
         self._wanted: list[Layer] = []
@@ -173,7 +175,9 @@ class Net:
         """The compiler decides, and every layer's output stays available."""
 
     def enableWinograd(self, useWinograd: bool) -> None:
-        """The compiler decides."""
+        """Turned off, every convolution runs as it does under `engine: CAFFE`."""
+        if bool(useWinograd) != self._winograd:
+            self._winograd, self._net, self._profile = bool(useWinograd), None, None
 
     def getPerfProfile(self) -> tuple[int, Array]:
         """The ticks of the last `forward`, and each layer's in one more pass, which is timed once for each size."""
@@ -229,7 +233,8 @@ class Net:
         return layer, layer.tops[0]
 
     def _open(self, shapes: Mapping[str, Shape], options: Options) -> runtime.Net:
-        return open_net(self._document, STATE, options, shapes=shapes, seed=0)
+        document = self._document if self._winograd else with_direct_convolutions(self._document)
+        return open_net(document, STATE, options, shapes=shapes, seed=0)
 
     def _describe(self, given: _Shapes, options: Options) -> runtime.Net:
         shapes: Any = given if np.ndim(given[0]) else [given]

@@ -55,6 +55,14 @@ def with_fractional_priors(document: Document) -> Document:
     return document
 
 
+def with_direct_convolutions(document: Document) -> Document:
+    document = editing.copy(document)
+    for layer in document.message.layer:
+        if layer.HasField("convolution_param"):
+            layer.convolution_param.engine = "CAFFE"
+    return document
+
+
 @dataclass(eq=False)
 class Layer:
     """What `getLayer` gives. Scripts use `name`, `type` and `blobs`."""

@@ -42,6 +42,8 @@ class Layer:
     tops: list[str] = field(default_factory=list)
     loss_weights: list[float] = field(default_factory=list)
     engine: str = ""
+    # Whether its convolutions may take the setting of the same name; see `opset.Conv`.
+    winograd: bool = False
     # For each top written in place, the other blobs that share its storage in Caffe and so change with it.
     aliases: dict[str, list[str]] = field(default_factory=dict)
     # Its place in the file. A Split layer that the compiler adds has that of the layer before it.

@@ -227,16 +227,16 @@ def softmax(x: Value, axis: int) -> Value:
     return emit(opset.Softmax(axis), x)
 
 
-def conv(x: Value, w: Value, window: Window, groups: int = 1) -> Value:
-    return emit(opset.Conv(window, groups), x, w)
+def conv(x: Value, w: Value, window: Window, groups: int = 1, winograd: bool = False) -> Value:
+    return emit(opset.Conv(window, groups, winograd), x, w)
 
 
-def conv_data_grad(dy: Value, w: Value, window: Window, groups: int, size: Shape) -> Value:
-    return emit(opset.ConvDataGrad(window, groups, size), dy, w)
+def conv_data_grad(dy: Value, w: Value, window: Window, groups: int, size: Shape, winograd: bool = False) -> Value:
+    return emit(opset.ConvDataGrad(window, groups, size, winograd), dy, w)
 
 
-def conv_weight_grad(x: Value, dy: Value, window: Window, groups: int = 1) -> Value:
-    return emit(opset.ConvWeightGrad(window, groups), x, dy)
+def conv_weight_grad(x: Value, dy: Value, window: Window, groups: int = 1, winograd: bool = False) -> Value:
+    return emit(opset.ConvWeightGrad(window, groups, winograd), x, dy)
 
 
 def max_pool(x: Value, window: Window, size: Shape) -> tuple[Value, Value]:

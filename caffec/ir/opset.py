@@ -275,6 +275,8 @@ class Conv(Op):
 
     window: Window
     groups: int
+    # Whether an engine may use Winograd's algorithm or an FFT, which mix the rounding errors and NaNs of a whole tile.
+    winograd: bool = False
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         x, w = shapes
@@ -289,6 +291,7 @@ class ConvDataGrad(Op):
     window: Window
     groups: int
     size: Shape
+    winograd: bool = False
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         dy, w = shapes
@@ -302,11 +305,18 @@ class ConvWeightGrad(Op):
 
     window: Window
     groups: int
+    winograd: bool = False
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         x, dy = shapes
         self.require(x[0] == dy[0] and dy[2:] == self.window.convolved(x[2:]), shapes)
         return [(dy[1], x[1] // self.groups, *self.window.kernel)]
+
+
+Convolution = Conv | ConvDataGrad | ConvWeightGrad
+
+# Caffe's max pooling starts from -FLT_MAX and takes what is greater, so it passes over a NaN.
+MAX_POOL_FLOOR = -3.4028234663852886e38
 
 
 @dataclass(frozen=True)
@@ -328,7 +338,7 @@ class Pool(Op):
 
 @dataclass(frozen=True)
 class MaxPool(Pool):
-    """The first maximum in row order, or a NaN; if `indexed`, also its int32 place h * width + w in the plane.
+    """The first maximum in row order, or MAX_POOL_FLOOR; if `indexed`, also its int32 place h * width + w in the plane.
 
     Padding is ignored. A window with no pixel in it gives 0 at place -1.
     """

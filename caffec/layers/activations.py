@@ -3,10 +3,15 @@
 import math
 
 from caffec.ir import ops
-from caffec.ir.graph import Value
+from caffec.ir.graph import Operand, Value
 from caffec.layers import geometry
 from caffec.layers.base import Expansion, all_blobs, all_bottoms, all_tops, layer, separate_bottoms
 from caffec.layers.site import LayerSite
+
+
+def leaky_gain(x: Value, slope: Operand) -> Value:
+    """A rectifier's derivative as Caffe has it: 0 at a NaN, and NaN everywhere if the slope is not finite."""
+    return (x > 0) + (x <= 0) * slope
 
 
 @layer("ReLU", blocks=("relu_param",), in_place=True, any_size=True, backward_reads=all_bottoms)
@@ -14,11 +19,11 @@ def relu(site: LayerSite, x: Value) -> Expansion:
     slope = site.message.relu_param.negative_slope
     if slope == 0:
         y = ops.maximum(x, 0)
-        # y > 0 exactly where x > 0, and reading y frees x for reuse.
-        return Expansion(y, lambda dy: ops.where(y > 0, dy, 0))
+        # y > 0 exactly where x > 0, and reading y frees x for reuse. As in Caffe, a NaN in dy gets through a 0.
+        return Expansion(y, lambda dy: dy * (y > 0))
     y = ops.where(x > 0, x, slope * x)
     witness = y if slope > 0 else x
-    return Expansion(y, lambda dy: ops.where(witness > 0, dy, slope * dy))
+    return Expansion(y, lambda dy: dy * leaky_gain(witness, slope))
 
 
 @layer("Dropout", blocks=("dropout_param",), in_place=True, any_size=True)
@@ -65,7 +70,7 @@ def clip(site: LayerSite, x: Value) -> Expansion:
 def elu(site: LayerSite, x: Value) -> Expansion:
     alpha = site.message.elu_param.alpha
     y = ops.where(x > 0, x, alpha * (ops.exp(ops.minimum(x, 0)) - 1))
-    return Expansion(y, lambda dy: ops.where(x > 0, dy, dy * (y + alpha)))
+    return Expansion(y, lambda dy: dy * leaky_gain(x, y + alpha))
 
 
 def _affine(x: Value, scale: float, shift: float = 0) -> Value:

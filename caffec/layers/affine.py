@@ -3,6 +3,7 @@
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
+from caffec.layers.activations import leaky_gain
 from caffec.layers.base import Expansion, layer, separate_bottoms
 from caffec.layers.site import LayerSite
 
@@ -60,6 +61,7 @@ def prelu(site: LayerSite, x: Value) -> Expansion:
     slopes = ops.broadcast(slope, x.shape, axes)
 
     def backward(dy: Value) -> list[Value]:
-        return [ops.where(x > 0, dy, dy * slopes), ops.unbroadcast(dy * ops.minimum(x, 0), axes)]
+        return [dy * leaky_gain(x, slopes), ops.unbroadcast(dy * x * (x <= 0), axes)]
 
-    return Expansion(ops.where(x > 0, x, x * slopes), backward)
+    # As in Caffe, a NaN slope shows whatever the sign of x.
+    return Expansion(ops.maximum(x, 0) + ops.minimum(x, 0) * slopes, backward)

@@ -69,6 +69,12 @@ class LayerType:
     declares_shapes: bool = False
     # Whether its tops' shapes depend on the data. For other host layers that is found out when it first happens.
     resizes: bool = False
+    # The engines that suit a layer better than its backend's usual one, best first. It may raise a diagnostic.
+    engines: Callable[[Layer], Sequence[str]] = lambda layer: ()
+    # If its first blob is a filter or a matrix that its input goes through: the block with that `weight_filler`.
+    filter_block: str | None = None
+    # How many of its first bottoms give its tops their values, if the others give only shapes, regions or indices.
+    value_bottoms: int | None = None
     # One of these two says what it does. With neither it is a data layer, which `runtime.data` implements.
     expand: Callable[..., Expansion] | None = None
     host: type[HostLayer] | None = None

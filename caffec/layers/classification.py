@@ -12,7 +12,7 @@ from caffec.layers.loss_support import ignored_label, normalizer, read_labels
 from caffec.layers.site import LayerSite
 
 # Caffe's floor in float64 too. It caps one position's loss at 87.3365.
-_LEAST_PROBABILITY = float(np.finfo(np.float32).tiny)
+_MIN_PROBABILITY = float(np.finfo(np.float32).tiny)
 
 
 def _class_axis(site: LayerSite, x: Value) -> int:
@@ -48,7 +48,7 @@ def softmax_with_loss(site: LayerSite, x: Value, label: Value) -> Expansion:
         raise site.error("shape-mismatch", message, "bottom", 1)
     divisor = normalizer(site, math.prod(x.shape[:axis]), labels.positions, labels.valid)
     probabilities = ops.softmax(x, axis)
-    surprise = -ops.log(ops.maximum(labels.pick(probabilities), _LEAST_PROBABILITY))
+    surprise = -ops.log(ops.maximum(labels.pick(probabilities), _MIN_PROBABILITY))
     loss = ops.sum(labels.masked(surprise)) / divisor
 
     def backward(loss_diff: Value, probability_diff: Value | None = None) -> Value:

@@ -1,10 +1,13 @@
 """Convolution and Deconvolution."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
+from caffec.ir.net import Layer
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
 from caffec.layers import geometry
@@ -22,14 +25,14 @@ def channel_axis(site: LayerSite, x: Value) -> int:
 def read_window(site: LayerSite, spatial_axes: int) -> Window:
     """The window that `convolution_param` describes."""
     return Window(
-        kernel=_per_axis(site, spatial_axes, "kernel_size", "kernel", default=0, least=1),
-        stride=_per_axis(site, spatial_axes, "stride", "stride", default=1, least=1),
-        pad=_per_axis(site, spatial_axes, "pad", "pad", default=0, least=0),
-        dilation=_per_axis(site, spatial_axes, "dilation", None, default=1, least=1),
+        kernel=_per_axis(site, spatial_axes, "kernel_size", "kernel", default=0, minimum=1),
+        stride=_per_axis(site, spatial_axes, "stride", "stride", default=1, minimum=1),
+        pad=_per_axis(site, spatial_axes, "pad", "pad", default=0, minimum=0),
+        dilation=_per_axis(site, spatial_axes, "dilation", None, default=1, minimum=1),
     )
 
 
-def _per_axis(site: LayerSite, axes: int, field: str, stem: str | None, default: int, least: int) -> Shape:
+def _per_axis(site: LayerSite, axes: int, field: str, stem: str | None, default: int, minimum: int) -> Shape:
     param = site.message.convolution_param
     values = list(getattr(param, field))
     given = [name for name in (f"{stem}_h", f"{stem}_w") if stem and param.HasField(name)]
@@ -42,8 +45,8 @@ def _per_axis(site: LayerSite, axes: int, field: str, stem: str | None, default:
         message = f"gives {len(values)} values of {field} for {axes} spatial axes"
         raise site.error("bad-window", message, _BLOCK, field, help="give one value, or one for each axis")
     sizes = tuple(values if len(values) == axes else (values or [default]) * axes)
-    if any(size < least for size in sizes):
-        advice = f"set both {stem}_h and {stem}_w" if len(given) == 1 else f"set {field} to {least} or more"
+    if any(size < minimum for size in sizes):
+        advice = f"set both {stem}_h and {stem}_w" if len(given) == 1 else f"set {field} to {minimum} or more"
         message = f"has {field} {shape_text(sizes)}"
         raise site.error("bad-window", message, _BLOCK, given[0] if given else field, help=advice)
     return sizes
@@ -57,21 +60,22 @@ class _Filters:
     groups: int
     weights: Value
     transposed: bool
+    winograd: bool
 
     def forward(self, x: Value) -> Value:
         if self.transposed:
             size = self.window.deconvolved(x.shape[2:])
-            return ops.conv_data_grad(x, self.weights, self.window, self.groups, size)
-        return ops.conv(x, self.weights, self.window, self.groups)
+            return ops.conv_data_grad(x, self.weights, self.window, self.groups, size, self.winograd)
+        return ops.conv(x, self.weights, self.window, self.groups, self.winograd)
 
     def data_grad(self, x: Value, dy: Value) -> Value:
         if self.transposed:
-            return ops.conv(dy, self.weights, self.window, self.groups)
-        return ops.conv_data_grad(dy, self.weights, self.window, self.groups, x.shape[2:])
+            return ops.conv(dy, self.weights, self.window, self.groups, self.winograd)
+        return ops.conv_data_grad(dy, self.weights, self.window, self.groups, x.shape[2:], self.winograd)
 
     def weight_grad(self, x: Value, dy: Value) -> Value:
         image, response = (dy, x) if self.transposed else (x, dy)
-        return ops.conv_weight_grad(image, response, self.window, self.groups)
+        return ops.conv_weight_grad(image, response, self.window, self.groups, self.winograd)
 
 
 def convolve(
@@ -99,7 +103,8 @@ def convolve(
     require_output(site, bottoms[0], window, top_size, _BLOCK)
 
     leading = (channels, outputs // groups) if transposed else (outputs, channels // groups)
-    filters = _Filters(window, groups, site.param((*leading, *window.kernel), param.weight_filler), transposed)
+    weights = site.param((*leading, *window.kernel), param.weight_filler)
+    filters = _Filters(window, groups, weights, transposed, site.layer.winograd)
     bias = site.param((outputs,), param.bias_filler) if param.bias_term else None
     batch = math.prod(shape[:axis])
     images = [ops.reshape(x, (batch, channels, *size)) for x in bottoms]
@@ -116,6 +121,16 @@ def convolve(
     return Expansion([ops.reshape(y, (*shape[:axis], outputs, *top_size)) for y in responses], backward)
 
 
+def _engines(layer: Layer) -> Sequence[str]:
+    """As in Caffe."""
+    param = layer.message.convolution_param
+    asked, dilated = proto.enum_name(param, "engine"), any(dilation > 1 for dilation in param.dilation)
+    if asked == "CUDNN" and dilated:
+        message = "asks for engine CUDNN, which does not run dilated convolution"
+        raise layer.problem("bad-engine", message, _BLOCK, "engine", help="remove the engine field, or set it to CAFFE")
+    return () if asked == "CAFFE" or dilated else ("cudnn",)
+
+
 @layer(
     "Convolution",
     bottoms=(1, None),
@@ -124,6 +139,8 @@ def convolve(
     geometry=geometry.convolved,
     any_size=True,
     backward_reads=all_bottoms,
+    engines=_engines,
+    filter_block=_BLOCK,
 )
 def convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     return convolve(site, bottoms)
@@ -137,6 +154,8 @@ def convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     geometry=geometry.deconvolved,
     any_size=True,
     backward_reads=all_bottoms,
+    engines=_engines,
+    filter_block=_BLOCK,
 )
 def deconvolution(site: LayerSite, *bottoms: Value) -> Expansion:
     return convolve(site, bottoms, transposed=True)

@@ -8,7 +8,7 @@ from caffec.layers.forks.aligned_crop import aligned_offsets
 from caffec.layers.site import LayerSite
 
 
-@layer("Crop", bottoms=2, blocks=("crop_param",), any_size=True)
+@layer("Crop", bottoms=2, blocks=("crop_param",), any_size=True, value_bottoms=1)
 def crop(site: LayerSite, x: Value, model: Value) -> Expansion:
     param = site.message.crop_param
     if x.rank != model.rank:

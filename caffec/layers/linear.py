@@ -8,7 +8,13 @@ from caffec.layers.base import Expansion, all_bottoms, layer
 from caffec.layers.site import LayerSite
 
 
-@layer("InnerProduct", blocks=("inner_product_param",), any_size=True, backward_reads=all_bottoms)
+@layer(
+    "InnerProduct",
+    blocks=("inner_product_param",),
+    any_size=True,
+    backward_reads=all_bottoms,
+    filter_block="inner_product_param",
+)
 def inner_product(site: LayerSite, x: Value) -> Expansion:
     param = site.message.inner_product_param
     axis = site.axis(param.axis, x, "inner_product_param", "axis")
@@ -30,7 +36,7 @@ def inner_product(site: LayerSite, x: Value) -> Expansion:
     return Expansion(ops.reshape(y, (*x.shape[:axis], outputs)), backward)
 
 
-@layer("Embed", blocks=("embed_param",), any_size=True, backward_reads=all_bottoms)
+@layer("Embed", blocks=("embed_param",), any_size=True, backward_reads=all_bottoms, filter_block="embed_param")
 def embed(site: LayerSite, indices: Value) -> Expansion:
     param = site.message.embed_param
     for field in ("num_output", "input_dim"):

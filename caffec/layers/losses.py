@@ -17,7 +17,7 @@ from caffec.layers.base import Expansion, all_bottoms, later_bottoms, layer
 from caffec.layers.loss_support import ignored_label, normalizer, read_labels
 from caffec.layers.site import LayerSite
 
-_LEAST_PROBABILITY = 1e-20
+_MIN_PROBABILITY = 1e-20
 
 
 def _rows(site: LayerSite, x: Value) -> Value:
@@ -85,7 +85,8 @@ def contrastive_loss(site: LayerSite, a: Value, b: Value, labels: Value) -> Expa
 def hinge_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
     scores = _rows(site, x)
     signs = ops.where(read_labels(site, scores, labels, 1).one_hot, -1, 1)
-    excess = ops.maximum(1 + signs * scores, 0)
+    # As in Caffe, a NaN score costs nothing.
+    excess = ops.maximum(0, 1 + signs * scores)
     squared = proto.enum_name(site.message.hinge_loss_param, "norm") == "L2"
 
     def backward(dy: Value) -> Value:
@@ -100,7 +101,7 @@ def hinge_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
 def multinomial_logistic_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
     probabilities = _rows(site, x)
     classes = read_labels(site, probabilities, labels, 1)
-    chosen = ops.maximum(classes.pick(probabilities), _LEAST_PROBABILITY)
+    chosen = ops.maximum(classes.pick(probabilities), _MIN_PROBABILITY)
 
     def backward(dy: Value) -> Value:
         return ops.reshape(ops.where(classes.one_hot, classes.spread(dy / -_batch(x) / chosen), 0), x.shape)
@@ -159,7 +160,7 @@ def infogain_loss(site: LayerSite, scores: Value, labels: Value, matrix: Value |
     weights = classes.masked(ops.transpose(rows, [*range(axis), scores.rank - 1, *range(axis, scores.rank - 1)]))
     probabilities = ops.softmax(scores, axis)
     divisor = normalizer(site, math.prod(scores.shape[:axis]), classes.positions, classes.valid)
-    loss = -ops.sum(classes.masked(weights * ops.log(ops.maximum(probabilities, _LEAST_PROBABILITY)))) / divisor
+    loss = -ops.sum(classes.masked(weights * ops.log(ops.maximum(probabilities, _MIN_PROBABILITY)))) / divisor
 
     def backward(dy: Value, *_: Value) -> Value:
         return classes.masked(probabilities * classes.spread(ops.sum(weights, [axis])) - weights) * (dy / divisor)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
+from caffec.ir.opset import MAX_POOL_FLOOR
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.window import Window
 from caffec.layers import geometry
@@ -148,6 +149,8 @@ def _pool_globally(site: LayerSite, x: Value, method: str) -> _Pooled:
         raise site.error("empty-output", f"has no pixels to pool in its input {shape_text(x.shape)}", "bottom")
     if method == "STOCHASTIC":
         return _pool(site, x, method, Window(plane, _ONES, _ZEROS, _ONES), _ONES)
+    if method == "MAX":
+        x = ops.maximum(MAX_POOL_FLOOR, x)
 
     def spread(per_plane: Value) -> Value:
         return ops.broadcast(ops.reshape(per_plane, x.shape[:2]), x.shape, [0, 1])

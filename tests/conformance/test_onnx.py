@@ -32,7 +32,8 @@ EXEMPT = {
 }
 # Cases that export, but that ONNX need not get right.
 UNDEFINED = dict.fromkeys(
-    ["pooling.Pooling.nan_is_kept", "pooling.Pooling.global_nan_is_kept"], "ONNX does not say how MaxPool treats a NaN"
+    ["pooling.Pooling.nan_is_passed_over", "pooling.Pooling.global_nan_is_passed_over"],
+    "ONNX does not say how MaxPool treats a NaN",
 )
 
 

@@ -129,14 +129,31 @@ def test_tuning_goes_by_the_precision_asked_for(unopened_gpu, host_gpu, quirk, p
     assert algorithms_of_a_pass(convolution_text(), precision=precision) == [algorithm] * 3
 
 
+def inner_convolution_text(size):
+    """The first convolution takes none of cuDNN's algorithms."""
+    return (
+        convolution_text(settings="engine: CAFFE pad: 1").replace('top: "y"', 'top: "features"')
+        + f"""
+        layer {{ name: "inner" type: "Convolution" bottom: "features" top: "y"
+                 convolution_param {{ num_output: 4 kernel_size: {size} }} }}"""
+    )
+
+
 @pytest.mark.parametrize(("size", "algorithms"), [(3, [5, 5, 7]), (5, [1, 1, 1])])
 def test_winograd_is_only_for_small_filters(unopened_gpu, host_gpu, size, algorithms):
-    text = convolution_text().replace("kernel_size: 3", f"kernel_size: {size}")
+    text = inner_convolution_text(size)
     # Its number is 7 forward, and 5 for the gradients.
     host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {7: 0, 1: 0})
     make_net(text).forward(FEED)
     host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {5: 0, 1: 0, 7: 0})
     assert sorted(algorithms_of_a_pass(text)) == algorithms
+
+
+@pytest.mark.parametrize(("text", "algorithm"), [(convolution_text(), 1), (inner_convolution_text(3), 4)])
+def test_winograd_and_fft_are_not_for_the_input(unopened_gpu, host_gpu, text, algorithm):
+    # In every direction, numbers 4 and 5 are one or the other.
+    host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {4: 0, 5: 0, 1: 0})
+    assert algorithms_of_a_pass(text) == [algorithm] * 3
 
 
 def test_deterministic_runs_do_not_depend_on_timings(unopened_gpu):

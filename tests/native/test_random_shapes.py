@@ -32,11 +32,12 @@ def pointwise_convolution(draw):
 
 
 def dense_square_convolution(draw):
-    """The kind that Winograd's algorithm takes."""
+    """The kind that Winograd's algorithm takes, which is never the first."""
     kernel, groups = draw.choice([3, 3, 5]), draw.choice([1, 1, 2])
     outputs, channels = (groups * draw.choice([16, 33, 80]) for _ in range(2))
     settings = f"num_output: {outputs} group: {groups} kernel_size: {kernel} pad: {draw.randint(0, kernel)}"
-    return [convolution(settings)], (draw.randint(1, 3), channels, draw.randint(5, 40), draw.randint(5, 40))
+    before = convolution(f"num_output: {channels} kernel_size: 1")
+    return [before, convolution(settings)], (draw.randint(1, 3), 5, draw.randint(5, 40), draw.randint(5, 40))
 
 
 def depthwise_convolution(draw):

@@ -53,8 +53,11 @@ class Outcome:
     gradients: dict = field(default_factory=dict)
 
 
-def run_in_caffe(prefix, experiments):
-    """An `Outcome` for each experiment. `prefix` is the folder of a real Caffe, as the `real_caffe` fixture gives."""
+def run_in_caffe(prefix, experiments, may_abort=True):
+    """An `Outcome` for each experiment. `prefix` is the folder of a real Caffe, as the `real_caffe` fixture gives.
+
+    It is several times quicker if Caffe can be trusted not to abort.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(scratch, f"{index:06}") for index in range(len(experiments))]
         for folder, experiment in zip(folders, experiments, strict=True):
@@ -64,7 +67,11 @@ def run_in_caffe(prefix, experiments):
             np.savez(folder / "given.npz", **experiment.arrays())
         # -I hides this repository's own `caffe` package. One BLAS thread makes sums repeat, and is safe to fork.
         environment = os.environ | {"GLOG_minloglevel": "2", "OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        subprocess.run([Path(prefix, "bin", "python"), "-I", DRIVER, scratch], env=environment, check=True)
+        subprocess.run(
+            [Path(prefix, "bin", "python"), "-I", DRIVER, scratch, "apart" if may_abort else "together"],
+            env=environment,
+            check=True,
+        )
         return [_read_outcome(folder) for folder in folders]
 
 

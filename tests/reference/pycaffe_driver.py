@@ -61,4 +61,4 @@ def run_apart(folder):
 
 if __name__ == "__main__":
     for path in sorted(Path(sys.argv[1]).iterdir()):
-        run_apart(path)
+        (run_apart if sys.argv[2] == "apart" else run)(path)

@@ -27,10 +27,10 @@ def select_engines(net: LayerGraph, table: KernelTable) -> None:
 
 
 def _check_count(layer: Layer, field: str, actual: int, allowed: Count) -> None:
-    least, most = (allowed, allowed) if isinstance(allowed, int) else allowed
-    if least <= actual and (most is None or actual <= most):
+    minimum, maximum = (allowed, allowed) if isinstance(allowed, int) else allowed
+    if minimum <= actual and (maximum is None or actual <= maximum):
         return
-    wanted = f"at least {least}" if most is None else f"{least}" if least == most else f"{least} to {most}"
+    wanted = f"at least {minimum}" if maximum is None else " to ".join(map(str, sorted({minimum, maximum})))
     message = f"has {actual} {field}{'s' * (actual != 1)}, but {layer.type} takes {wanted}"
     raise layer.problem(f"wrong-{field}-count", message, field, max(actual - 1, 0))
 

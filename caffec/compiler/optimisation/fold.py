@@ -7,7 +7,7 @@ from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.ir import ops
 from caffec.ir.graph import Graph, Node, Value
-from caffec.ir.opset import Broadcast, Map
+from caffec.ir.opset import Broadcast, Convolution, Map, Matmul, Reshape
 
 
 class _Affine(NamedTuple):
@@ -17,6 +17,14 @@ class _Affine(NamedTuple):
     axes: tuple[int, ...]
     scale: Value | None = None
     shift: Value | None = None
+
+    def can_take(self, primitive: str) -> bool:
+        """Scaling a shift spoils an exact cancellation, as of an image and its mean. A product has none to spoil."""
+        source = self.base.producer
+        while source and isinstance(source.op, Reshape):
+            source = source.inputs[0].producer
+        is_product = source is not None and isinstance(source.op, Convolution | Matmul)
+        return primitive != "mul" or self.shift is None or is_product
 
     def then(self, primitive: str, operand: Value) -> "_Affine":
         if primitive in ("add", "sub"):
@@ -46,7 +54,7 @@ def fold(graph: Graph, job: Job) -> None:
             return None
         primitive, operand, axes = step
         x, result = node.inputs[0], node.outputs[0]
-        grows = x in chains and chains[x].axes == axes
+        grows = x in chains and chains[x].axes == axes and chains[x].can_take(primitive)
         chain = (chains[x] if grows else _Affine(x, axes)).then(primitive, operand)
         replacement = chain.emit() if grows else None
         if len(users[result]) == 1 and result not in observed:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from caffec.export.onnx.tensors import BOOL, FLOAT, Tensor, cast, floats, node
-from caffec.ir.types import INDEX_TYPES, INTEGER_RANGES, PRECISIONS
+from caffec.ir.types import INDEX_TYPES, INTEGER_RANGES, PRECISIONS, Array
 
 _COMPARISONS = {"lt": "Less", "le": "LessOrEqual", "eq": "Equal"}
 # The exponents of the least and the greatest normal number of each 16-bit float.
@@ -28,6 +28,9 @@ def primitive(name: str, args: list[Tensor]) -> Tensor:
             return node("Relu", x)
         case "min", [Tensor("Relu", [x]), high] if _at_least(high, 0):
             return node("Clip", x, 0, high)
+        case "add", [Tensor("Relu", [x]), Tensor("Mul", [Tensor("Min", [y, Tensor(scalar=0)]), slope])] if y is x:
+            if slope.array is not None:
+                return _leaky(x, slope, slope.array)
         case "div", [Tensor(scalar=1), Tensor("Add", [Tensor("Exp", [Tensor("Neg", [x])]), Tensor(scalar=1)])]:
             return node("Sigmoid", x)
     return node(name.capitalize(), *args)
@@ -62,14 +65,18 @@ def _at_least(x: Tensor, bound: float) -> bool:
     return x.scalar is not None and x.scalar >= bound
 
 
+def _leaky(x: Tensor, slope: Tensor, slopes: Array) -> Tensor:
+    uniform = np.all(slopes == slopes.flat[0])
+    return node("LeakyRelu", x, alpha=float(slopes.flat[0])) if uniform else node("PRelu", x, slope)
+
+
 def _where(condition: Tensor, a: Tensor, b: Tensor) -> Tensor:
     match condition, b:
         case Tensor("Cast", [Tensor("Less", [lower, higher])]), _ if (lower, higher) == (b, a):
             return node("Max", a, b)
         case Tensor("Cast", [Tensor("Less", [Tensor(scalar=0), x])]), Tensor("Mul", [y, slope]) if x is a:
             if y is x and slope.array is not None:
-                uniform = np.all(slope.array == slope.array.flat[0])
-                return node("LeakyRelu", x, alpha=float(slope.array.flat[0])) if uniform else node("PRelu", x, slope)
+                return _leaky(x, slope, slope.array)
     match condition:
         case Tensor("Cast", [Tensor("Less" | "LessOrEqual" | "Equal" | "Not") as truth]):
             return node("Where", truth, a, b)

@@ -30,9 +30,19 @@ def fold_into(x: Tensor, primitive: str, operand: Tensor, rank: int, channels: i
             return folded
         case Tensor("Mul", [source, factor]) if primitive != "mul" and rank > 2 and factor.scalar is None:
             if (scale := _per_channel(factor, rank, channels)) is not None:
-                statistics = floats(np.zeros(channels)), floats(np.full(channels, 1 - _EPSILON))
+                source, mean = _uncentred(source, rank, channels)
+                statistics = floats(mean), floats(np.full(channels, 1 - _EPSILON))
                 return node("BatchNormalization", source, floats(scale), floats(values), *statistics, epsilon=_EPSILON)
     return None
+
+
+def _uncentred(x: Tensor, rank: int, channels: int) -> tuple[Tensor, Array]:
+    """`x` as another tensor less a mean for each channel."""
+    match x:
+        case Tensor("Sub" | "Add", [source, term]) if not x.shared:
+            if (values := _per_channel(term, rank, channels)) is not None:
+                return source, values if x.op == "Sub" else -values
+    return x, np.zeros(channels)
 
 
 def _per_channel(operand: Tensor, rank: int, channels: int) -> Array | None:

@@ -15,6 +15,7 @@ from caffec.layers.site import LayerSite
     geometry=geometry.convolved,
     any_size=True,
     backward_reads=all_bottoms,
+    filter_block="convolution_param",
 )
 def convolution_depthwise(site: LayerSite, x: Value) -> Expansion:
     param, channels = site.message.convolution_param, x.shape[channel_axis(site, x)]
@@ -34,6 +35,7 @@ def convolution_depthwise(site: LayerSite, x: Value) -> Expansion:
     geometry=geometry.convolved,
     any_size=True,
     backward_reads=all_bottoms,
+    filter_block="convolution_param",
 )
 def depthwise_convolution(site: LayerSite, *bottoms: Value) -> Expansion:
     """In its fork this is Convolution with other GPU kernels, so a `group` counts."""

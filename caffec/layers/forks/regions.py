@@ -22,7 +22,7 @@ class _Regions(NamedTuple):
     bottom: Value
 
 
-@layer("ROIPooling", bottoms=2, blocks=("roi_pooling_param",), any_size=True)
+@layer("ROIPooling", bottoms=2, value_bottoms=1, blocks=("roi_pooling_param",), any_size=True)
 def roi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     param = site.message.roi_pooling_param
     _require_positive(site, "roi_pooling_param", "pooled_h", "pooled_w")
@@ -39,7 +39,7 @@ def roi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     return Expansion(y, lambda dy: ops.region_max_pool_grad(dy, places, x.shape))
 
 
-@layer("PSROIPooling", bottoms=2, blocks=("psroi_pooling_param",), any_size=True)
+@layer("PSROIPooling", bottoms=2, value_bottoms=1, blocks=("psroi_pooling_param",), any_size=True)
 def psroi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     param = site.message.psroi_pooling_param
     _require_positive(site, "psroi_pooling_param", "spatial_scale", "output_dim", "group_size")

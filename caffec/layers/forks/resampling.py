@@ -13,7 +13,7 @@ from caffec.layers.site import LayerSite
 _INTERP, _UPSAMPLE = "interp_param", "upsample_param"
 
 
-@layer("Interp", bottoms=(1, 2), blocks=(_INTERP,), any_size=True)
+@layer("Interp", bottoms=(1, 2), value_bottoms=1, blocks=(_INTERP,), any_size=True)
 def interp(site: LayerSite, x: Value, model: Value | None = None) -> Expansion:
     """Bilinear, with the corner pixels aligned."""
     param = site.message.interp_param

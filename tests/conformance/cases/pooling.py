@@ -8,7 +8,6 @@ NAN = float("nan")
 NO_ROUND_MODE = "round_mode is newer than Caffe 1.0"
 GPU_ONLY = "Caffe pools stochastically only on a GPU"
 OUTSIDE = "Caffe gives junk for a window outside the input, and corrupts the heap going back"
-LOSES_NAN = "Caffe loses a NaN"
 IMAGE = [normal(1, 1, 4, 4)]
 
 
@@ -125,19 +124,17 @@ POOLING = [
         for method in ("MAX", "AVE", "STOCHASTIC")
     ),
     Case(
-        "nan_is_kept",
+        "nan_is_passed_over",
         pool("kernel_size: 2 stride: 2"),
         [literal([[[[NAN, 1, 2, 3, 1, 2], [4, 5, 6, NAN, 4, 3]]]])],
         backward=False,
-        expected=Expected(LOSES_NAN, [[[[[NAN, NAN, 4]]]]]),
     ),
     Case(
-        "global_nan_is_kept",
+        "global_nan_is_passed_over",
         pool("global_pooling: true"),
         [literal([[[[1, NAN, 3]], [[1, 3, 2]]]])],
         tops=2,
         backward=False,
-        expected=Expected(LOSES_NAN, [[[[[NAN]], [[3]]]], [[[[1]], [[1]]]]]),
     ),
     Case(
         "stochastic_training",

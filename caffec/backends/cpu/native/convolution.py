@@ -5,7 +5,16 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from caffec.backends.cpu.native import depthwise, direct, elementwise, packing, product, winograd, winograd_gradient
+from caffec.backends.cpu.native import (
+    depthwise,
+    direct,
+    elementwise,
+    margins,
+    packing,
+    product,
+    winograd,
+    winograd_gradient,
+)
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
 from caffec.backends.cpu.native.launch import Binder
@@ -13,10 +22,9 @@ from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import panel_width
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import round_up
-from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad
+from caffec.ir.opset import Conv, ConvDataGrad, Convolution, ConvWeightGrad
 from caffec.ir.target import Target
 from caffec.ir.types import Shape
-from caffec.ir.window import Window
 
 # Rough costs, in cycles of one core.
 _PER_VECTOR_PRODUCT = 0.55
@@ -34,7 +42,7 @@ def lower_conv(node: Node[Conv], target: Target) -> Sequence[Value]:
     op, (x, w), shape = node.op, node.inputs, node.outputs[0].shape
     if _is_depthwise(w.shape, op.groups):
         return [depthwise.conv(depthwise.Depthwise(op.window, shape[2:], transposed=False), x, w, target)]
-    if tile := _best_tile(op.window, op.groups, x, w, shape, target):
+    if tile := _best_tile(op, x, w, shape, target):
         return [winograd.conv(winograd.WinogradConv(op.window, op.groups, shape[1], tile), x, w, False, target)]
     return [direct.conv(op, x, w, target)]
 
@@ -44,7 +52,7 @@ def lower_data_grad(node: Node[ConvDataGrad], target: Target) -> Sequence[Value]
     op, (dy, w), shape = node.op, node.inputs, node.outputs[0].shape
     if _is_depthwise(w.shape, op.groups):
         return [depthwise.conv(depthwise.Depthwise(op.window, op.size, transposed=True), dy, w, target)]
-    if tile := _best_tile(op.window, op.groups, dy, w, shape, target):
+    if tile := _best_tile(op, dy, w, shape, target):
         # At stride 1 the data gradient is a convolution too, with the filters flipped.
         pad = tuple(taps - 1 - pad for taps, pad in zip(op.window.kernel, op.window.pad, strict=True))
         flipped = winograd.WinogradConv(dataclasses.replace(op.window, pad=pad), op.groups, shape[1], tile)
@@ -57,15 +65,16 @@ def lower_weight_grad(node: Node[ConvWeightGrad], target: Target) -> Sequence[Va
     op, (x, dy), shape = node.op, node.inputs, node.outputs[0].shape
     if _is_depthwise(shape, op.groups) and math.prod(op.window.kernel) <= depthwise.MAX_UNROLLED_TAPS:
         return [depthwise.weight_grad(op, x, dy)]
-    if tiles := winograd.tile_sizes(op.window, x.shape[1], dy.shape[1], op.groups):
+    if op.winograd and (tiles := winograd.tile_sizes(op.window, x.shape[1], dy.shape[1], op.groups)):
         # No weights are read or packed here, so the largest tile always pays.
         return [winograd_gradient.weight_grad(op, x, dy, max(tiles), target)]
     return [direct.weight_grad(op, x, dy)]
 
 
-def _best_tile(window: Window, groups: int, x: Value, w: Value, shape: Shape, target: Target) -> int:
-    """The cheapest Winograd tile, or 0 if the direct product is cheaper."""
-    tiles = winograd.tile_sizes(window, x.shape[1], shape[1], groups)
+def _best_tile(op: Convolution, x: Value, w: Value, shape: Shape, target: Target) -> int:
+    """The cheapest Winograd tile, or 0 if the direct product is cheaper or is called for."""
+    window, groups = op.window, op.groups
+    tiles = winograd.tile_sizes(window, x.shape[1], shape[1], groups) if op.winograd else ()
     if not tiles:
         return 0
     lanes, channels, outputs = target.lanes(x.dtype), x.shape[1] // groups, shape[1] // groups
@@ -96,6 +105,7 @@ def _precompile_alternatives(bind: Callable[[Any, Binder], list[Launch]]) -> Cal
             winograd.load_functions(binder, op.window.kernel[0], width, epilogue_code(node))
             product.product_function(binder, True, width, epilogue_code(node))
             packing.pack_function(binder)
+            margins.repair_function(binder)
         return bind(node, binder)
 
     return bind_all

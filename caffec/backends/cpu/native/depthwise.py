@@ -1,14 +1,14 @@
 """Convolution with one filter for each channel, vectorised across channels."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask, Variable
-from caffec.backends.cpu.native.codegen.values import Val
+from caffec.backends.cpu.native.codegen.values import Val, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_blocks, channel_tail, line_tasks
@@ -77,6 +77,8 @@ class _Axis(NamedTuple):
     # How far the input and the tap move from one of those to the next.
     input_step: Word
     tap_step: Word
+    tap_stride: Word
+    kernel: Word
 
 
 def _steps(op: Depthwise, axis: int) -> tuple[int, int]:
@@ -93,9 +95,18 @@ def _axis(op: Depthwise, axis: int, input_size: int, strides: tuple[int, int], b
     reaches = (remainder == 0) & (inputs >= 0) & (inputs < input_size)
     first_tap = reaches.argmax(1)
     first_input = np.take_along_axis(inputs, first_tap[:, None], 1).clip(0, input_size)
-    starts, taps, counts = map(binder.table, (first_input * strides[0], first_tap * strides[1], reaches.sum(1)))
+    starts, taps, counts = map(binder.table, (first_input * strides[0], first_tap, reaches.sum(1)))
     input_step, tap_step = _steps(op, axis)
-    return _Axis(op.size[axis], starts, taps, counts, input_step * strides[0], tap_step * strides[1])
+    return _Axis(
+        op.size[axis],
+        starts,
+        taps,
+        counts,
+        input_step * strides[0],
+        tap_step * strides[1],
+        strides[1],
+        op.window.kernel[axis],
+    )
 
 
 def _needs(node: Node) -> Needs:
@@ -112,42 +123,63 @@ def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
     whole = tuple(math.ceil(taps / _steps(op, axis)[1]) for axis, taps in enumerate(op.window.kernel))
     epilogue, epilogue_words = bind_epilogue(node, binder)
     unrolled = whole if math.prod(whole) <= MAX_UNROLLED_TAPS else (0, 0)
-    function = binder.function(_depthwise_kernel, channel_tail(x.shape[1], binder), unrolled, epilogue)
-    words = [image.address, image.image_stride, binder.address(filters), x.shape[1], *rows, *columns, *epilogue_words]
+    function = binder.function(_depthwise_kernel, channel_tail(x.shape[1], binder), unrolled, op.transposed, epilogue)
+    words = [image.address, image.image_stride, binder.address(filters), binder.shared_zeros(width), x.shape[1]]
+    words += [*rows, *columns, *epilogue_words]
     return [binder.launch(function, words, line_tasks(node.outputs[0].shape, math.prod(whole)))]
 
 
-def _depthwise_kernel(k: Emitter, tail: int, unrolled: tuple[int, int], epilogue_code: EpilogueCode) -> None:
+def _depthwise_kernel(
+    k: Emitter, tail: int, unrolled: tuple[int, int], transposed: bool, epilogue_code: EpilogueCode
+) -> None:
     words, task, _ = kernel_inputs(k)
-    x, image_stride, filters, channels = words.take(4)
+    x, image_stride, filters, zeros, channels = words.take(5)
     rows, columns = words.record(_Axis), words.record(_Axis)
     epilogue = Epilogue(k, epilogue_code, words)
 
-    def add_tap(
-        totals: Sequence[Variable], vectors: Sequence[tuple[Val, Mask]], seen: Val, taps: Val, i: Index, j: Index
-    ) -> None:
-        pixel = k.advance(seen, rows.input_step * i + columns.input_step * j)
-        weights = k.advance(taps, rows.tap_step * i + columns.tap_step * j)
+    def pixel_at(first: Val, i: Index, j: Index) -> Val:
+        return k.advance(first, rows.input_step * i + columns.input_step * j)
+
+    def weights_at(first: Val, i: Index, j: Index) -> Val:
+        return k.advance(first, rows.tap_step * i + columns.tap_step * j)
+
+    def add_tap(totals: Sequence[Variable], vectors: Sequence[tuple[Val, Mask]], pixel: Val, weights: Val) -> None:
         for total, (channel, mask) in zip(totals, vectors, strict=True):
             total.value = k.fma(k.load(pixel, channel, mask), k.load(weights, channel), total.value)
+
+    def every_tap(height: Val, width: Val) -> Iterator[tuple[Val, Val]]:
+        for i in k.range(0, height):
+            for j in k.range(0, width):
+                yield i, j
+
+    def border_taps(seen: Val, taps: Val, top: Val, left: Val, height: Val, width: Val) -> Iterator[tuple[Val, Val]]:
+        """Going forward, Caffe multiplies the padding too, so a NaN weight reaches every pixel."""
+        if transposed:
+            for i, j in every_tap(height, width):
+                yield pixel_at(seen, i, j), weights_at(taps, i, j)
+            return
+        for tap in np.ndindex(unrolled) if all(unrolled) else every_tap(rows.kernel, columns.kernel):
+            i, j = tap[0] - top, tap[1] - left
+            is_inside = (i >= 0) & (i < height) & (j >= 0) & (j < width)
+            yield select(is_inside, pixel_at(seen, i, j), zeros), weights_at(filters, *tap)
 
     for line in k.range(*task.take(2)):
         row = line % rows.size
         line_start = k.advance(x, line // rows.size * image_stride + k.offset(rows.inputs, row))
-        line_taps, height = k.advance(filters, k.offset(rows.taps, row)), k.offset(rows.counts, row)
+        top, height = k.offset(rows.taps, row), k.offset(rows.counts, row)
         for column in k.range(0, columns.size):
             seen = k.advance(line_start, k.offset(columns.inputs, column))
-            taps, width = k.advance(line_taps, k.offset(columns.taps, column)), k.offset(columns.counts, column)
-            is_whole = height.equals(unrolled[0]) & width.equals(unrolled[1])
+            left, width = k.offset(columns.taps, column), k.offset(columns.counts, column)
+            taps = k.advance(filters, top * rows.tap_stride + left * columns.tap_stride)
+            is_whole = height.equals(unrolled[0] or -1) & width.equals(unrolled[1])
             store = epilogue.row(line * columns.size + column)
             for vectors in channel_blocks(k, channels, tail):
                 totals = [k.variable(k.filled(0)) for _ in vectors]
                 with k.when(is_whole):
                     for tap in np.ndindex(unrolled):
-                        add_tap(totals, vectors, seen, taps, *tap)
+                        add_tap(totals, vectors, pixel_at(seen, *tap), weights_at(taps, *tap))
                 with k.when(is_whole ^ 1):
-                    for i in k.range(0, height):
-                        for j in k.range(0, width):
-                            add_tap(totals, vectors, seen, taps, i, j)
+                    for pixel, weights in border_taps(seen, taps, top, left, height, width):
+                        add_tap(totals, vectors, pixel, weights)
                 for total, (channel, mask) in zip(totals, vectors, strict=True):
                     store(channel, total.value, mask)

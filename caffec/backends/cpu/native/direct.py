@@ -10,6 +10,7 @@ import numpy as np
 
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, offsets, pieces
+from caffec.backends.cpu.native.margins import bind_margins
 from caffec.backends.cpu.native.packing import filter_matrices, is_packed, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product
 from caffec.backends.cpu.native.schedule import Launch
@@ -230,6 +231,9 @@ def bind_data_grad(node: Node[DirectDataGrad], binder: Binder) -> list[Launch]:
         taps = len(phases.get(phase, []))
         parts.append(Part(row, pixels.size, first_taps.get(phase, 0) * len(channels), taps * len(channels)))
         row += pixels.size
-    left = Left(dy, binder.table(np.concatenate(starts)), binder.table(steps), _group_stride(dy, op.groups))
+    margins = bind_margins(binder, dy, _margins(window), op.groups)
+    left = Left(
+        dy, binder.table(np.concatenate(starts)), binder.table(steps), _group_stride(dy, op.groups), margins=margins
+    )
     order = np.concatenate(row_order) if len(parts) > 1 else None
     return [launch_product(node, binder, left, Right(packed), parts, op.groups, order)]

@@ -10,6 +10,7 @@ from caffec.backends.cpu.native.codegen.formulas import render
 from caffec.backends.cpu.native.codegen.values import Val, maximum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, kernel_inputs
+from caffec.backends.cpu.native.long_sums import RUN_TERMS, carry, carry_elements, place_in_run, widened
 from caffec.backends.cpu.native.loop_nest import Loop, Tasks
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.formula import IDENTITY, Formula
@@ -51,6 +52,9 @@ def bind_reduce(node: Node[Reduce], binder: Binder) -> list[Launch]:
     spread = [result.layout.strides[kept.index(axis)] if axis in kept else 0 for axis in range(len(shape))]
     strides = [value.layout.strides for value in node.inputs] + [spread] * len(node.outputs)
     loops = loop_nest.merge_axes(shape, order, strides, op.axes)
+    if loops[2].reduced and loops[2].size > RUN_TERMS and not loops[1].reduced:
+        # A task carries one row of sums at a time, so the terms of a long one must follow each other.
+        loops[1], loops[2] = loops[2], loops[1]
     accesses = _accesses(node.inputs, order)
     tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, Access.STRIDED in accesses), binder.lanes)
     function = binder.function(_reduce_kernel, op.formula.code(), accesses, op.fold, loops[0].reduced)
@@ -84,7 +88,12 @@ def _accesses(values: Sequence[Value], order: Order) -> tuple[Access, ...]:
 def _launch(
     binder: Binder, function: int, formula: Formula, addresses: Sequence[int], loops: Sequence[Loop], tasks: Tasks
 ) -> Launch:
-    return loop_nest.launch(binder, function, [binder.constants(formula.constants)], addresses, loops, tasks)
+    length, *counts = tasks.sizes.max(0).tolist()
+    terms = math.prod(count for count, loop in zip(counts, loops[1:], strict=False) if loop.reduced)
+    scratch = len(formula.results) * carry_elements(binder, 1 if loops[0].reduced else length, terms)
+    return loop_nest.launch(
+        binder, function, [binder.constants(formula.constants)], addresses, loops, tasks, scratch=scratch
+    )
 
 
 class _Row(NamedTuple):
@@ -92,13 +101,13 @@ class _Row(NamedTuple):
 
     inputs: list[Val]
     outputs: list[Val]
-    # Whether no earlier row of this task has had the same outputs.
-    is_first: Val
+    # How many earlier rows of this task have had the same outputs.
+    term: Val
 
 
 class _Nest:
     def __init__(self, k: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
-        arguments, task, _ = kernel_inputs(k)
+        arguments, task, self.scratch = kernel_inputs(k)
         count = len(accesses) + len(formula.results)
         constants = arguments.next()
         self.k, self.formula, self.accesses = k, formula, accesses
@@ -107,8 +116,8 @@ class _Nest:
 
     def rows(self) -> Iterator[_Row]:
         split = len(self.accesses)
-        for addresses, is_first in self.loops.rows():
-            yield _Row(addresses[:split], addresses[split:], is_first)
+        for addresses, term in self.loops.rows():
+            yield _Row(addresses[:split], addresses[split:], term)
 
     def evaluate(self, row: _Row, index: Val, mask: Mask) -> list[Val]:
         k, operands = self.k, []
@@ -130,23 +139,30 @@ def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access]) -> Non
 
 def _reduce_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], fold: str, along_rows: bool) -> None:
     nest = _Nest(k, formula, accesses)
+    count = k.integer(1) if along_rows else nest.loops.length
     for row in nest.rows():
+        is_first = (place_in_run(row.term) if fold == "sum" else row.term).equals(0)
         if along_rows:
             for address, total in zip(row.outputs, _fold_row(k, nest, row, fold), strict=True):
-                k.set_scalar(address, 0, select(row.is_first, total, _fold(fold, k.scalar(address), total)))
-            continue
-        for index, mask in k.vectors(nest.loops.length):
-            for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
-                folded = _fold(fold, k.load(address, index, mask), result)
-                k.store(address, index, select(row.is_first, result, folded), mask)
+                k.set_scalar(address, 0, select(is_first, total, _fold(fold, k.scalar(address), total)))
+        else:
+            for index, mask in k.vectors(count):
+                for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
+                    folded = _fold(fold, k.load(address, index, mask), result)
+                    k.store(address, index, select(is_first, result, folded), mask)
+        if fold == "sum":
+            carry(k, row.outputs, nest.scratch, count, row.term, nest.loops.visits)
 
 
 def _fold_row(k: Emitter, nest: _Nest, row: _Row, fold: str) -> list[Val]:
-    totals = [k.variable(k.filled(_NEUTRAL[fold])) for _ in row.outputs]
+    def precise(value: Val) -> Val:
+        return widened(value) if fold == "sum" else value
+
+    totals = [k.variable(precise(k.filled(_NEUTRAL[fold]))) for _ in row.outputs]
     for index, mask in k.vectors(nest.loops.length):
         for total, result in zip(totals, nest.evaluate(row, index, mask), strict=True):
-            total.value = _fold(fold, total.value, k.masked(result, mask, _NEUTRAL[fold]))
-    return [_fold_lanes(k, total.value, fold) for total in totals]
+            total.value = _fold(fold, total.value, precise(k.masked(result, mask, _NEUTRAL[fold])))
+    return [_fold_lanes(k, total.value, fold).cast("fptrunc", k.real) for total in totals]
 
 
 def _fold_lanes(k: Emitter, vector: Val, fold: str) -> Val:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val
+from caffec.backends.cpu.native.codegen.values import Val, select
 from caffec.backends.cpu.native.launch import Binder, Words, pieces
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Value
@@ -62,13 +62,13 @@ def piece_counts(loops: Sequence[Loop], transposing: bool, may_cut_reductions: b
         counts[0] = math.ceil(loops[0].size / _TRANSPOSING_WIDTH)
     for level in reversed(range(DEPTH)):
         loop = loops[level]
-        most = loop.size
+        limit = loop.size
         if loop.reduced:
             # Each piece makes a partial result, which must be small beside what was folded into it.
             folded = math.prod(inner.size for inner in loops[: level + 1] if inner.reduced)
-            most = min(most, folded // _MIN_FOLDED) if may_cut_reductions else 1
+            limit = min(limit, folded // _MIN_FOLDED) if may_cut_reductions else 1
         more = max(1, wanted // math.prod(counts))
-        counts[level] = max(1, min(most, counts[level] * more))
+        counts[level] = max(1, min(limit, counts[level] * more))
     return counts
 
 
@@ -110,12 +110,13 @@ def launch(
     loops: Sequence[Loop],
     tasks: Tasks,
     dtypes: Sequence[str] = (),
+    scratch: int = 0,
 ) -> Launch:
     """The kernel reads its own `words`, and then a `Nest`. Without `dtypes`, all operands have the binder's."""
     itemsizes = np.array([ITEMSIZES[dtype] for dtype in dtypes]) if dtypes else binder.itemsize
     strides = [stride for loop in loops[:DEPTH] for stride in loop.strides]
     table = np.hstack([tasks.sizes, tasks.offsets * itemsizes + np.array(addresses)])
-    return binder.launch(function, [*words, *strides], table)
+    return binder.launch(function, [*words, *strides], table, scratch)
 
 
 def launch_over(
@@ -141,12 +142,15 @@ class Nest:
         self.steps, self._middle, self._outer = (arguments.take(operands) for _ in range(DEPTH))
         self.length, self._rows, self._planes = task.take(DEPTH)
         self._starts = task.take(operands)
+        self._row_visits = select(self._middle[-1].equals(0), self._rows, 1)
+        # How often the task comes to each row of the last operand.
+        self.visits = self._row_visits * select(self._outer[-1].equals(0), self._planes, 1)
 
     def rows(self) -> Iterator[tuple[list[Val], Val]]:
-        """Each operand's address for one row, and whether the task has not yet been there in the last operand."""
+        """Each operand's address for one row, and how often the task has been there before in the last operand."""
         k, middle, outer = self._k, self._middle, self._outer
         for i in k.range(0, self._planes):
             for j in k.range(0, self._rows):
                 operands = zip(self._starts, outer, middle, self._elements, strict=True)
                 row = [k.advance(start, i * a + j * b, element) for start, a, b, element in operands]
-                yield row, (i.equals(0) | outer[-1].differs(0)) & (j.equals(0) | middle[-1].differs(0))
+                yield row, select(outer[-1].equals(0), i * self._row_visits, 0) + select(middle[-1].equals(0), j, 0)

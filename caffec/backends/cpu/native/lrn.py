@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
-from caffec.backends.cpu.native.codegen.values import I32, Val, minimum
+from caffec.backends.cpu.native.codegen.values import I32, Val, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import Image, all_channels_last, line_tasks
@@ -16,14 +16,14 @@ from caffec.ir.opset import LRN, ChannelWindow, LRNGrad
 
 # Each stage is done for several pixels before the next, so that a load never waits for a store that it straddles.
 _PIXELS = 8
-_LARGEST_SIZE = 15
+_MAX_SIZE = 15
 # Less a quarter of a float's bits, it gives the bits of its -1/4th power, to about 3%.
 _INVERSE_FOURTH_ROOT_BITS = 0x4F58CAE5
 
 
 def _accepts(node: Node[ChannelWindow]) -> bool:
     op, x = node.op, node.inputs[0]
-    is_usual = op.beta == 0.75 and op.k > 1e-20 and op.alpha >= 0 and op.size <= _LARGEST_SIZE
+    is_usual = op.beta == 0.75 and op.k > 1e-20 and op.alpha >= 0 and op.size <= _MAX_SIZE
     return is_usual and x.rank == 4 and x.dtype == "float32"
 
 
@@ -47,7 +47,8 @@ def _inverse_fourth_root(k: Emitter, x: Val) -> Val:
     for _ in range(3):
         square = root * root
         root = k.fma(root, k.fma(quarter * square, square, 0.25), root)
-    return root
+    # A sum of squares can overflow, and Newton's steps make a NaN of infinity.
+    return select(x.equals(math.inf), 0, root)
 
 
 def _lrn_kernel(k: Emitter, size: int, is_gradient: bool, epilogue_code: EpilogueCode) -> None:

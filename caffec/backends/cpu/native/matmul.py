@@ -42,11 +42,11 @@ class PackedMatmul(Op):
 
 @dataclass(frozen=True)
 class Vecmat(PackedMatmul):
-    """For one row and a large matrix, in wider panels."""
+    """(one row, a large b in wider panels, what zero times each row of b adds up to: 0 or NaN)."""
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(shapes[0][0] == 1, shapes)
-        return super().infer(shapes)
+        self.require(len(shapes) == 3 and shapes[0] == (1, *shapes[2]), shapes)
+        return super().infer(shapes[:2])
 
 
 @native.lowering(Matmul)
@@ -56,7 +56,7 @@ def lower_matmul(node: Node[Matmul], target: Target) -> Sequence[Value] | None:
         matrices, columns = ops.broadcast(b, (1, 1, *b.shape), (2, 3)), b.shape[1]
         if b.size >= vecmat.MIN_ELEMENTS and a.shape[0] == 1:
             packed = ops.emit(Pack(vecmat.panel_width(columns, target, b.dtype), (0,)), matrices)
-            return [ops.emit(Vecmat(columns), a, packed)]
+            return [ops.emit(Vecmat(columns), a, packed, ops.sum(b * 0, [1]))]
         return [ops.emit(PackedMatmul(columns), a, pack(matrices, target))]
     if _is_transposed_param(b) and not _is_param(a):
         # Weights that change at every step are not worth transposing: (a b) is (b' a')', and a is the smaller.
@@ -112,12 +112,12 @@ def bind_batched_matmul(node: Node[BatchedMatmul], binder: Binder) -> list[Launc
 
 
 def _packed_needs(node: Node) -> Needs:
-    return [ANY, Need(row_major(4), dense=True)], _ROWS
+    return [ANY, *(Need(row_major(value.rank), dense=True) for value in node.operands[1:])], _ROWS
 
 
 @native.kernel(PackedMatmul, Vecmat, needs=_packed_needs, epilogue=True)
 def bind_packed_matmul(node: Node[Any], binder: Binder) -> list[Launch]:
-    a, packed = node.operands
+    a, packed, *_ = node.operands
     if a.shape[1] * node.op.columns >= vecmat.MIN_ELEMENTS:
         # The next batch size may take the other kernel.
         width = panel_width(node.op.columns, binder.target, binder.dtype)

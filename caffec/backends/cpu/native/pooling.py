@@ -17,7 +17,7 @@ from caffec.backends.cpu.native.images import Image, all_channels_last, channel_
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
-from caffec.ir.opset import AvePool, AvePoolGrad, MaxPool, MaxPoolGrad, Pool
+from caffec.ir.opset import MAX_POOL_FLOOR, AvePool, AvePoolGrad, MaxPool, MaxPoolGrad, Pool
 from caffec.ir.types import Array
 
 
@@ -122,12 +122,12 @@ def _max_pool(k: Emitter, tail: int, epilogue: EpilogueCode, indexed: int) -> No
     for pixel in walk.pixels():
         top, bottom, left, right = walk.bounds(pixel)
         is_empty = (top >= bottom) | (left >= right)
-        best = [k.variable(select(is_empty, k.filled(0), -math.inf)) for _ in pixel.vectors]
+        best = [k.variable(select(is_empty, k.filled(0), MAX_POOL_FLOOR)) for _ in pixel.vectors]
         places = [k.variable(select(is_empty, -1, walk.place(top, left, walk.input.width))) for _ in pixel.vectors]
         for row, column in walk.window(pixel):
             here = walk.place(row, column, walk.input.width)
             for seen, value, place in zip(walk.load(walk.input, pixel, row, column), best, places, strict=True):
-                better = (seen > value.value) | seen.differs(seen)
+                better = seen > value.value
                 value.value, place.value = select(better, seen, value.value), select(better, here, place.value)
         walk.store(pixel, [value.value for value in best])
         for image in walk.others:
@@ -155,9 +155,15 @@ def _ave_pool(k: Emitter, tail: int, epilogue: EpilogueCode, other_images: int) 
     walk = _Walk(k, tail, epilogue, other_images)
     for pixel in walk.pixels():
         totals = [k.variable(k.filled(0)) for _ in pixel.vectors]
-        for row, column in walk.window(pixel):
-            for total, seen in zip(totals, walk.load(walk.input, pixel, row, column), strict=True):
-                total.value += seen
+        top, bottom, left, right = walk.bounds(pixel)
+        # Each row is summed by itself, so that a large window does not drift.
+        for row in k.range(top, bottom):
+            lines = [k.variable(k.filled(0)) for _ in pixel.vectors]
+            for column in k.range(left, right):
+                for line, seen in zip(lines, walk.load(walk.input, pixel, row, column), strict=True):
+                    line.value += seen
+            for total, line in zip(totals, lines, strict=True):
+                total.value += line.value
         share = walk.reciprocal_area(pixel.row, pixel.column)
         walk.store(pixel, [total.value * share for total in totals])
 

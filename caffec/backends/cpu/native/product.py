@@ -11,6 +11,8 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.long_sums import CARRY_BYTES, carry, carry_elements, place_in_run
+from caffec.backends.cpu.native.margins import Repair, repair
 from caffec.backends.cpu.native.packing import copy_rows
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import Prefetcher, TileCall, Tiles, bind_tiles, panel_width
@@ -21,6 +23,8 @@ from caffec.ir.types import Array
 # A block of a panel stays in the first-level cache, and the rows that are multiplied by it in this part of the second.
 _L2_SHARE_OF_ROWS = 4
 _MAX_BLOCK_ROWS = 512
+# The products of a block are added one by one, so a longer block would drift.
+_MAX_BLOCK_STEPS = 384
 # So many rows take long enough to hide the reading of the weights that they are multiplied by.
 _ROWS_TO_PAY_FOR_WEIGHTS = 96
 _TASKS_PER_THREAD = 6
@@ -46,6 +50,8 @@ class Left:
     group_stride: int = 0
     # The usual distance between steps, if it is too long for the CPU to prefetch along them by itself.
     step_distance: int = 0
+    # What `bind_margins` gave, if the value has zeros around it that are no part of the product.
+    margins: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +66,7 @@ class _Arguments(NamedTuple):
     a_rows: Word
     a_steps: Word
     a_bytes_per_step: Word
+    a_margins: Word
     b_steps: Word
     # The elements in one whole panel of a packed right operand.
     panel_size: Word
@@ -93,7 +100,7 @@ def launch_product(
     width = right.value.shape[3] if is_packed else panel_width(columns, binder.target, binder.dtype)
     tiles = bind_tiles(binder, width)
     depth = max(1, *(part.steps for part in parts))
-    block_steps = _even_block(depth, binder.target.l1_bytes // (width * binder.itemsize), 4)
+    block_steps = _even_block(depth, min(binder.target.l1_bytes // (width * binder.itemsize), _MAX_BLOCK_STEPS), 4)
     block_rows = _block_rows(binder, tiles, depth, is_packed)
     panel_size = right.value.shape[2] * width if is_packed else 0
 
@@ -123,12 +130,14 @@ def launch_product(
         left.rows,
         left.steps,
         left.step_distance * binder.itemsize,
+        left.margins,
         right.steps or 0,
         panel_size,
         block_rows,
         block_steps,
     )
     scratch = (block_rows + (0 if is_packed else block_steps)) * width
+    scratch += carry_elements(binder, block_rows * width, math.ceil(depth / block_steps))
     function = product_function(binder, is_packed, width, epilogue)
     return binder.launch(function, [*arguments, tiles.functions, *epilogue_words], np.vstack(tables), scratch)
 
@@ -144,8 +153,8 @@ def product_function(binder: Binder, is_packed: bool, width: int, epilogue: Epil
     return binder.function(_product_kernel, is_packed, width, epilogue)
 
 
-def _even_block(total: int, most: int, unit: int) -> int:
-    return round_up(math.ceil(total / math.ceil(total / most)), unit)
+def _even_block(total: int, limit: int, unit: int) -> int:
+    return round_up(math.ceil(total / math.ceil(total / limit)), unit)
 
 
 def _block_rows(binder: Binder, tiles: Tiles, depth: int, is_packed: bool) -> int:
@@ -185,7 +194,9 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
     arguments, task = words.record(_Arguments), task_words.record(_Task)
     tiles = Tiles.read(k, words, width)
     epilogue = Epilogue(k, epilogue_code, words)
-    several_blocks = task.steps > arguments.block_steps
+    # A product of no steps still has to store its zeros.
+    blocks = maximum((task.steps + arguments.block_steps - 1) // arguments.block_steps, 1)
+    carried = k.advance(sums, (arguments.block_rows + (0 if is_packed else arguments.block_steps)) * width)
 
     def panel_block(column: Val, step: Val, count: Val) -> Val:
         if is_packed:
@@ -195,8 +206,9 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
         copy_rows(k, k.advance(task.b, column), arguments.b_steps + step * 4, count, columns, panel, tiles.width)
         return panel
 
-    def multiply_block(first_row: Val, rows: Val, column: Val, done: Val) -> None:
+    def multiply_block(first_row: Val, rows: Val, column: Val, block: Val) -> None:
         """Add one block of steps to the sums of these rows by one panel. The last block stores them."""
+        done = block * arguments.block_steps
         step, count = task.first_step + done, minimum(task.steps - done, arguments.block_steps)
         b, a_steps = panel_block(column, step, count), arguments.a_steps + step * 4
         prefetcher = Prefetcher(k, tiles, b, count, rows) if is_packed else None
@@ -204,7 +216,7 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
         is_last = done + count >= task.steps
         first_column, columns = task.first_column + column, minimum(task.columns - column, width)
         for row, height in tiles.cover(k, rows):
-            top, tile_sums = first_row + row, k.advance(sums, select(several_blocks, row * width, 0))
+            top, tile_sums = first_row + row, k.advance(sums, select(blocks > 1, row * width, 0))
             a_rows = arguments.a_rows + top * 4
             with k.when(is_last):
                 for each in k.range(0, height):
@@ -213,13 +225,21 @@ def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: Epil
                 ahead, distance = prefetcher.next()
             else:
                 ahead, distance = k.advance(task.a, k.offset(a_rows, 0) + following), arguments.a_bytes_per_step
-            tiles.run(k, height, TileCall(task.a, a_rows, a_steps, count, b, tile_sums, done, ahead, distance))
+            call = TileCall(task.a, a_rows, a_steps, count, b, tile_sums, place_in_run(block), ahead, distance)
+            tiles.run(k, height, call)
+            carry(k, [tile_sums], carried + row * (width * CARRY_BYTES), height * width, block, blocks)
             with k.when(is_last):
+                if is_packed:
+                    whole = (
+                        arguments.a_steps + task.first_step * 4,
+                        task.steps,
+                        panel_block(column, task.first_step, count),
+                    )
+                    repair(k, Repair(arguments.a_margins, task.a, a_rows, height, *whole, tiles.width, tile_sums))
                 for each in k.range(0, height):
                     epilogue.store_row(top + each, first_column, k.advance(tile_sums, each * width), columns, width)
 
-    for block in k.range(0, task.rows, arguments.block_rows):
+    for first in k.range(0, task.rows, arguments.block_rows):
         for column in k.range(0, task.columns, width):
-            # A product of no steps still has to store its zeros.
-            for done in k.range(0, maximum(task.steps, 1), arguments.block_steps):
-                multiply_block(task.first_row + block, minimum(task.rows - block, arguments.block_rows), column, done)
+            for block in k.range(0, blocks):
+                multiply_block(task.first_row + first, minimum(task.rows - first, arguments.block_rows), column, block)

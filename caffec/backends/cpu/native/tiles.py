@@ -105,10 +105,6 @@ def _tile(k: Emitter, height: int, vectors: int) -> None:
     call, width = TileCall(*k.parameters), vectors * k.lanes
     rows = [k.advance(call.a, k.offset(call.rows, row)) for row in range(height)]
     sums = [k.variable(k.filled(0)) for _ in range(height * vectors)]
-    with k.when(call.accumulate.differs(0)):
-        for index, total in enumerate(sums):
-            total.value = k.load(call.sums, index * k.lanes)
-
     ahead = k.variable(call.prefetch_from)
 
     def multiply(step: Val) -> None:
@@ -130,5 +126,9 @@ def _tile(k: Emitter, height: int, vectors: int) -> None:
     if unroll > 1:
         for step in k.range(unrolled, call.count):
             multiply(step)
+    # Added last, so that a large earlier sum rounds this call's total and not each of its products.
+    with k.when(call.accumulate.differs(0)):
+        for index, total in enumerate(sums):
+            total.value += k.load(call.sums, index * k.lanes)
     for index, total in enumerate(sums):
         k.store(call.sums, index * k.lanes, total.value)

@@ -1,6 +1,6 @@
 """One row times a large matrix. Memory sets its speed, so it skips the matrix rows that a zero multiplies.
 
-After a ReLU that is most of them.
+After a ReLU that is most of them. A row with a NaN or an infinity is never skipped, since zero times it is NaN.
 """
 
 import math
@@ -8,9 +8,10 @@ import math
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import select
+from caffec.backends.cpu.native.codegen.values import maximum, select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.long_sums import carry, carry_elements, place_in_run
 from caffec.backends.cpu.native.packing import require_vectors
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
@@ -35,7 +36,7 @@ def vecmat_function(binder: Binder, epilogue: EpilogueCode) -> int:
 
 
 def bind(node: Node, binder: Binder) -> list[Launch]:
-    row, packed = node.operands
+    row, packed, zero_products = node.operands
     _, panels, depth, width = packed.shape
     require_vectors(width, binder)
     panel = np.arange(panels)[:, None] * width
@@ -43,39 +44,41 @@ def bind(node: Node, binder: Binder) -> list[Launch]:
     addresses = binder.address(packed) + (panel * depth + start) * binder.itemsize
     tasks = task_table([addresses, panel + start, np.clip(node.outputs[0].shape[1] - panel - start, 0, count)])
     epilogue, epilogue_words = bind_epilogue(node, binder)
-    words = [binder.address(row), row.layout.strides[1], depth, width, *epilogue_words]
-    return [binder.launch(vecmat_function(binder, epilogue), words, tasks, width + 3 * (depth + _STREAMS))]
+    words = [binder.address(row), row.layout.strides[1], binder.address(zero_products), binder.shared_zeros(width)]
+    scratch = width + 3 * (depth + _STREAMS) + carry_elements(binder, width, math.ceil(depth / _STREAMS))
+    return [binder.launch(vecmat_function(binder, epilogue), [*words, depth, width, *epilogue_words], tasks, scratch)]
 
 
 def _vecmat_kernel(k: Emitter, epilogue_code: EpilogueCode) -> None:
     words, task, sums = kernel_inputs(k)
-    row, stride, depth, width = words.take(4)
+    row, stride, zero_products, zeros, depth, width = words.take(6)
     epilogue = Epilogue(k, epilogue_code, words)
     panel, first_column, columns = task.take(3)
-    # The addresses of the rows that count, and their factors, filled up to whole groups with zero factors.
+    # The addresses of the rows that count, and their factors, filled up to whole groups with zeros.
     addresses = k.advance(sums, width)
     factors = addresses + 8 * (depth + _STREAMS)
+    carried = k.advance(factors, depth + _STREAMS)
     count = k.variable(0)
     for index in k.range(0, depth):
         factor = k.scalar(row, index * stride)
         k.set_word(addresses, count.value, k.advance(panel, index * width))
         k.set_scalar(factors, count.value, factor)
-        count.value += select(factor.differs(0), 1, 0)
+        count.value += select((factor + k.scalar(zero_products, index)).differs(0), 1, 0)
     for extra in range(_STREAMS):
-        k.set_word(addresses, count.value + extra, panel)
+        k.set_word(addresses, count.value + extra, zeros)
         k.set_scalar(factors, count.value + extra, k.first_lane(k.filled(0)))
 
-    for column in k.range(0, columns, k.lanes):
-        k.store(sums, column, k.filled(0))
-    for first in k.range(0, count.value, _STREAMS):
-        group = [
-            (k.word(addresses, first + each), k.splat(k.scalar(factors, first + each))) for each in range(_STREAMS)
-        ]
+    groups = maximum((count.value + _STREAMS - 1) // _STREAMS, 1)
+    for group in k.range(0, groups):
+        places = [group * _STREAMS + each for each in range(_STREAMS)]
+        streams = [(k.word(addresses, place), k.splat(k.scalar(factors, place))) for place in places]
+        earlier = select(place_in_run(group).equals(0), zeros, sums)
         for column in k.range(0, columns, k.lanes):
-            total = k.load(sums, column)
-            for address, factor in group:
+            total = k.filled(0)
+            for address, factor in streams:
                 total = k.fma(factor, k.load(address, column), total)
-            k.store(sums, column, total)
+            k.store(sums, column, total + k.load(earlier, column))
+        carry(k, [sums], carried, columns, group, groups)
     store = epilogue.row(k.integer(0), first_column)
     for column, mask in k.vectors(columns):
         store(column, k.load(sums, column), mask)

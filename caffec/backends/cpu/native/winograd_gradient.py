@@ -17,6 +17,7 @@ from caffec.backends.cpu.native.direct import DirectWeightGrad, as_filters
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.long_sums import CARRY_BYTES, carry, carry_elements, place_in_run
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import TileCall, Tiles, bind_tiles, panel_width
 from caffec.backends.cpu.native.winograd import tile_sizes
@@ -121,7 +122,9 @@ def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Lau
     images = [*Image.of(x, binder), *Image.of(dy, binder)]
     words = [*arguments, *Tiling.of(dy.shape, op.tile), *images, bind_tiles(binder, width).functions]
     function = binder.function(_weight_grad_kernel, op.tile, kernel, width)
-    return [binder.launch(function, words, task_table(task), MAX_POINTS * sum(_point_strides(width, binder.lanes)))]
+    strides = _point_strides(width, binder.lanes)
+    carried = carry_elements(binder, MAX_POINTS * strides[-1], math.ceil(tiles.max() / _BLOCK_TILES))
+    return [binder.launch(function, words, task_table(task), MAX_POINTS * sum(strides) + carried)]
 
 
 def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
@@ -133,9 +136,12 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
     size = tile + kernel - 1
     x_stride, dy_stride, sum_stride = _point_strides(width, k.lanes)
     dys, sums = k.advance(xs, size**2 * x_stride), k.advance(xs, size**2 * (x_stride + dy_stride))
+    carried = k.advance(sums, size**2 * sum_stride)
 
     pixels = k.stack(8 * MAX_POINTS)
-    for done in k.range(0, task.tiles, _BLOCK_TILES):
+    blocks = (task.tiles + _BLOCK_TILES - 1) // _BLOCK_TILES
+    for block in k.range(0, blocks):
+        done = block * _BLOCK_TILES
         count = minimum(task.tiles - done, _BLOCK_TILES)
         for index in k.range(0, count):
             image, top, left = tiling.corner(task.first_tile + done + index)
@@ -152,7 +158,11 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
             a, b = k.advance(xs, point * x_stride), k.advance(dys, point * dy_stride)
             for row, height in tiles.cover(k, task.channels):
                 rows, totals = arguments.channel_rows + row * 4, k.advance(sums, point * sum_stride + row * width)
-                tiles.run(k, height, TileCall(a, rows, arguments.tile_steps, count, b, totals, done, b, 0))
+                tiles.run(
+                    k, height, TileCall(a, rows, arguments.tile_steps, count, b, totals, place_in_run(block), b, 0)
+                )
+            start = point * sum_stride
+            carry(k, [k.advance(sums, start)], carried + start * CARRY_BYTES, task.channels * width, block, blocks)
 
     def transform_back(channel: Val, column: Val) -> None:
         mask = k.first_lanes(minimum(task.columns - column, k.lanes))

@@ -43,5 +43,7 @@ def conv_weight_grad(op: opset.ConvWeightGrad, x: Array, dy: Array) -> Array:
     taps = Taps(op.window, x.shape[2:], dy.shape[2:])
     grouped = _by_group(dy, op.groups)
     for tap, seen in taps.views(taps.padded(x)):
-        dw[last_axes(tap)] = (grouped @ _by_group(seen, op.groups).swapaxes(2, 3)).sum(0).reshape(dw.shape[:2])
+        dw[last_axes(tap)] = (
+            (grouped @ _by_group(seen, op.groups).swapaxes(2, 3)).sum(0, np.float64).reshape(dw.shape[:2])
+        )
     return dw

@@ -14,8 +14,9 @@ def max_pool(op: opset.MaxPool, x: Array) -> list[Array]:
     plane = np.arange(x.shape[2] * x.shape[3]).reshape(x.shape[2:])
     best = np.zeros((*x.shape[:2], *op.size), x.dtype)
     best_place = np.full(best.shape, -1)
+    x = np.fmax(x, opset.MAX_POOL_FLOOR)
     for (_, seen), (_, place) in zip(taps.views(taps.padded(x)), taps.views(taps.padded(plane, -1)), strict=True):
-        better = (place >= 0) & ((best_place < 0) | (seen > best) | np.isnan(seen))
+        better = (place >= 0) & ((best_place < 0) | (seen > best))
         best, best_place = np.where(better, seen, best), np.where(better, place, best_place)
     return [best, best_place] if op.indexed else [best]
 

@@ -1,10 +1,11 @@
 """Direct convolution for groups of one channel, whose matrices would be too thin for cuBLAS."""
 
+import math
 from collections.abc import Iterator
 
 from caffec.backends.cuda.context import Context, Step
 from caffec.backends.cuda.kernels.reduction import Reduction
-from caffec.backends.cuda.kernels.windows import find_pixel, open_coverers, open_taps
+from caffec.backends.cuda.kernels.windows import find_pixel, open_coverers
 from caffec.backends.cuda.source import Source
 from caffec.backends.cuda.tensor import Tensor
 from caffec.ir.window import Window
@@ -20,10 +21,12 @@ def forward(window: Window, x: Tensor, w: Tensor, y: Tensor) -> Step:
     n, output, *position = source.thread_per_position(y.shape)
     channel = _channel_of(source, output, x, w)
     source.emit("T total = 0;")
-    tap, pixel = open_taps(source, window, x.shape[2:], position)
+    source.emit(f"for (int k = 0; k < {source.integer('taps', math.prod(window.kernel))}; ++k) {{")
+    tap = source.unravel("k", "tap", window.kernel)
+    pixel, inside = find_pixel(source, window, x.shape[2:], position, tap)
     weight = source.element("w", w, [output, None, *tap])
-    source.emit(f"total += {source.element('x', x, [n, channel, *pixel])} * {weight};")
-    source.close(len(tap))
+    # As in Caffe the padding is multiplied too, so a NaN weight reaches every pixel.
+    source.emit(f"total += ({inside} ? {source.element('x', x, [n, channel, *pixel])} : 0) * {weight};", "}")
     source.emit(f"{source.pointer('y', y)}[index] = total;")
     return source.launch()
 
@@ -50,7 +53,6 @@ def weight_grad(context: Context, window: Window, x: Tensor, dy: Tensor, dw: Ten
     (output, _, *tap), (n, *position) = reduction.kept, reduction.folded
     channel = _channel_of(source, output, x, dw)
     pixel, inside = find_pixel(source, window, x.shape[2:], position, tap)
-    source.emit(f"if (!({inside})) continue;")
     seen = source.element("x", x, [n, channel, *pixel])
-    reduction.add([f"{seen} * {source.element('dy', dy, [n, output, *position])}"])
+    reduction.add([f"({inside} ? {seen} : 0) * {source.element('dy', dy, [n, output, *position])}"])
     return reduction.finish(context)

@@ -1,10 +1,10 @@
 """The engines, and which of them a layer gets."""
 
-from caffec import proto
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Engine, KernelTable, Needs
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.net import Layer
+from caffec.registry import layer_types
 
 cudnn = Engine("cudnn")
 caffe = Engine("caffe")
@@ -12,17 +12,9 @@ nccl = Engine("nccl")
 
 
 def choose_engine(layer: Layer) -> str:
-    """As in Caffe for convolution. Other layers fuse with their neighbours, which cuDNN's kernels cannot."""
-    if layer.type not in ("Convolution", "Deconvolution"):
-        return caffe.name
-    param = layer.message.convolution_param
-    asked = proto.enum_name(param, "engine")
-    dilated = any(dilation > 1 for dilation in param.dilation)
-    if asked == "CUDNN" and dilated:
-        message = "asks for engine CUDNN, which does not run dilated convolution"
-        advice = "remove the engine field, or set it to CAFFE"
-        raise layer.problem("bad-engine", message, "convolution_param", "engine", help=advice)
-    return caffe.name if asked == "CAFFE" or dilated else cudnn.name
+    """Most types name no engine: their generated kernels fuse with their neighbours, which cuDNN's cannot."""
+    suitable = layer_types.get(layer.type).engines(layer)
+    return next((name for name in suitable if name in (cudnn.name, caffe.name)), caffe.name)
 
 
 TABLE = KernelTable([cudnn, caffe, nccl], choose_engine, (caffe.name, nccl.name))

@@ -17,11 +17,13 @@ from caffec.ir.types import Shape
 def max_pool(context: Context, op: opset.MaxPool, x: Tensor, *outputs: Tensor) -> Iterator[Step]:
     source = Source("max_pool", x.dtype)
     n, c, *position = source.thread_per_position(outputs[0].shape)
+    source.real("lowest", opset.MAX_POOL_FLOOR)
     source.emit("T best = 0;", "int place = -1;")
     _, (row, column) = open_taps(source, op.window, x.shape[2:], position)
     source.emit(
-        f"const T seen = {source.element('x', x, [n, c, row, column])};",
-        "if (place < 0 || seen > best || seen != seen) {",
+        f"const T pixel = {source.element('x', x, [n, c, row, column])};",
+        "const T seen = pixel > lowest ? pixel : lowest;",
+        "if (place < 0 || seen > best) {",
         "best = seen;",
         f"place = {row} * {source.integer('width', x.shape[3])} + {column};",
     )

@@ -17,8 +17,7 @@ from caffec.log import logger
 
 _WORKSPACE_BYTES = 1 << 30
 
-ConvOp = opset.Conv | opset.ConvDataGrad | opset.ConvWeightGrad
-_DIRECTIONS = {
+_DIRECTIONS: dict[type[opset.Op], Direction] = {
     opset.Conv: Direction.FORWARD,
     opset.ConvDataGrad: Direction.DATA,
     opset.ConvWeightGrad: Direction.FILTER,
@@ -28,7 +27,7 @@ _DIRECTIONS = {
 def _accepts(node: Node) -> bool:
     """cuDNN takes no empty tensor, and no window that overhangs the padded image, which Caffe allows."""
     op = node.op
-    if not isinstance(op, ConvOp) or not all(value.size for value in (*node.inputs, *node.outputs)):
+    if not isinstance(op, opset.Convolution) or not all(value.size for value in (*node.inputs, *node.outputs)):
         return False
     size = op.size if isinstance(op, opset.ConvDataGrad) else node.inputs[0].shape[2:]
     axes = zip(size, op.window.pad, op.window.extent, strict=True)
@@ -36,12 +35,12 @@ def _accepts(node: Node) -> bool:
 
 
 @cudnn.kernel(*_DIRECTIONS, accepts=_accepts, needs=all_packed)
-def convolve(context: Context, op: ConvOp, first: Tensor, second: Tensor, result: Tensor) -> Iterator[Step]:
+def convolve(context: Context, op: opset.Convolution, first: Tensor, second: Tensor, result: Tensor) -> Iterator[Step]:
     gpu, direction = context.gpu, _DIRECTIONS[type(op)]
     tensors = (second, first, result) if direction is Direction.DATA else (first, second, result)
     # A slice of a batch can start anywhere, and cuDNN's kernels load whole vectors.
     if all(tensor.address % VECTOR_BYTES == 0 for tensor in tensors):
-        convolution = Convolution(gpu.cudnn, direction, op.window, op.groups, tensors, context.tf32)
+        convolution = Convolution(gpu.cudnn, direction, op.window, op.groups, tensors, context.tf32, op.winograd)
         # Timings vary from run to run, so a repeatable run cannot go by them.
         algorithm = REPEATABLE[direction] if context.options.deterministic else _fastest(gpu, convolution)
         size = None if algorithm is None else convolution.workspace_size(algorithm)

@@ -28,15 +28,24 @@ CUDNN_FMA_MATH = 3
 CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_PRECOMP_GEMM = 1
 CUDNN_CONVOLUTION_BWD_DATA_ALGO_1 = 1
 CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1 = 1
+CUDNN_CONVOLUTION_FWD_ALGO_FFT = 4
+CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING = 5
+CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD = 6
 CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED = 7
+CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT = 2
+CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING = 3
+CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD = 4
 CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED = 5
+CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT = 2
+CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD = 4
 CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED = 5
+CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT_TILING = 6
 MAJOR_VERSION = 0
 MINOR_VERSION = 1
 PATCH_LEVEL = 2
 
 # More than any direction has.
-_MOST_ALGORITHMS = 16
+_MAX_ALGORITHMS = 16
 
 
 class Direction(StrEnum):
@@ -54,10 +63,28 @@ REPEATABLE = {
     Direction.FILTER: CUDNN_CONVOLUTION_BWD_FILTER_ALGO_1,
 }
 # On filters larger than 3x3 these take tiles of 13x13, whose transforms magnify rounding errors too much.
-_WINOGRAD = {
+_NONFUSED_WINOGRAD = {
     Direction.FORWARD: CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD_NONFUSED,
     Direction.DATA: CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD_NONFUSED,
     Direction.FILTER: CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD_NONFUSED,
+}
+# The other algorithms that transform whole tiles or images, and so mix their pixels' rounding errors and NaNs.
+_TRANSFORMING = {
+    Direction.FORWARD: (
+        CUDNN_CONVOLUTION_FWD_ALGO_FFT,
+        CUDNN_CONVOLUTION_FWD_ALGO_FFT_TILING,
+        CUDNN_CONVOLUTION_FWD_ALGO_WINOGRAD,
+    ),
+    Direction.DATA: (
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT,
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_FFT_TILING,
+        CUDNN_CONVOLUTION_BWD_DATA_ALGO_WINOGRAD,
+    ),
+    Direction.FILTER: (
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT,
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_FFT_TILING,
+        CUDNN_CONVOLUTION_BWD_FILTER_ALGO_WINOGRAD,
+    ),
 }
 _TENSOR_CORE_MATH = (CUDNN_TENSOR_OP_MATH, CUDNN_TENSOR_OP_MATH_ALLOW_CONVERSION)
 _FILTER_POSITION = {Direction.FORWARD: 1, Direction.DATA: 0, Direction.FILTER: 2}
@@ -134,7 +161,14 @@ class Convolution:
     """One direction of one convolution, on packed tensors: two operands in cuDNN's order, then the result."""
 
     def __init__(
-        self, cudnn: Cudnn, direction: Direction, window: Window, groups: int, tensors: Sequence[Tensor], tf32: bool
+        self,
+        cudnn: Cudnn,
+        direction: Direction,
+        window: Window,
+        groups: int,
+        tensors: Sequence[Tensor],
+        tf32: bool,
+        winograd: bool = False,
     ) -> None:
         if len(window.kernel) == 1:
             # cuDNN runs only two or three spatial axes.
@@ -145,9 +179,12 @@ class Convolution:
         single = self.result.dtype == "float32"
         self._element = CUDNN_DATA_FLOAT if single else CUDNN_DATA_DOUBLE
         self._math = CUDNN_FMA_MATH if single and not tf32 else CUDNN_DEFAULT_MATH
-        self._inexact_algorithm = _WINOGRAD[direction] if max(window.kernel) > 3 else None
-        # All that its speed depends on.
-        self.identity = repr((direction.value, window, groups, [each.shape for each in tensors], single, self._math))
+        self._barred = [] if winograd else list(_TRANSFORMING[direction])
+        if not winograd or max(window.kernel) > 3:
+            self._barred.append(_NONFUSED_WINOGRAD[direction])
+        # All that the choice of an algorithm depends on.
+        shapes = [each.shape for each in tensors]
+        self.identity = repr((direction.value, window, groups, shapes, single, self._math, winograd))
         self.descriptors = [
             self._describe_filter(tensor) if position == _FILTER_POSITION[direction] else self._describe_tensor(tensor)
             for position, tensor in enumerate(tensors)
@@ -165,7 +202,7 @@ class Convolution:
 
     def fastest_algorithm(self, spare_result: int, workspace: int, workspace_size: int) -> int | None:
         """Time them all. They write to `spare_result`, since the real result may be a variable."""
-        trials, count = (AlgoPerf * _MOST_ALGORITHMS)(), c_int()
+        trials, count = (AlgoPerf * _MAX_ALGORITHMS)(), c_int()
         name = f"cudnnFindConvolution{self._direction}AlgorithmEx"
         result = (self.descriptors[2], spare_result)
         self._cudnn.supports(
@@ -173,9 +210,7 @@ class Convolution:
         )
         # Each trial names a math type too. Ours stays, or TF32 could come back.
         self._cudnn.call("cudnnSetConvolutionMathType", self.geometry, self._math)
-        usable = [
-            trial for trial in trials[: count.value] if not trial.status and trial.algo != self._inexact_algorithm
-        ]
+        usable = [trial for trial in trials[: count.value] if not trial.status and trial.algo not in self._barred]
         if self._math == CUDNN_FMA_MATH:
             # A time on tensor cores says little about the time without them.
             usable.sort(key=lambda trial: trial.mathType in _TENSOR_CORE_MATH)
