@@ -53,9 +53,10 @@ _loans: "weakref.WeakKeyDictionary[Variable, _Loan]" = weakref.WeakKeyDictionary
 
 
 def _loans_of(net: Net) -> list[tuple[Variable, _Loan]]:
-    if not _loans:
+    references = _loans.keyrefs()
+    if not references:
         return []
-    variables = [variable for reference in _loans.keyrefs() if (variable := reference()) and variable in net.weights]
+    variables = [variable for reference in references if (variable := reference()) and variable in net.weights]
     return [(variable, _loans[variable]) for variable in variables]
 
 
@@ -81,8 +82,11 @@ def show_changes(net: Net) -> None:
 
 
 def holds_gradient(net: Net) -> bool:
-    held = {variable for variable, loan in _loans_of(net) if loan.are_held}
-    return bool(held) and not held.isdisjoint(net.weights.of_kind(Kind.GRADIENT).values())
+    loans = _loans_of(net)
+    if not loans:
+        return False
+    gradients = set(net.weights.of_kind(Kind.GRADIENT).values())
+    return any(loan.are_held and variable in gradients for variable, loan in loans)
 
 
 class Using:

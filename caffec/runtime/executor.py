@@ -32,7 +32,8 @@ _BYTES_PER_NODE = 1500
 
 @dataclass(eq=False, slots=True)
 class _Entry:
-    structure: Unit
+    # Shared by the entries that differ only in their sizes.
+    family: int
     program: Program
     graph: Graph
     shapes: Shapes
@@ -56,6 +57,7 @@ class Executor:
         self._device = device
         self._weights = weights
         self._entries: OrderedDict[Unit, _Entry] = OrderedDict()
+        self._families: dict[Unit, int] = {}
         self._has_grown = False
         self._preparations: weakref.WeakValueDictionary[Program, Preparation] = weakref.WeakValueDictionary()
         # Named by content, so that programs share them; they go with the last program that uses them.
@@ -92,7 +94,8 @@ class Executor:
         if unit not in self._entries:
             program, (graph, shapes) = self._programs.find(unit)
             self._verify(program, graph)
-            self._entries[unit], self._has_grown = _Entry(unit.structure, program, graph, shapes, {}), True
+            family = self._families.setdefault(unit.structure, len(self._families))
+            self._entries[unit], self._has_grown = _Entry(family, program, graph, shapes, {}), True
         entry = self._entries[unit]
         with (
             self._programs.distrusting(entry.program),
@@ -106,8 +109,8 @@ class Executor:
         if not self._has_grown:
             return
         self._has_grown = False
-        latest = {entry.structure: entry for entry in self._entries.values()}
-        superseded = [(unit, entry) for unit, entry in self._entries.items() if latest[entry.structure] is not entry]
+        latest = {entry.family: entry for entry in self._entries.values()}
+        superseded = [(unit, entry) for unit, entry in self._entries.items() if latest[entry.family] is not entry]
         for entries, budget in (superseded, _MAX_SUPERSEDED_BYTES + self._arena.size), (None, _MAX_BYTES):
             entries = list(self._entries.items())[:-1] if entries is None else entries
             excess = sum(entry.nbytes for _, entry in entries) - budget

@@ -5,6 +5,7 @@ their handlers wait until the block ends. A signal mask would not do: it only se
 """
 
 import _signal  # What `signal` wraps. The wrappers' enums would cost a tenth of a tiny net's step.
+import inspect
 import math
 import signal
 import threading
@@ -14,12 +15,13 @@ from typing import Any
 
 # Those whose handlers scripts use to stop a run.
 _SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM") if hasattr(signal, name)]
-_MAIN_THREAD = threading.main_thread
 
 
 class _State(threading.local):
     # How many signals may wait before one gets through; None outside any block.
     patience: float | None = None
+    # What a handler has raised while signals were released.
+    raised: BaseException | None = None
 
 
 _state = _State()
@@ -34,39 +36,64 @@ def _handle(number: int, frame: FrameType | None) -> None:
 
 
 def _deliver(frame: FrameType | None = None) -> None:
+    frame = frame or inspect.currentframe()
     numbers = list(dict.fromkeys(_waiting))
     _waiting.clear()
-    for number in numbers:
-        _handlers[number](number, frame)
+    try:
+        for number in numbers:
+            _handlers[number](number, frame)
+    except BaseException as error:
+        if _state.patience == 0:
+            _state.raised = error
+        raise
 
 
 class _Block:
+    """A signal may also land in these methods. In their order, that at worst leaves `_handle` passing signals on."""
+
+    __slots__ = ("_outer", "_patience", "_taken")
+
     def __init__(self, patience: float) -> None:
         self._patience = patience
 
     def __enter__(self) -> None:
         self._outer = _state.patience
         self._taken: list[int] = []
-        _state.patience = self._patience
-        if threading.current_thread() is not _MAIN_THREAD():
-            return
-        for number in _SIGNALS if self._outer is None else ():
-            if callable(handler := _signal.getsignal(number)) and handler is not _handle:
-                _handlers[number] = handler
-                _signal.signal(number, _handle)
-                self._taken.append(number)
-        if len(_waiting) > self._patience:
-            _state.patience = self._outer
-            _deliver()
+        if not self._outer and _is_main_thread():
+            for number in _SIGNALS:
+                if callable(handler := _signal.getsignal(number)) and handler is not _handle:
+                    _handlers[number] = handler
+                    _signal.signal(number, _handle)
+                    self._taken.append(number)
+        try:
             _state.patience = self._patience
+            if len(_waiting) > self._patience and _is_main_thread():
+                _deliver()
+        except BaseException:
+            self.__exit__(BaseException)
+            raise
 
     def __exit__(self, *_: object) -> None:
+        _state.patience = self._outer
         for number in self._taken:
             if _signal.getsignal(number) is _handle:
                 _signal.signal(number, _handlers[number])
-        _state.patience = self._outer
-        if len(_waiting) > (self._outer or 0) and threading.current_thread() is _MAIN_THREAD():
+        if len(_waiting) > (self._outer or 0) and _is_main_thread():
             _deliver()
+
+
+class _Release(_Block):
+    """Python drops an exception that is raised in a finaliser, and LLVM's objects have many. It is raised again here."""
+
+    def __exit__(self, kind: object = None, *_: object) -> None:
+        raised, _state.raised = _state.raised, None
+        super().__exit__()
+        if raised and kind is None:
+            raise raised
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
 
 
 def held() -> _Block:
@@ -80,7 +107,7 @@ def held_once() -> _Block:
 
 def released() -> _Block:
     """For long work that changes nothing, such as compiling."""
-    return _Block(0)
+    return _Release(0)
 
 
 def are_released() -> bool:

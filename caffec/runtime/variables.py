@@ -150,29 +150,31 @@ def note_changes(variables: Iterable[Variable]) -> None:
 class Checkpoint:
     """Some of a net's variables as they are now. One is copied only if it is about to change while this is held."""
 
-    _held: ClassVar[weakref.WeakValueDictionary[int, Checkpoint]] = weakref.WeakValueDictionary()
+    # Not a WeakSet, which would cost a twentieth of a tiny net's step.
+    _held: ClassVar[set[weakref.ref[Checkpoint]]] = set()
 
     def __init__(self, ports: Mapping[Variable, Port], variables: Mapping[Port, Variable]) -> None:
         """Both are the net's own tables, so variables that it makes later are covered too."""
         self._ports = ports
         self._variables = variables
         self._saved: dict[Port, Saved] = {}
-        self._held[id(self)] = self
+        # The list that `protect` was last given, all of which is saved. A program gives the same list in each run.
+        self._done: Sequence[Variable] = ()
+        self._held.add(weakref.ref(self, self._held.discard))
 
     @classmethod
     def protect(cls, variables: Sequence[Variable], contents: Saved | None = None) -> None:
         """Call it before they change; or after, for a single one, with what it held."""
         copies: dict[Variable, Saved] = {} if contents is None else {variables[0]: contents}
-        for reference in cls._held.valuerefs():
-            if (checkpoint := reference()) is None:
+        for reference in list(cls._held):
+            if (checkpoint := reference()) is None or checkpoint._done is variables:
                 continue
-            ports, saved = checkpoint._ports, checkpoint._saved
+            ports, saved, checkpoint._done = checkpoint._ports, checkpoint._saved, variables
             for variable in variables:
-                port = ports.get(variable)
-                if port and port not in saved:
-                    if variable not in copies:
-                        copies[variable] = variable.memory.save()
-                    saved[port] = copies[variable]
+                if (port := ports.get(variable)) and port not in saved:
+                    if (copy := copies.get(variable)) is None:
+                        copy = copies[variable] = variable.memory.save()
+                    saved[port] = copy
 
     def restore(self) -> None:
         variables = [self._variables[port] for port in self._saved]

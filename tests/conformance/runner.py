@@ -26,6 +26,16 @@ class Runner:
         """Inference, which keeps nothing for a backward pass."""
         return self._forward_results(trial, self.net.forward(self._start(trial), observe=trial.outputs))
 
+    def inputs(self, trial, names):
+        """These tops of the layers without bottoms, as `forward` has them."""
+        feed, run = self._start(trial), self.net.begin()
+        self.net.forward(feed, observe=trial.outputs, run=run)
+        layers = self.net.graph.layers
+        given = {
+            x: top for index in run.tops for x, top in zip(layers[index].tops, run.tops[index].arrays, strict=True)
+        }
+        return {name: np.array(given[name]) for name in names}
+
     def forward_backward(self, trial):
         """Two programs joined by a tape, as pycaffe runs them."""
         result = self.net.forward(self._start(trial), observe=trial.outputs, record=True)

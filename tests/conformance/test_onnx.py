@@ -70,8 +70,7 @@ def exported(entry):
     axis, declared = export.batch, declared_inputs(runner.net)
     batch = axis.size_in(declared)
     # What a data layer gives is an input of the export.
-    runner.forward(trial)
-    runs = [(batch, {name: np.array(runner.net.last_batch[name]) for name in declared}, expected_tops(entry))]
+    runs = [(batch, runner.inputs(trial, declared), expected_tops(entry))]
     if axis.inputs and declared.keys() == trial.bottoms.keys():
         larger = draw_bottoms(entry, list(axis.shapes(declared, batch + axis.step).values()))
         tops = runner.forward(dataclasses.replace(trial, bottoms=larger))

@@ -121,7 +121,7 @@ def test_a_gradient_that_is_not_finite_names_its_layer_and_changes_nothing(field
 def train_until_ctrl_c(solver, seconds):
     timer = threading.Timer(seconds, os.kill, (os.getpid(), signal.SIGINT))
     with pytest.raises(KeyboardInterrupt):
-        timer.start(), solver.step(10**6)
+        timer.start(), solver.step(10**5)
 
 
 NOISY = before_the_loss(
@@ -174,6 +174,19 @@ def test_ctrl_c_does_not_wait_for_the_compiler(monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         solver.step(1)
     assert (finished, solver.iter) == ([], 0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_in_a_finaliser_of_the_compiler_is_not_lost(monkeypatch):
+    class Finalised:
+        def __del__(self):
+            signal.raise_signal(signal.SIGINT)
+
+    solver, compile_unit = make_solver(FIXED), Compiler.compile
+    monkeypatch.setattr(Compiler, "compile", lambda *args: (bool(Finalised()), compile_unit(*args))[1])
+    with pytest.raises(KeyboardInterrupt):
+        solver.step(1)
+    assert solver.iter == 0
 
 
 def test_a_failure_in_the_first_step_saves_nothing():

@@ -1,5 +1,6 @@
 """Runs that are interrupted."""
 
+import itertools
 import os
 import random
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from caffec.runtime import interrupts
 from caffec.runtime.training import Solver
 from tests.training import samples
 from tests.training.samples import CAFFEC, FIXED, assert_equal, caffec, stored_weights, write_solver
@@ -98,3 +100,35 @@ def test_a_run_killed_again_and_again_ends_as_an_unbroken_one():
     resumed = stored_weights(f"run_iter_{end}.caffemodel")
     assert caffec(" ".join([*train, f"-iterations {end}"])) == 0
     assert_equal(resumed, stored_weights(f"run_iter_{end}.caffemodel"))
+
+
+def test_a_signal_at_any_line_of_a_held_block_leaves_the_next_one_held():
+    def interrupt_at(line):
+        """Whether the block has so many lines."""
+        lines = itertools.count()
+
+        def trace(frame, event, argument):
+            if event == "line" and frame.f_code.co_name in ("__enter__", "__exit__") and next(lines) == line:
+                signal.raise_signal(signal.SIGINT)
+            return trace
+
+        tracer = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            with interrupts.held():
+                pass
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.settrace(tracer)
+        return False
+
+    handler, line = signal.getsignal(signal.SIGINT), 0
+    while interrupt_at(line):
+        reached = []
+        with pytest.raises(KeyboardInterrupt), interrupts.held():
+            reached.append(signal.raise_signal(signal.SIGINT))
+        assert reached, f"after a signal at line {line}"
+        signal.signal(signal.SIGINT, handler)
+        line += 1
+    assert line > 10

@@ -1,5 +1,6 @@
 """How many cores, and how much memory, this process may use."""
 
+import functools
 import math
 import os
 import resource
@@ -16,11 +17,14 @@ def usable_cores(root: Path = Path("/")) -> int:
 def usable_memory(root: Path = Path("/")) -> int:
     """The machine's memory in bytes, cut down to the limit of any control group, and to that of `ulimit -v`."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
-    for folder, unified in _control_groups(root, "memory"):
-        word = _text(folder / ("memory.max" if unified else "memory.limit_in_bytes")).strip()
-        if word.isdigit():
-            limits.append(int(word))
-    return min(limit for limit in limits if limit != resource.RLIM_INFINITY)
+    return min(limit for limit in [*limits, *_memory_limits(root)] if limit != resource.RLIM_INFINITY)
+
+
+@functools.cache
+def _memory_limits(root: Path) -> list[int]:
+    names = {True: "memory.max", False: "memory.limit_in_bytes"}
+    words = [_text(folder / names[unified]).strip() for folder, unified in _control_groups(root, "memory")]
+    return [int(word) for word in words if word.isdigit()]
 
 
 def _quotas(root: Path) -> Iterator[float]:

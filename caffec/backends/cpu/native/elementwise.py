@@ -66,7 +66,8 @@ def bind_reduce(node: Node[Reduce], binder: Binder) -> list[Launch]:
         return [_launch(binder, function, op.formula, inputs + outputs, loops, tasks)]
     pitch = round_up(result.size, binder.lanes)
     partials = [binder.zeros(tasks.part_count * pitch) for _ in outputs]
-    tasks.offsets[:, len(inputs) :] += tasks.parts[:, None] * pitch
+    shifts = tasks.parts[:, None] * ([0] * len(inputs) + [pitch] * len(outputs))
+    tasks = tasks._replace(offsets=tasks.offsets + shifts)
     launches = [_launch(binder, function, op.formula, inputs + partials, loops, tasks)]
     loops = [Loop(result.size, (1, 1)), Loop(tasks.part_count, (pitch, 0), reduced=True), Loop(1, (0, 0))]
     tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, False, may_cut_reductions=False), binder.lanes)

@@ -5,6 +5,7 @@ and one row of its table of tasks. Tasks may run in any order on any thread, and
 A kernel that is launched for several rounds takes the number of the round as a fourth parameter.
 """
 
+import functools
 import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar, cast
@@ -24,6 +25,8 @@ from caffec.ir.types import ITEMSIZES, Array
 # A field of a record of words: an int, or an array of them for a table of tasks, when binding; a Val in a kernel.
 Word = Any
 R = TypeVar("R", bound=tuple[Any, ...])
+# A net is bound again for each new input size, and most of its loops are then cut as before.
+REMEMBERED_CUTS = 512
 
 
 class Binder:
@@ -36,13 +39,14 @@ class Binder:
         self.lanes = target.lanes(dtype)
         self.itemsize = ITEMSIZES[dtype]
         self._buffers: dict[Buffer, int] = {buffer: number for number, buffer in enumerate(Own)}
-        self._tables = bytearray()
+        self._tables: list[memoryview | bytes] = []
+        self._table_bytes = 0
         self._table_addresses: list[int] = []
         self._zeros = 0
         self._shared: dict[Hashable, int] = {}
 
     def schedule(self, launches: Sequence[Launch]) -> Schedule:
-        return Schedule(launches, list(self._buffers), bytes(self._tables), self._table_addresses, self._zeros)
+        return Schedule(launches, list(self._buffers), b"".join(self._tables), self._table_addresses, self._zeros)
 
     def address(self, value: Value) -> int:
         return self._start_of(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
@@ -52,11 +56,11 @@ class Binder:
 
     def table(self, numbers: ArrayLike, dtype: str = "int32") -> int:
         """Numbers that kernels only read. An "int64" table may hold addresses."""
-        self._tables += bytes(-len(self._tables) % LINE_BYTES)
-        start = len(self._tables)
-        self._tables += np.asarray(numbers, dtype).tobytes()
+        array, start = np.ascontiguousarray(numbers, dtype), self._table_bytes
+        self._tables += [array.data, bytes(-array.nbytes % LINE_BYTES)]
+        self._table_bytes += round_up(array.nbytes, LINE_BYTES)
         if dtype == "int64":
-            self._table_addresses += range(start // 8, len(self._tables) // 8)
+            self._table_addresses += range(start // 8, start // 8 + array.size)
         return self._start_of(Own.TABLES) + start
 
     def shared(self, key: Hashable, make: Callable[[], int]) -> int:
@@ -115,7 +119,7 @@ def kernel_inputs(k: Emitter) -> tuple[Words, Words, Val]:
 
 def task_table(fields: Sequence[Word]) -> Array:
     """One row for each element of the fields, broadcast together, in row-major order."""
-    table = np.empty((*np.broadcast_shapes(*map(np.shape, fields)), len(fields)), np.int64)
+    table = np.empty((*np.broadcast(*fields).shape, len(fields)), np.int64)
     for column, field in enumerate(fields):
         table[..., column] = field
     return table.reshape(-1, len(fields))
@@ -125,13 +129,17 @@ def offsets(sizes: Sequence[int], strides: Sequence[int]) -> Array:
     """The offset of every index of a strided array, in row-major order."""
     result = np.zeros(1, np.int32)
     for size, stride in zip(sizes, strides, strict=True):
-        result = np.add.outer(result, (np.arange(size) * stride).astype(np.int32)).ravel()
+        if size != 1:
+            result = np.add.outer(result, (np.arange(size) * stride).astype(np.int32)).ravel()
     return result
 
 
+@functools.lru_cache(REMEMBERED_CUTS)
 def pieces(total: int, count: int, unit: int = 1) -> tuple[Array, Array]:
     """The starts and sizes of at most `count` nearly equal pieces, which begin at multiples of `unit`."""
     units = math.ceil(total / unit)
     count = max(1, min(count, units))
     bounds = np.minimum(np.arange(count + 1) * units // count * unit, total)
-    return bounds[:-1], np.diff(bounds)
+    starts, sizes = bounds[:-1], bounds[1:] - bounds[:-1]
+    starts.flags.writeable = sizes.flags.writeable = False
+    return starts, sizes

@@ -1,5 +1,6 @@
 """An index space of any strides as tasks, each a nest of three loops: cutting them, and running one."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +9,7 @@ import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, select
-from caffec.backends.cpu.native.launch import Binder, Words, pieces
+from caffec.backends.cpu.native.launch import REMEMBERED_CUTS, Binder, Words, pieces
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Value
 from caffec.ir.layout import Order
@@ -85,6 +86,12 @@ class Tasks(NamedTuple):
 
 
 def cut(loops: Sequence[Loop], counts: Sequence[int], lanes: int) -> Tasks:
+    """The arrays are shared, and not to be changed."""
+    return _cut(tuple(loops), tuple(counts), lanes)
+
+
+@functools.lru_cache(REMEMBERED_CUTS)
+def _cut(loops: tuple[Loop, ...], counts: tuple[int, ...], lanes: int) -> Tasks:
     if math.prod(counts) == 1:
         sizes = np.array([[loop.size for loop in loops[:DEPTH]]])
         return Tasks(sizes, np.zeros((1, len(loops[0].strides)), np.int64), np.zeros(1, np.int64), 1)
@@ -115,7 +122,7 @@ def launch(
     """The kernel reads its own `words`, and then a `Nest`. Without `dtypes`, all operands have the binder's."""
     itemsizes = np.array([ITEMSIZES[dtype] for dtype in dtypes]) if dtypes else binder.itemsize
     strides = [stride for loop in loops[:DEPTH] for stride in loop.strides]
-    table = np.hstack([tasks.sizes, tasks.offsets * itemsizes + np.array(addresses)])
+    table = np.concatenate([tasks.sizes, tasks.offsets * itemsizes + addresses], axis=1)
     return binder.launch(function, [*words, *strides], table, scratch)
 
 

@@ -42,8 +42,8 @@ def _axis(op: Pool, axis: int, input_size: int, binder: Binder) -> _Axis:
     else:
         image_size, windows = input_size, result
         bounds = result * stride - pad, result * stride - pad + kernel
-    starts, stops = (binder.table(bound.clip(0, input_size)) for bound in bounds)
-    lengths = np.clip(image_size + 2 * pad - windows * stride, 1, kernel)
+    starts, stops = (binder.table(np.minimum(np.maximum(bound, 0), input_size)) for bound in bounds)
+    lengths = np.minimum(np.maximum(image_size + 2 * pad - windows * stride, 1), kernel)
     return _Axis(op.size[axis], starts, stops, binder.table(lengths, binder.dtype))
 
 

@@ -139,7 +139,7 @@ def launch_product(
     scratch = (block_rows + (0 if is_packed else block_steps)) * width
     scratch += carry_elements(binder, block_rows * width, math.ceil(depth / block_steps))
     function = product_function(binder, is_packed, width, epilogue)
-    return binder.launch(function, [*arguments, tiles.functions, *epilogue_words], np.vstack(tables), scratch)
+    return binder.launch(function, [*arguments, tiles.functions, *epilogue_words], np.concatenate(tables), scratch)
 
 
 def repeat_product(launch: Launch, count: int, rows: int, b_bytes: int) -> Launch:

@@ -5,7 +5,7 @@ binders do plain arithmetic on addresses, and linking needs no list of where the
 """
 
 from collections.abc import Sequence
-from enum import Enum
+from enum import StrEnum
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from caffec.ir.types import Array
 _OFFSET_BITS = 42
 
 
-class Own(Enum):
+class Own(StrEnum):
     """The buffers that belong to a schedule."""
 
     TABLES = "tables"

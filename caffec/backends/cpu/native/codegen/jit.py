@@ -6,9 +6,8 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
@@ -19,8 +18,7 @@ from caffec.ir.target import Target
 from caffec.version import VERSION
 
 
-@dataclass(frozen=True)
-class Code:
+class Code(NamedTuple):
     """Everything that decides a function's machine code. `generator(emitter, *parameters)` writes its body."""
 
     generator: Callable[..., None]
@@ -48,11 +46,12 @@ atexit.register(_lock.acquire)
 
 
 def address_of(code: Code) -> int:
-    if code not in loaded:
-        with _lock:
-            if code not in loaded:
-                loaded[code] = _load(code)
-    return loaded[code]
+    if address := loaded.get(code):
+        return address
+    with _lock:
+        if code not in loaded:
+            loaded[code] = _load(code)
+        return loaded[code]
 
 
 def compile_object(code: Code) -> bytes:
