@@ -83,7 +83,7 @@ class _Block:
 
 
 class _Release(_Block):
-    """Python drops an exception that is raised in a finaliser, and LLVM's objects have many. It is raised again here."""
+    """Python drops an exception that is raised in a finaliser, and LLVM has many. It is raised again here."""
 
     def __exit__(self, kind: object = None, *_: object) -> None:
         raised, _state.raised = _state.raised, None
