@@ -55,7 +55,7 @@ class Model:
         if not isinstance(inputs, Mapping):
             example = quoted(next(iter(self._feedable), "data"))
             raise Diagnostic("bad-input", "inputs must be a dict by blob name", help=f"write run({{{example}: x}})")
-        feed = {name: self._array(name, numbers) for name, numbers in inputs.items()}
+        feed = {name: self.input_array(name, numbers) for name, numbers in inputs.items()}
         for name in self.inputs:
             if name not in feed:
                 raise Diagnostic(
@@ -77,7 +77,8 @@ class Model:
             parts = (message.SerializePartialToString(), shapes, net.graph.state, net.options)
             return _unpickle, (*parts, arrays, progress.capture(net))
 
-    def _array(self, name: str, numbers: ArrayLike) -> Array:
+    def input_array(self, name: str, numbers: ArrayLike) -> Array:
+        """The numbers as `run` takes them for this input, or an error if it does not."""
         if name not in self._feedable:
             advice = suggest(str(name), self._feedable) or "its inputs are " + ", ".join(map(quoted, self._feedable))
             raise Diagnostic("unknown-input", f"the net has no input {quoted(str(name))}", help=advice)

@@ -72,6 +72,16 @@ def open_net(
     return Net(info, hosts, Programs(options, make_compiler, stored), rank)
 
 
+def open_twin(net: Net, document: Document, options: Options) -> Net:
+    """The net of `document` again, with other options and weights of its own. It shares the host layers of `net`."""
+    from caffec.compiler.net.describe import describe
+    from caffec.compiler.pipeline import build_layers
+
+    graph = build_layers(document, net.graph.state, backends.get(options.backend).kernels(options))
+    info = describe(graph, options.dtype, net.hosts.probe)
+    return Net(info, net.hosts, Programs(options, functools.partial(_compiler, info, None, 1, None)))
+
+
 def open_plan(plan: Plan, phase: str, options: Options, shapes: Mapping[str, Shape] | None = None) -> Net:
     """One of its nets, with no weights yet. `shapes` are the plan's unless given."""
     shapes = plan.shapes if shapes is None else shapes

@@ -65,7 +65,10 @@ def _forward(args: argparse.Namespace, plan: Plan) -> None:
     options = flags.run_options(args, plan.options)
     model = Model(open_trained(plan, phase_name(args.phase or "TEST"), options, args.weights), plan)
     with contextlib.closing(model):
-        outputs = model.run(_read_inputs(args.input, list(model.inputs)), args.blobs or None)
+        if model.inputs and not args.input:
+            message = f"the input {quoted(next(iter(model.inputs)))} was not given"
+            raise Diagnostic("missing-input", message, help="add --input FILE.npy")
+        outputs = model.run(read_inputs(args.input, list(model.inputs)), args.blobs or None)
     if args.output:
         _write_outputs(args.output, outputs)
         logger.info("Wrote %s to %s", ", ".join(outputs), args.output)
@@ -74,7 +77,7 @@ def _forward(args: argparse.Namespace, plan: Plan) -> None:
         print(f"{printable(name)} {array.shape} =\n{array}")
 
 
-def _read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array]:
+def read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array]:
     import zipfile
     import zlib
 
@@ -98,8 +101,6 @@ def _read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array
                 raise Diagnostic("usage", message, help="write --input NAME=FILE")
             found = {inputs[0]: found[""]}
         arrays.update(found)
-    if inputs and not words:
-        raise Diagnostic("missing-input", f"the input {quoted(inputs[0])} was not given", help="add --input FILE.npy")
     return arrays
 
 

@@ -63,6 +63,8 @@ class LayerType:
     is_subnet: bool = False
     # Whether it only brings data in: it reads nothing of the net, and runs none of the user's code.
     is_source: bool = False
+    # Whether running it changes files, so that a check must not.
+    writes_files: bool = False
     # Whether its tops are the net's inputs, which the caller is to give.
     is_input: bool = False
     # Whether the prototxt gives its tops' shapes. Those that the caller gives then replace them.

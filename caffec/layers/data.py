@@ -15,7 +15,7 @@ for _source in [
     LayerType("MemoryData", 0, 2, ("memory_data_param", "transform_param"), is_source=True),
     LayerType("HDF5Data", 0, (1, None), ("hdf5_data_param", "transform_param"), is_source=True),
     LayerType("DummyData", 0, (1, None), ("dummy_data_param",), is_source=True, declares_shapes=True),
-    LayerType("HDF5Output", 2, 0, ("hdf5_output_param",)),
+    LayerType("HDF5Output", 2, 0, ("hdf5_output_param",), writes_files=True),
 ]:
     layer_types.add(_source.name, _source)
 

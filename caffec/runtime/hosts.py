@@ -81,6 +81,9 @@ class Hosts:
             self._probed[index] = tops, [array.shape for array in host.params]
         return self._probed[index]
 
+    def is_unopened(self, index: int) -> bool:
+        return index in self._unopened
+
     def opened(self, index: int) -> HostLayer:
         if index in self._unopened:
             self.layers[index].setup([])

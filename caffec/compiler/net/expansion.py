@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from caffec.diagnostics import InternalError
-from caffec.ir.graph import Graph, Node, Role, Value
+from caffec.ir.description import NetInfo
+from caffec.ir.graph import Graph, Node, Port, Role, Value
 from caffec.ir.net import Layer
 from caffec.layers import LayerSite, layer_types
 from caffec.layers.base import Gradients
@@ -54,3 +55,16 @@ def expand_layer(
     for node in nodes:
         layer.check_size(node.outputs[0].shape)
     return ExpandedLayer(index, layer, bottoms, tops, nodes, site.states, expansion.backward)
+
+
+def expand_alone(info: NetInfo, index: int) -> tuple[Graph, ExpandedLayer]:
+    """A layer at its declared shapes in a graph of its own, to see what it does. Its params are invariant there."""
+    graph = Graph("float64")
+
+    def resolve(position: int, *_: object) -> Port:
+        param = info.uses[index][position].param
+        graph.input(param.port, param.shape, invariant=True)
+        return param.port
+
+    bottoms = [graph.value(shape) for shape in info.bottom_shapes[index]]
+    return graph, expand_layer(graph, index, info.net.layers[index], bottoms, resolve, first_visit=False)
