@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import json
+import logging
 import secrets
 import zlib
 from collections.abc import Iterable, Mapping
@@ -21,6 +22,7 @@ from caffec.ir.program import StoredProgram
 from caffec.ir.serialise import deserialise, serialise
 from caffec.ir.types import Shape
 from caffec.layers import HostContext, layer_types
+from caffec.log import logger
 from caffec.proto import Document, Message
 from caffec.runtime.hosts import Hosts
 from caffec.runtime.loading import assign_weights, read_weight_files
@@ -77,8 +79,14 @@ def open_twin(net: Net, document: Document, options: Options) -> Net:
     from caffec.compiler.net.describe import describe
     from caffec.compiler.pipeline import build_layers
 
-    graph = build_layers(document, net.graph.state, backends.get(options.backend).kernels(options))
-    info = describe(graph, options.dtype, net.hosts.probe)
+    # Its warnings have been given for `net`.
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        graph = build_layers(document, net.graph.state, backends.get(options.backend).kernels(options))
+        info = describe(graph, options.dtype, net.hosts.probe)
+    finally:
+        logger.setLevel(level)
     return Net(info, net.hosts, Programs(options, functools.partial(_compiler, info, None, 1, None)))
 
 

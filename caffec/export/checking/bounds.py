@@ -1,7 +1,8 @@
 """How far a result may lie from the reference's.
 
 Most results are within a tolerance that follows from the precision. Where terms cancel or values nearly tie, rounding
-does more. How much is measured, by running the reference again on operands that are perturbed by a few roundings.
+does more. How much is measured in two ways, by running the reference engine again: on operands that are perturbed by a
+few roundings, and in the net's own type.
 """
 
 from collections.abc import Callable, Mapping
@@ -22,6 +23,8 @@ _TF32_ULP, _TF32_TOLERANCE, _TF32_PERTURBATION = 2.0**-10, 4, 2
 _WHOLE_NET_FACTOR = 4
 # Each is tried in both directions, so that one of the two falls on the other side of a near tie.
 _DIRECTIONS = 4
+# Runs in the net's own type, and how many times their typical error is allowed.
+_NOISE_RUNS, _NOISE_FACTOR = 4, 32
 
 
 class Bounds(NamedTuple):
@@ -64,24 +67,38 @@ def measure(
     actual: Mapping[K, Array],
     expected: Mapping[K, Array],
     bounds: Bounds,
-    rerun: Callable[[Perturb], Mapping[K, Array]],
+    rerun: Callable[[Perturb, str], Mapping[K, Array]],
 ) -> dict[K, Error]:
-    """The error of each expected array. `rerun` gives those again, from operands that it has perturbed."""
+    """The error of each expected array. `rerun` gives those again, from operands that it perturbs, in some type."""
     errors = {key: _error(actual.get(key), array, bounds, 0.0) for key, array in expected.items()}
+    ulp = float(np.finfo(bounds.dtype).eps)
+    trials = [(_perturber(seed, ulp), bounds.dtype, _noise) for seed in range(_NOISE_RUNS)]
+    for seed in range(_DIRECTIONS):
+        trials += [(_perturber(seed, sign * bounds.perturbation), "float64", _sensitivity) for sign in (1, -1)]
     slack: dict[K, Array] = {}
-    for trial in range(2 * _DIRECTIONS):
+    for perturb, dtype, find_slack in trials:
         beyond = [key for key, error in errors.items() if error.share > 1]
         if not beyond:
             break
-        again = rerun(_perturber(trial // 2, bounds.perturbation * (-1) ** trial))
+        again = rerun(perturb, dtype)
         for key in beyond:
-            moved = _distance(again[key], expected[key])
-            moved[np.isinf(moved)] = 0
-            if bounds.is_whole_net and not _is_whole(expected[key]):
-                moved = np.asarray(moved.max(initial=0))
-            slack[key] = np.maximum(slack.get(key, 0.0), 2 * moved)
+            slack[key] = np.maximum(slack.get(key, 0.0), find_slack(again[key], expected[key], bounds))
             errors[key] = _error(actual.get(key), expected[key], bounds, slack[key])
     return errors
+
+
+def _noise(again: Array, expected: Array, bounds: Bounds) -> Array:
+    """For what no operand moves: a sum that is zero but for rounding, or a term that overflows in the net's type."""
+    distance = _distance(again, expected)
+    overflows = np.isinf(distance)
+    # A median, so that a near tie does not loosen the bound of every element.
+    return np.where(overflows, np.inf, _NOISE_FACTOR * np.median(np.where(overflows, 0, distance)))
+
+
+def _sensitivity(again: Array, expected: Array, bounds: Bounds) -> Array:
+    moved = _distance(again, expected)
+    moved[np.isinf(moved)] = 0
+    return np.asarray(2 * (moved.max() if bounds.is_whole_net and not _is_whole(expected) else moved))
 
 
 def rounded(array: Array, dtype: str) -> Array:
@@ -97,6 +114,7 @@ def _error(actual: Array | None, expected: Array, bounds: Bounds, slack: Array |
     # What is too large for the type is rightly infinite.
     is_finite = np.isfinite(rounded(expected, bounds.dtype))
     distance = _distance(actual, np.where(is_finite, expected, np.nan))
+    distance[np.broadcast_to(np.isinf(slack), distance.shape)] = 0
     if bounds.spreads_nan:
         distance[~np.isfinite(actual)] = 0
     # Kernels may flush to zero what is below the smallest normal number.
@@ -104,7 +122,7 @@ def _error(actual: Array | None, expected: Array, bounds: Bounds, slack: Array |
     scale = float(np.abs(expected).max(initial=floor, where=is_finite))
     with np.errstate(over="ignore"):
         sizes, allowed = np.broadcast_arrays(distance / scale, bounds.tolerance + np.divide(slack, scale))
-        worst = np.argmax(sizes / allowed)
+        worst = np.argmax(np.where(np.isinf(allowed), -1, sizes / allowed))
     return Error(float(sizes.flat[worst]), float(allowed.flat[worst]))
 
 

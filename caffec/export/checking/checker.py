@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import NamedTuple
 
@@ -26,7 +27,6 @@ from caffec.runtime.hosts import Tops
 from caffec.runtime.net import Net
 from caffec.runtime.run import Run
 
-_REFERENCE = Options(dtype="float64", optimize=False)
 _PRODUCTS = (opset.Conv, opset.ConvDataGrad, opset.Matmul, BatchedMatmul, Scan)
 
 
@@ -58,7 +58,9 @@ class Checker:
     """Call `layers` first. That runs the host layers, and every later pass replays what they gave."""
 
     def __init__(self, net: Net, document: Document, inputs: Mapping[str, Array], seed: int) -> None:
-        self._net, self._reference = net, open_twin(net, document, _REFERENCE)
+        self._net = net
+        # The net on the reference engine, by type.
+        self._twin = functools.cache(lambda dtype: open_twin(net, document, Options(dtype=dtype, optimize=False)))
         self._layers, self._info, self._dtype = net.graph.layers, net.info, net.options.dtype
         self._trains = net.graph.state.phase == TRAIN
         self._generator = np.random.default_rng(seed)
@@ -195,8 +197,8 @@ class Checker:
                 variable.write(0)
             return job(net, {name: perturb(array) for name, array in feed.items()})
 
-        actual, expected = run(self._net), run(self._reference)
-        errors = measure(actual, expected, bounds, lambda perturb: run(self._reference, perturb))
+        actual, expected = run(self._net), run(self._twin("float64"))
+        errors = measure(actual, expected, bounds, lambda perturb, dtype: run(self._twin(dtype), perturb))
         findings = [Finding(self._layers[result.layer], result.what, error) for result, error in errors.items()]
         # A wrong gradient spoils those of the layers before it, so the last layer is the first to go wrong.
         failures = [finding for finding in findings if finding.failed]
