@@ -268,14 +268,14 @@ class Net:
         blobs = self._pass(net, layers, [top for _, top in outputs])
         self._wanted, self._seconds = layers, time.perf_counter() - start
         return [
-            pad_detections(blobs[top], layer, blobs) if layer.type == "DetectionOutput" else as_matrix(blobs[top])
+            pad_detections(blobs[top], layer, blobs) if layer.detects else as_matrix(blobs[top])
             for layer, top in outputs
         ]
 
     def _pass(self, net: runtime.Net, layers: list[Layer], tops: list[str]) -> dict[str, Array]:
         stop = max((layer.index_in(net) + 1 for layer in layers), default=0)
         # A detector's padding depends on its batch size.
-        locations = [layer.bottoms[0] for layer in layers if layer.type == "DetectionOutput"]
+        locations = [layer.bottoms[0] for layer in layers if layer.detects]
         blobs = net.forward(self._feed, range(stop), [*tops, *locations]).blobs
         return {name: array.copy() if name in self._feed else array for name, array in blobs.items()}
 

@@ -14,6 +14,7 @@ from caffec.grammar import editing
 from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.net import TEST, NetState
 from caffec.ir.types import Array, Shape, shape_text
+from caffec.layers import LayerType, layer_types
 from caffec.proto import Document, Message, new
 from caffec.runtime.loading import adapt_weights, has_fixed_weights
 from caffec.runtime.net import Net
@@ -22,8 +23,10 @@ STATE = NetState(TEST)
 
 # Joins a blob's name to the number of a later value of it.
 _VERSION = " #version "
-_CONVOLUTIONS = ("Convolution", "ConvolutionDepthwise")
-_OPTIONAL_BIAS = (*_CONVOLUTIONS, "DepthwiseConvolution", "Deconvolution", "InnerProduct", "Scale")
+# Where OpenCV has another name for a type.
+_OPENCV_TYPES = {"ConvolutionDepthwise": "Convolution"}
+# The types whose layers it names after their top.
+_NAMED_BY_TOP = ("Convolution",)
 
 
 def single_assignment(document: Document) -> Document:
@@ -75,9 +78,10 @@ class Layer:
     edited: bool = False
 
     def __post_init__(self) -> None:
-        self.type = "Convolution" if self.message.type in _CONVOLUTIONS else str(self.message.type)
+        self.type = _OPENCV_TYPES.get(self.message.type, str(self.message.type))
         self.bottoms: list[str] = list(self.message.bottom)
         self.tops: list[str] = list(self.message.top)
+        self.detects: bool = self.message.HasField("detection_output_param")
         self.written_name: str = self.message.name
         self.written_tops = [top.partition(_VERSION)[0] for top in self.tops]
 
@@ -85,7 +89,7 @@ class Layer:
     def blobs(self) -> Sequence[Array]:
         """Copies, as in OpenCV: assign to change them."""
         arrays = [np.array(array, np.float32) for array in self.arrays]
-        if self.type == "InnerProduct" and arrays:
+        if self.message.HasField("inner_product_param") and arrays:
             param = self.message.inner_product_param
             matrix = (-1, param.num_output) if param.transpose else (param.num_output, -1)
             return (arrays[0].reshape(matrix), *(bias.reshape(1, -1) for bias in arrays[1:]))
@@ -106,7 +110,7 @@ class Layer:
         index = self.index_in(net)
         layer, uses = net.graph.layers[index], net.info.uses[index]
         arrays = adapt_weights(layer, uses, self.arrays)
-        if self.message.type in _OPTIONAL_BIAS and (len(arrays), len(uses)) == (1, 2):
+        if _has_bias_term(self.message) and (len(arrays), len(uses)) == (1, 2):
             # OpenCV goes by the blobs that there are, whatever `bias_term` says.
             arrays = [*arrays, np.zeros(uses[1].shape)]
         needs_arrays = any(use.owned for use in uses) and not has_fixed_weights(uses)
@@ -120,6 +124,12 @@ class Layer:
                 raise layer.problem("weights-mismatch", message, help="check the shape of the input")
             net.weights.assign(use.param, array)
         self.edited = False
+
+
+def _has_bias_term(message: Message) -> bool:
+    fields = message.DESCRIPTOR.fields_by_name
+    blocks = [fields[block].message_type for block in layer_types.get(message.type).blocks if block in fields]
+    return any("bias_term" in block.fields_by_name for block in blocks)
 
 
 def _squeezed(shape: Shape) -> Shape:
@@ -136,13 +146,14 @@ def list_layers(document: Document, stored: Sequence[StoredLayer]) -> tuple[dict
     layers, last_input = [], 0
     names: Counter[str] = Counter()
     for position, layer in enumerate(filter_layers(document, STATE).layers):
-        if not layer.bottoms and layer.type != "Parameter":
-            inputs.update(dict.fromkeys(layer.tops, layer.type == "Input"))
+        kind = layer_types.find(layer.type) or LayerType(layer.type)
+        if not layer.bottoms and kind.expand is None:
+            inputs.update(dict.fromkeys(layer.tops, kind.is_input))
             last_input = position
             continue
         name = f"{layer.name}_{names[layer.name]}" if names[layer.name] else layer.name
         names[layer.name] += 1
-        if layer.type == "Convolution" and layer.tops and _VERSION not in layer.tops[0]:
+        if layer.type in _NAMED_BY_TOP and layer.tops and _VERSION not in layer.tops[0]:
             name = layer.tops[0]
         # An activation often has the name of the layer before it, which has then taken the weights.
         layers.append(Layer(name, layer.message, position, (weights[layer.name] or deque([[]])).popleft()))

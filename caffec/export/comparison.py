@@ -6,6 +6,7 @@ import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.types import Array, Shape, shape_text
+from caffec.layers import layer_types
 from caffec.runtime.net import Net
 
 # Of an output's largest magnitude.
@@ -20,14 +21,14 @@ def _sources(net: Net) -> list[int]:
 
 
 def constant_sources(net: Net) -> list[int]:
-    """The DummyData layers that give constants. In a net with no other source they stand for its input instead."""
-    messages = {index: net.graph.layers[index].message for index in _sources(net)}
+    """The layers, such as DummyData, that give constants. In a net with no other source they stand for its input instead."""
+    sources = {index: net.hosts.layers[index] for index in _sources(net)}
     constant = [
         index
-        for index, message in messages.items()
-        if message.type == "DummyData" and all(each.type == "constant" for each in message.dummy_data_param.data_filler)
+        for index, host in sources.items()
+        if not layer_types.get(host.layer.type).is_input and host.constant_tops().keys() == set(host.layer.tops)
     ]
-    return constant if len(constant) < len(messages) else []
+    return constant if len(constant) < len(sources) else []
 
 
 def declared_inputs(net: Net) -> dict[str, Shape]:
@@ -48,7 +49,7 @@ def sample_inputs(shapes: Mapping[str, Shape]) -> dict[str, Array]:
 
 def stray_share(net: Net) -> float:
     """The share of an output that may differ. Where a net gives the place of a maximum, rounding decides near ties."""
-    chooses = any(layer.type == "ArgMax" or (layer.type == "Pooling" and layer.tops[1:]) for layer in net.graph.layers)
+    chooses = any(layer_types.get(layer.type).gives_places(layer) for layer in net.graph.layers)
     return _STRAY_SHARE if chooses else 0
 
 

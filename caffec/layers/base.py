@@ -58,6 +58,8 @@ class LayerType:
     # The blobs that Caffe's backward pass reads as they are by then, and so sees edits to. For all else it goes by
     # what it put aside going forward.
     backward_reads: Callable[[Layer], Sequence[str]] = lambda layer: ()
+    # Whether a top holds the place of a maximum, which rounding decides in a near tie.
+    gives_places: Callable[[Layer], bool] = lambda layer: False
     # Whether Caffe runs it as a net of its own. Its backward pass then keeps every intermediate result, whatever is
     # edited, and gives even frozen params their gradients.
     is_subnet: bool = False

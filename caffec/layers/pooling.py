@@ -29,7 +29,14 @@ class _Pooled:
     places: Value | None = None
 
 
-@layer("Pooling", tops=(1, 2), blocks=(_BLOCK,), geometry=geometry.pooled, any_size=True)
+@layer(
+    "Pooling",
+    tops=(1, 2),
+    blocks=(_BLOCK,),
+    geometry=geometry.pooled,
+    any_size=True,
+    gives_places=lambda layer: len(layer.tops) > 1,
+)
 def pooling(site: LayerSite, x: Value) -> Expansion:
     param = site.message.pooling_param
     method = proto.enum_name(param, "pool")

@@ -24,7 +24,7 @@ def reduction(site: LayerSite, x: Value) -> Expansion:
     return Expansion(ops.sum(terms, range(axis, x.rank)) * coeff, backward)
 
 
-@layer("ArgMax", blocks=("argmax_param",), any_size=True)
+@layer("ArgMax", blocks=("argmax_param",), any_size=True, gives_places=lambda layer: True)
 def argmax(site: LayerSite, x: Value) -> Expansion:
     param = site.message.argmax_param
     if param.HasField("axis"):

@@ -100,7 +100,7 @@ def test_a_broken_gradient_shows_only_in_training(check, monkeypatch):
 
 def test_a_kernel_that_is_broken_only_when_fused_is_named(check, monkeypatch):
     def with_wrong_slope(node):
-        if not node.epilogue or "max" not in node.epilogue.primitives:
+        if not node.epilogue or "add" not in node.epilogue.primitives:
             return node
         constants = tuple(0.3 if number == 0.25 else number for number in node.epilogue.constants)
         wrong = node.tail[-1]._replace(op=opset.Map(dataclasses.replace(node.epilogue, constants=constants)))

@@ -8,19 +8,20 @@ from caffec import proto
 from caffec.diagnostics import Diagnostic, printable, quoted
 from caffec.grammar.upgrade import upgrade_net
 from caffec.ir.net import TEST, TRAIN
+from caffec.layers import LayerType, layer_types
 from caffec.proto import Document, Message
 
-_LONGEST_LINE = 60
+_MAX_LINE = 60
 _BLOB_COLOUR, _OTHER_COLOUR = "#ffffff", "#e9ecef"
-# By a word in the layer's type. The first that matches wins.
+_LOSS_COLOUR, _DATA_COLOUR, _ACTIVATION_COLOUR = "#ffd9d9", "#fff5bf", "#d5f0d5"
+# By the parameter blocks that a layer's type reads.
 _COLOURS = {
-    "#ffd9d9": ("Loss", "Accuracy", "Softmax", "Output"),
-    "#cfe3fb": ("Convolution", "Deconvolution"),
-    "#e1d7f7": ("InnerProduct", "LSTM", "RNN", "Embed"),
-    "#ffe3bd": ("Pooling", "SPP"),
-    "#d5f0d5": ("LU", "Sigmoid", "TanH", "Swish"),
-    "#d2f1f0": ("Norm", "Scale", "Bias", "LRN", "MVN", "BN"),
-    "#fff5bf": ("Data", "Input"),
+    _LOSS_COLOUR: {"accuracy_param", "softmax_param", "detection_output_param", "hdf5_output_param"},
+    "#cfe3fb": {"convolution_param"},
+    "#e1d7f7": {"inner_product_param", "recurrent_param", "embed_param"},
+    "#ffe3bd": {"pooling_param", "spp_param", "roi_pooling_param", "psroi_pooling_param"},
+    "#d2f1f0": {"batch_norm_param", "bn_param", "norm_param", "scale_param", "bias_param", "lrn_param", "mvn_param"},
+    _OTHER_COLOUR: {"dropout_param"},
 }
 
 
@@ -105,7 +106,6 @@ def _phases(layer: Message) -> set[str]:
 
 
 def _row(layer: Message, caption: str, stacked: bool) -> Row:
-    colour = next((colour for colour, words in _COLOURS.items() if any(w in layer.type for w in words)), _OTHER_COLOUR)
     phases = _phases(layer)
     only = [f"{phase} only" for phase in phases if len(phases) == 1]
     lines = [layer.name or layer.type, ", ".join([layer.type, *_settings(layer), *only])]
@@ -113,13 +113,27 @@ def _row(layer: Message, caption: str, stacked: bool) -> Row:
         lines = [f"{lines[0]}: {lines[1]}"]
     elif layer.top and list(layer.top) != [layer.name]:
         lines.append("top: " + ", ".join(layer.top))
-    return Row(tuple(map(_line, [*lines, caption] if caption else lines)), colour)
+    return Row(tuple(map(_line, [*lines, caption] if caption else lines)), _colour(layer))
+
+
+def _type_of(layer: Message) -> LayerType:
+    """Of a type that is not registered, only the layer's own blocks are known."""
+    return layer_types.find(layer.type) or LayerType(layer.type, blocks=tuple(x.name for x, _ in layer.ListFields()))
+
+
+def _colour(layer: Message) -> str:
+    kind = _type_of(layer)
+    if kind.loss or kind.is_source:
+        return _LOSS_COLOUR if kind.loss else _DATA_COLOUR
+    is_activation = kind.in_place and kind.expand and not kind.shares_storage(1, 1)
+    other = _ACTIVATION_COLOUR if is_activation else _OTHER_COLOUR
+    return next((colour for colour, blocks in _COLOURS.items() if blocks.intersection(kind.blocks)), other)
 
 
 def _line(text: str) -> str:
     shown = printable(text)
-    half = _LONGEST_LINE // 2
-    return shown if len(shown) <= _LONGEST_LINE else f"{shown[: half - 3]}...{shown[-half:]}"
+    half = _MAX_LINE // 2
+    return shown if len(shown) <= _MAX_LINE else f"{shown[: half - 3]}...{shown[-half:]}"
 
 
 def _settings(layer: Message) -> list[str]:
@@ -134,9 +148,9 @@ def _settings(layer: Message) -> list[str]:
         return [proto.enum_name(param, "pool"), *window]
     if layer.HasField("inner_product_param"):
         return [f"{layer.inner_product_param.num_output} out"]
-    if layer.type == "Eltwise":
+    if "eltwise_param" in _type_of(layer).blocks:
         return [proto.enum_name(layer.eltwise_param, "operation")]
-    if layer.type == "Python":
+    if layer.HasField("python_param"):
         return [layer.python_param.layer]
     return ["x".join(map(str, shape.dim)) for shape in layer.input_param.shape]
 
