@@ -1,6 +1,8 @@
-"""A net for inference as Caffe files, with BatchNorm, Scale and Bias folded into the linear layer before them."""
+"""A net for inference as Caffe files, with each layer that only scales and shifts folded into the one before it."""
 
 import contextlib
+import functools
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -8,24 +10,22 @@ import numpy as np
 
 from caffec import proto
 from caffec.api.nets import open_net
+from caffec.backends.cpu.reference.generic import evaluate
+from caffec.compiler.net.expansion import expand_alone
+from caffec.compiler.rewrites.affine import Affine, Product, affine_ops
+from caffec.compiler.rewrites.cut import cut
+from caffec.compiler.rewrites.spelling import spell
 from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
-from caffec.export.filters import scaled_filters
 from caffec.formats.atomic import all_or_none, replacing
 from caffec.formats.weights import LayerWeights, write_weights
 from caffec.grammar import parse_text
-from caffec.ir.net import TRAIN, Layer, NetState
+from caffec.ir.graph import Graph, Value
+from caffec.ir.net import Layer, NetState
+from caffec.ir.opset import Broadcast, Map, Reshape
 from caffec.ir.types import Array
 from caffec.layers import layer_types
 from caffec.proto import Message, to_text
 from caffec.runtime.net import Net
-
-_LINEAR_BLOCKS = {
-    "Convolution": "convolution_param",
-    "ConvolutionDepthwise": "convolution_param",
-    "Deconvolution": "convolution_param",
-    "DepthwiseConvolution": "convolution_param",
-    "InnerProduct": "inner_product_param",
-}
 
 
 @dataclass
@@ -44,18 +44,15 @@ def fold_net(net: Net) -> FoldedNet:
     for index, layer in enumerate(net.graph.layers):
         if layer in folded.removed or layer not in layer.peers:
             continue
-        message = type(layer.message)()
-        message.CopyFrom(layer.message)
-        for name in ("include", "exclude", "blobs"):
-            message.ClearField(name)
+        message, *others = spell(layer, net.info.bottom_shapes[index])
         if layer_types.get(layer.type).is_input:
             del message.input_param.shape[:]
             for shape in net.info.top_shapes[index]:
                 message.input_param.shape.add(dim=shape)
         arrays = _arrays(net, index)
-        if layer.type in _LINEAR_BLOCKS and len(layer.tops) == 1 and not layer.aliases:
+        if not (others or layer.aliases):
             arrays = _absorb(net, index, message, arrays, folded.removed)
-        folded.layers.append(LayerWeights(message, arrays))
+        folded.layers += [LayerWeights(message, arrays), *(LayerWeights(other, []) for other in others)]
     return folded
 
 
@@ -65,30 +62,30 @@ def _arrays(net: Net, index: int) -> list[Array]:
 
 def _absorb(net: Net, index: int, message: Message, arrays: list[Array], removed: set[Layer]) -> list[Array]:
     """Make `message` do the work of the affine layers that follow it, and give its new weights."""
-    layers, param = net.graph.layers, getattr(message, _LINEAR_BLOCKS[message.type])
-    shape = net.info.top_shapes[index][0]
-    axis = param.axis % len(net.info.bottom_shapes[index][0])
-    scale, shift = np.ones(shape[axis]), arrays[1].astype(np.float64) if param.bias_term else np.zeros(shape[axis])
+    layers = net.graph.layers
+    block = layer_types.get(layers[index].type).filter_block
+    if block is None or "bias_term" not in getattr(message, block).DESCRIPTOR.fields_by_name:
+        return arrays
+    graph, expanded = expand_alone(net.info, index)
+    product = Product.of(expanded, [graph.inputs[use.param.port] for use in net.info.uses[index]])
+    if product is None:
+        return arrays
+    ones = np.ones(product.channels)
+    affine: Affine[Array] = Affine(ones, ones * (arrays[1] if arrays[1:] else 0))
     last = index
-    while (reader := _reader(net, last)) is not None:
-        affine = _affine(layers[reader], _arrays(net, reader), axis, len(shape))
-        if affine is None or not all(np.isfinite(part).all() for part in affine):
-            break
-        scale, shift, last = scale * affine[0], shift * affine[0] + affine[1], reader
+    while (reader := _reader(net, last)) is not None and (longer := _extend(net, reader, product, affine)):
+        affine, last = longer, reader
         removed.add(layers[reader])
     if last == index:
         return arrays
     message.top[0] = layers[last].message.top[0]
-    param.bias_term = True
+    getattr(message, block).bias_term = True
     # Weights that were shared are now this layer's own.
     for spec in message.param:
         spec.ClearField("name")
         spec.ClearField("share_mode")
-    if message.type == "InnerProduct":
-        weights = scaled_filters(arrays[0], scale, param.transpose)
-    else:
-        weights = scaled_filters(arrays[0], scale, message.type == "Deconvolution", param.group)
-    return [weights.astype(np.float32), shift.astype(np.float32)]
+    weights = product.filters.scaled(arrays[0], np.asarray(affine.scale))
+    return [weights.astype(np.float32), np.asarray(affine.shift, np.float32)]
 
 
 def _reader(net: Net, index: int) -> int | None:
@@ -99,51 +96,74 @@ def _reader(net: Net, index: int) -> int | None:
     )
 
 
-def _affine(layer: Layer, arrays: list[Array], axis: int, rank: int) -> tuple[Array, Array] | None:
-    """The layer's factor and term for each index along `axis`, if that is all it does."""
-    message, blobs = layer.message, [array.astype(np.float64) for array in arrays]
-    if len(layer.bottoms) != 1 or any(message.loss_weight):
+def _extend(net: Net, index: int, product: Product, affine: Affine[Array]) -> Affine[Array] | None:
+    """`affine` and then this layer, if all that it does is scale and shift the product's channels."""
+    layer = net.graph.layers[index]
+    if layer.engine == "host" or any(layer.loss_weights):
         return None
-    if layer.type == "BatchNorm":
-        param = message.batch_norm_param
-        stored = param.use_global_stats if param.HasField("use_global_stats") else layer.phase != TRAIN
-        if not stored or axis != 1 or len(blobs) != 3:
-            return None
-        mean, variance = (total / blobs[2] if blobs[2] else 0 * total for total in blobs[:2])
-        with np.errstate(all="ignore"):
-            gain = 1 / np.sqrt(variance + param.eps)
-            return gain, -mean * gain
-    if layer.type not in ("Scale", "Bias"):
+    graph, expanded = expand_alone(net.info, index)
+    found = affine_ops(expanded)
+    # A graph's outputs are the statistics that it updates.
+    if found is None or graph.outputs:
         return None
-    param = message.scale_param if layer.type == "Scale" else message.bias_param
-    if blobs[0].ndim > 1 or (blobs[0].ndim == 1 and param.axis % rank != axis):
-        return None
-    if layer.type == "Bias":
-        return np.ones(()), blobs[0]
-    return blobs[0], blobs[1] if param.bias_term else np.zeros(())
+    return product.then(affine, found, expanded.tops[0].shape, functools.partial(_numbers, _leaves(net, index, graph)))
+
+
+def _leaves(net: Net, index: int, graph: Graph) -> dict[Value, Array]:
+    arrays = graph.constants | {use.param.port: net.weights.data(use.param).read() for use in net.info.uses[index]}
+    return {value: arrays[port].astype(np.float64) for port, value in graph.inputs.items() if port in arrays}
+
+
+def _numbers(leaves: Mapping[Value, Array], value: Value) -> Array:
+    """Of a value that comes from params and constants. Ops that are not elementwise give NaN, which never folds."""
+    node = value.producer
+    if node is None:
+        return leaves[value]
+    operands = [_numbers(leaves, each) for each in node.inputs]
+    match node.op:
+        case Map(formula):
+            with np.errstate(all="ignore"):
+                return evaluate(formula, operands)[0]
+        case Reshape(shape):
+            return operands[0].reshape(shape)
+        case Broadcast(shape, axes):
+            sizes = [size if axis in axes else 1 for axis, size in enumerate(shape)]
+            return np.broadcast_to(operands[0].reshape(sizes), shape)
+    return np.full(value.shape, np.nan)
 
 
 def check_folded(net: Net, folded: FoldedNet) -> float:
     """The largest relative difference between the two nets' outputs. A mismatch is an error."""
     for layer in net.graph.layers:
-        if layer.type == "HDF5Output":
+        if layer_types.get(layer.type).writes_files:
             message = "would overwrite its file when the export is checked"
             raise layer.problem("not-exportable", message, help="remove it, or export a deploy net")
     shapes = declared_inputs(net)
-    feed = sample_inputs(shapes)
     document = parse_text(folded.prototxt(), "NetParameter", "<folded net>")
-    with contextlib.closing(open_net(document, NetState(), net.options, shapes=shapes, seed=net.seed)) as copy:
-        written = [uses for layer, uses in zip(copy.graph.layers, copy.info.uses, strict=True) if layer in layer.peers]
-        for uses, stored in zip(written, folded.layers, strict=True):
-            for use, array in zip(uses, stored.arrays, strict=True):
+    names = _compared_blobs(net)
+    stored = {document.origin.at("layer", number).span: each.arrays for number, each in enumerate(folded.layers)}
+    feed, compared = sample_inputs(shapes), cut(document, NetState(), names)
+    with contextlib.closing(open_net(compared, NetState(), net.options, shapes=shapes, seed=net.seed)) as copy:
+        for layer, uses in zip(copy.graph.layers, copy.info.uses, strict=True):
+            for use, array in zip(uses, stored[layer.origin.span] if uses else [], strict=True):
                 copy.weights.assign(use.param, array)
-        # A host layer, such as DetectionOutput, is copied as it is. It may sort what rounding can swap.
-        hosted = [host.layer for host in net.hosts.layers.values() if host.layer.bottoms]
-        skipped = {name for layer in hosted for name in layer.tops}
-        sources = {name for layer in hosted for name in layer.message.bottom}
-        names = sorted((set(net.graph.outputs) | sources).difference(skipped) & copy.info.blob_shapes.keys())
-        own, theirs = (each.forward(feed, observe=names).blobs for each in (net, copy))
+        own = net.forward(feed, observe=names).blobs
+        feed = {name: array for name, array in feed.items() if name in copy.info.blob_shapes}
+        theirs = copy.forward(feed, observe=names).blobs
     return max((compare(name, theirs[name], own[name], stray_share(net)) for name in names), default=0.0)
+
+
+def _compared_blobs(net: Net) -> list[str]:
+    """The outputs. For a host layer, which may sort what rounding can swap, or an unnamed top: the layer's bottoms."""
+    written = {name for layer in net.graph.layers if layer in layer.peers for name in layer.message.top}
+    unnamed = set(net.graph.outputs) - written
+    names, hosted = set(net.graph.outputs) & written, set[str]()
+    for layer in net.graph.layers:
+        if layer.engine == "host" and layer.bottoms:
+            hosted.update(layer.tops)
+        if layer.engine == "host" or unnamed.intersection(layer.tops):
+            names.update(layer.message.bottom)
+    return sorted(names - hosted)
 
 
 def write_folded(folded: FoldedNet, prototxt: Path, caffemodel: Path) -> None:

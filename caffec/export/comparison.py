@@ -21,7 +21,7 @@ def _sources(net: Net) -> list[int]:
 
 
 def constant_sources(net: Net) -> list[int]:
-    """The layers, such as DummyData, that give constants. In a net with no other source they stand for its input instead."""
+    """The data layers that give constants. In a net with no other source they stand for its input instead."""
     sources = {index: net.hosts.layers[index] for index in _sources(net)}
     constant = [
         index

@@ -52,6 +52,9 @@ class LayerType:
     # Turns the arrays that a fork stored for a layer into those that it has here, given the shapes of those.
     # Their number stays, and arrays that it does not recognise come back as they are.
     adapt_weights: Callable[[Layer, Sequence[Array], Sequence[Shape]], Sequence[Array]] | None = None
+    # Spells a layer for other readers, in BVLC's layers where it can, with nothing left for its neighbours to decide.
+    # It is given a copy of the message to edit and its bottoms' shapes. The first layer that it gives has the weights.
+    spell: Callable[[Layer, Message, Sequence[Shape]], Sequence[Message]] | None = None
     # Whether its function can be run on sizes that are left free (`ir.sizes`): it uses them only through Python's
     # operators and `math`. One program then serves many input shapes; otherwise each new shape is compiled again.
     any_size: bool = False

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import caffec
-from caffec.export import caffe_files
+from caffec.compiler.rewrites.affine import Filters
 from caffec.runtime.opening import read_net
 from tests.export.nets import conv, export, layer, normalised, trained
 from tests.reference.closeness import assert_close
@@ -41,6 +41,20 @@ NETS = {
         "a",
     ),
 }
+
+UP = "convolution_param { num_output: 4 kernel_size: 3 pad: 5 }"
+# Real Caffe runs these rightly only once they are exported.
+FORK_NETS = {
+    "nvcaffe": ([conv("a", "data"), layer("n", "BatchNorm", "a", "a", "batch_norm_param { scale_bias: true }")], "a"),
+    "segnet": ([conv("a", "data"), layer("n", "BN", "a", "a", "bn_param { bn_mode: INFERENCE }")], "a"),
+    "pspnet": ([conv("a", "data"), layer("n", "BN", "a", None, "bn_param { frozen: true }")], "a"),
+    "aligned_crop": ([layer("a", "Convolution", "data", None, UP), layer("c", "Crop", "a data")], "a c"),
+    "align_field": (
+        [layer("a", "Convolution", "data", None, UP), layer("c", "Crop", "a data", None, "crop_param { align: true }")],
+        "a c",
+    ),
+}
+NETS |= FORK_NETS
 FEED = {"data": np.random.default_rng(1).normal(size=(2, 4, 7, 7)).astype(np.float32)}
 
 IN_CAFFE = """
@@ -60,6 +74,21 @@ def test_folding(name):
     results, expected = caffec.load("out.prototxt", weights="out.caffemodel").run(FEED), net.forward(FEED).blobs
     assert results.keys() == expected.keys()
     assert_close(results, expected, name)
+
+
+def test_a_bn_that_stays_shows_its_fork():
+    """Only the one that is folded away does so in the source."""
+    layers = [*FORK_NETS["pspnet"][0], layer("r", "ReLU", "n"), layer("m", "BN", "r")]
+    expected = trained(*layers).forward(FEED).blobs
+    assert export("out.prototxt") == 0
+    assert [each.name for each in read_net("out.prototxt").message.layer] == ["data", "a", "r", "m"]
+    assert_close(caffec.load("out.prototxt", weights="out.caffemodel").run(FEED), expected, "BN")
+
+
+def test_an_aligned_crop_is_given_its_offsets():
+    trained(*FORK_NETS["aligned_crop"][0])
+    assert export("out.prototxt") == 0
+    assert read_net("out.prototxt").message.layer[-1].crop_param.offset == [4, 4]
 
 
 def test_real_caffe_runs_the_folded_files(real_caffe):
@@ -83,9 +112,10 @@ def test_the_inputs_are_never_overwritten(output, capsys):
     assert {path: path.read_bytes() for path in Path().iterdir()} == before
 
 
-def test_a_mismatch_writes_nothing(monkeypatch, capsys):
-    trained(*NETS["in_place"][0])
-    monkeypatch.setattr(caffe_files, "scaled_filters", lambda weights, *rest: weights)
+@pytest.mark.parametrize("end", ["", layer("loss", "EuclideanLoss", "a a", "")])
+def test_a_mismatch_writes_nothing(monkeypatch, capsys, end):
+    trained(*NETS["in_place"][0], end)
+    monkeypatch.setattr(Filters, "scaled", lambda self, weights, factors: weights)
     assert export("out.prototxt") == 1
     assert "error[export-mismatch]" in capsys.readouterr().err
     assert not list(Path().glob("out.*"))

@@ -9,9 +9,10 @@ import pytest
 
 from caffec.api.nets import open_net
 from caffec.cli.main import main
+from caffec.compiler.rewrites.affine import Filters
 from caffec.diagnostics import Diagnostic
 from caffec.export.comparison import compare
-from caffec.export.onnx import check_export, export_onnx, folding
+from caffec.export.onnx import check_export, export_onnx
 from caffec.export.onnx.check import Session
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
@@ -120,7 +121,7 @@ def test_detection_output(settings):
 def test_a_mismatch_leaves_the_old_file(monkeypatch, capsys):
     trained(conv("a", "data"), normalised("a"))
     Path("net.onnx").write_text("old")
-    monkeypatch.setattr(folding, "scaled_filters", lambda weights, *rest: weights)
+    monkeypatch.setattr(Filters, "scaled", lambda self, weights, factors: weights)
     assert export("net.onnx") == 1
     assert "error[export-mismatch]" in capsys.readouterr().err
     assert Path("net.onnx").read_text() == "old"

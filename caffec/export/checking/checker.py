@@ -19,7 +19,7 @@ from caffec.ir.graph import Kind
 from caffec.ir.net import TRAIN, Layer, write_through
 from caffec.ir.options import Options
 from caffec.ir.scan import Scan
-from caffec.ir.types import Array
+from caffec.ir.types import Array, Shape
 from caffec.ir.vision import BatchedMatmul
 from caffec.layers import layer_types
 from caffec.proto import Document
@@ -99,7 +99,7 @@ class Checker:
 
     def _draw(self, given: Mapping[str, Array]) -> dict[str, Array]:
         """For the inputs, for MemoryData, and for data layers whose data set is replaced by a shape."""
-        shapes = {}
+        shapes: dict[str, Shape] = {}
         for index, layer in enumerate(self._layers):
             is_fed = layer_types.get(layer.type).is_input or layer.message.HasField("memory_data_param")
             if is_fed or self._net.hosts.is_unopened(index):

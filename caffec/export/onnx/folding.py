@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from caffec.export.filters import scaled_filters
+from caffec.compiler.rewrites.affine import AFFINE_PRIMITIVES, Affine, Filters
 from caffec.export.onnx.tensors import Tensor, floats, node
 from caffec.ir.types import Array
 
@@ -13,26 +13,24 @@ _EPSILON = 2.0**-10
 def fold_into(x: Tensor, primitive: str, operand: Tensor, rank: int, channels: int) -> Tensor | None:
     """`x` times, plus or minus `operand` as one op, if that is possible."""
     values = _per_channel(operand, rank, channels)
-    if values is None or x.shared or primitive not in ("add", "sub", "mul") or not np.isfinite(values).all():
+    if values is None or x.shared or primitive not in AFFINE_PRIMITIVES or not np.isfinite(values).all():
         return None
-    values = -values if primitive == "sub" else values
     match x:
         case Tensor("Conv" | "ConvTranspose" | "Gemm", [source, weights, *rest]) if weights.array is not None:
-            bias = rest[0].array if rest else None
-            if primitive == "mul":
-                groups = x.attributes.get("group", 1)
-                weights = floats(scaled_filters(weights.array, values, x.op == "ConvTranspose", groups))
-                bias = None if bias is None else bias * values
-            else:
-                bias = values if bias is None else bias + values
-            folded = node(x.op, source, weights, *([] if bias is None else [floats(bias)]), **x.attributes)
+            affine = Affine(None, rest[0].array if rest else None).then(primitive, values)
+            if affine.scale is not None:
+                filters = Filters(x.op == "ConvTranspose", x.attributes.get("group", 1))
+                weights = floats(filters.scaled(weights.array, affine.scale))
+            bias = [] if affine.shift is None else [floats(affine.shift)]
+            folded = node(x.op, source, weights, *bias, **x.attributes)
             folded.label = x.label
             return folded
         case Tensor("Mul", [source, factor]) if primitive != "mul" and rank > 2 and factor.scalar is None:
             if (scale := _per_channel(factor, rank, channels)) is not None:
                 source, mean = _uncentred(source, rank, channels)
                 statistics = floats(mean), floats(np.full(channels, 1 - _EPSILON))
-                return node("BatchNormalization", source, floats(scale), floats(values), *statistics, epsilon=_EPSILON)
+                shift = floats(values if primitive == "add" else -values)
+                return node("BatchNormalization", source, floats(scale), shift, *statistics, epsilon=_EPSILON)
     return None
 
 

@@ -1,16 +1,18 @@
 """The two layers called BN. Both scale and shift; SegNet's keeps no statistics, and PSPNet's and TSN's does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from caffec import proto
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.net import Layer
+from caffec.ir.types import Shape
 from caffec.layers.base import Expansion, layer, reshape_vectors
 from caffec.layers.forks.neighbours import of_same_type
 from caffec.layers.normalization import Groups
 from caffec.layers.site import LayerSite
+from caffec.proto import Message
 
 _SEGNET, _PSPNET = "SegNet", "PSPNet"
 _SEGNET_FIELDS = ("scale_filler", "shift_filler", "bn_mode")
@@ -22,6 +24,14 @@ class _Standardized(NamedTuple):
     backward: Callable[[Value], Value]
 
 
+def _spell(layer: Layer, message: Message, bottoms: Sequence[Shape]) -> list[Message]:
+    """The BN layers that showed which fork is meant may be folded away, so each that stays shows it itself."""
+    if not _signs(layer):
+        field = "bn_mode" if _SEGNET in _forks(layer) else "frozen"
+        setattr(message.bn_param, field, getattr(message.bn_param, field))
+    return [message]
+
+
 @layer(
     "BN",
     tops=(1, 3),
@@ -30,15 +40,20 @@ class _Standardized(NamedTuple):
     overrides_lr_mult=True,
     adapt_weights=reshape_vectors,
     any_size=True,
+    spell=_spell,
 )
 def bn(site: LayerSite, x: Value) -> Expansion:
     groups = Groups(x.shape, (site.axis(1, x, "bottom"),))
-    forks = _signs(site.layer) or {fork for each in of_same_type(site.layer) for fork in _signs(each)}
+    forks = _forks(site.layer)
     if len(forks) != 1:
         message = f"is ambiguous: it could be {_SEGNET}'s BN, with 2 blobs, or {_PSPNET}'s and TSN's, with 4"
         advice = "in bn_param, set bn_mode for the first or frozen for the second, and no field of the other"
         raise site.error("ambiguous-layer", message, "bn_param", help=advice)
     return _segnet(site, x, groups) if _SEGNET in forks else _pspnet(site, x, groups)
+
+
+def _forks(layer: Layer) -> set[str]:
+    return _signs(layer) or {fork for each in of_same_type(layer) for fork in _signs(each)}
 
 
 def _signs(layer: Layer) -> set[str]:
