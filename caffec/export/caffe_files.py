@@ -154,14 +154,14 @@ def check_folded(net: Net, folded: FoldedNet) -> float:
 
 
 def _compared_blobs(net: Net) -> list[str]:
-    """The outputs. For a host layer, which may sort what rounding can swap, or an unnamed top: the layer's bottoms."""
+    """The outputs. For a host layer, which may sort what rounding can swap, or a top with no name: the layer's bottoms."""
     written = {name for layer in net.graph.layers if layer in layer.peers for name in layer.message.top}
     unnamed = set(net.graph.outputs) - written
     names, hosted = set(net.graph.outputs) & written, set[str]()
     for layer in net.graph.layers:
         if layer.engine == "host" and layer.bottoms:
             hosted.update(layer.tops)
-        if layer.engine == "host" or unnamed.intersection(layer.tops):
+        if layer.engine == "host" or not layer.message.top or unnamed.intersection(layer.tops):
             names.update(layer.message.bottom)
     return sorted(names - hosted)
 

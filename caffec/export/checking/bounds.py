@@ -92,7 +92,10 @@ def _noise(again: Array, expected: Array, bounds: Bounds) -> Array:
     distance = _distance(again, expected)
     overflows = np.isinf(distance)
     # A median, so that a near tie does not loosen the bound of every element.
-    return np.where(overflows, np.inf, _NOISE_FACTOR * np.median(np.where(overflows, 0, distance)))
+    typical = np.median(np.where(overflows, 0, distance))
+    # If nothing but rounding is left, that is the last place of the terms, and the usual tolerance applies to it.
+    is_all_noise = _NOISE_FACTOR * typical > np.abs(expected).max(initial=0, where=np.isfinite(expected))
+    return np.where(overflows, np.inf, typical * (_TOLERANCE if is_all_noise else _NOISE_FACTOR))
 
 
 def _sensitivity(again: Array, expected: Array, bounds: Bounds) -> Array:
