@@ -154,7 +154,7 @@ def check_folded(net: Net, folded: FoldedNet) -> float:
 
 
 def _compared_blobs(net: Net) -> list[str]:
-    """The outputs. For a host layer, which may sort what rounding can swap, or a top with no name: the layer's bottoms."""
+    """The outputs, or the bottoms of a layer that has no named top or is a host layer, which may sort near ties."""
     written = {name for layer in net.graph.layers if layer in layer.peers for name in layer.message.top}
     unnamed = set(net.graph.outputs) - written
     names, hosted = set(net.graph.outputs) & written, set[str]()
