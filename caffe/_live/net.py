@@ -20,7 +20,7 @@ from caffec.ir.graph import Port, Role, Section
 from caffec.ir.types import Array
 from caffec.layers import layer_types
 from caffec.layers.python import PythonLayer
-from caffec.runtime.hosts import Tops
+from caffec.runtime.hosts import Reply
 from caffec.runtime.net import Net
 from caffec.runtime.run import Abandoned, Feed, Result, Run
 from caffec.runtime.variables import Variable
@@ -250,6 +250,7 @@ class LiveNet:
         if replay:
             for slot, name in self.blobs.backward_use(layers).computed.items():
                 slot.defer(replay.diff, name)
+            self._show_edits(run.diffs, layers, ())
         return result, replay
 
     def _forward_part(
@@ -291,10 +292,7 @@ class LiveNet:
                     slot.put(result.blobs[name], is_own=not self._calls)
                 elif replay:
                     slot.defer(replay.data, name)
-            for index in self._calls:
-                for name, array in run.tops[index].edits.items() if index in layers else ():
-                    if blobs[name].data_slot not in use.computed:
-                        blobs[name].data_slot.view(array.shape)[...] = array
+            self._show_edits(run.tops, layers, use.computed)
             if replay and taped:
                 self._forwards.update(dict.fromkeys(taped, replay))
         return Result({name: result.blobs[name] for name in observe}, result.loss, {}, result.committed), replay
@@ -377,13 +375,21 @@ class LiveNet:
                     slot.put(found.get(name, NO_GRADIENT))
                 else:
                     slot.defer(replay.diff, name)
+            self._show_edits(run.diffs, layers, ())
         return found
+
+    def _show_edits(self, replies: Mapping[int, Reply], layers: range, current: Collection[Slot]) -> None:
+        """What host layers have done to their bottoms, but for the slots that are `current` already."""
+        for index in self._calls:
+            for name, array in replies[index].edits.items() if index in layers and index in replies else ():
+                if self.blobs[name].data_slot not in current:
+                    self.blobs[name].data_slot.view(array.shape)[...] = array
 
     def _pretend_forward(self, index: int) -> dict[int, dict[str, Array]]:
         """A layer that has never run goes backward from what its blobs hold. A host layer is to be shown them."""
         layer, run = self.info.net.layers[index], Run((0, 0))
         bottoms, tops = ({name: self.blobs[name].peek().copy() for name in x} for x in (layer.bottoms, layer.tops))
-        run.tops[index] = Tops(list(tops.values()), {})
+        run.tops[index] = Reply(list(tops.values()), {})
         self._forwards[index] = ForwardReplay(self.net, range(index, index + 1), bottoms, run)
         return {index: bottoms | tops} if index in self.net.hosts.layers else {}
 

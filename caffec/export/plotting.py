@@ -15,7 +15,7 @@ _STYLE = {"text.parse_math": False, "text.usetex": False, "svg.fonttype": "none"
 _DASHES = ("-", "--", ":", "-.")
 # Losses that span more than this ratio get a logarithmic axis.
 _LINEAR_RANGE = 30
-_MOST_MARKERS = 40
+_MAX_MARKERS = 40
 
 
 def plot_runs(runs: Sequence[Run], format: str) -> bytes:
@@ -47,7 +47,7 @@ def _fill(panel: Any, runs: Sequence[Run], is_loss: bool) -> None:
             iterations, points = zip(*sorted(run.curves[series].items()), strict=True)
             # One run has a colour for each series; several have one each.
             colour, dashes = (place, "-") if len(runs) == 1 else (number, _DASHES[place % len(_DASHES)])
-            marker = "o" if len(points) <= (1 if series.source == "train" else _MOST_MARKERS) else ""
+            marker = "o" if len(points) <= (1 if series.source == "train" else _MAX_MARKERS) else ""
             weight = {"linewidth": 1, "alpha": 0.6} if series.source == "train" else {"linewidth": 1.8, "zorder": 3}
             lines += panel.plot(iterations, points, color=f"C{colour}", ls=dashes, marker=marker, ms=3.5, **weight)
             labels.append(printable(f"{run.title}: " * (len(runs) > 1) + f"{series.source} {series.name}"))

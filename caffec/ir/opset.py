@@ -378,7 +378,7 @@ class HostCall(Op):
     """Python runs here: a host layer's forward pass, given its bottoms, or else its backward pass.
 
     That is given the gradients of the tops and then the blobs named in `rereads`, and gives the gradients that are
-    wanted. The last result is a scalar, 1 if the call succeeded.
+    wanted and then the bottoms named in `edits`. The last result is a scalar, 1 if the call succeeded.
     """
 
     effects = True
@@ -388,6 +388,7 @@ class HostCall(Op):
     shapes: tuple[Shape, ...]
     dtype: str
     rereads: tuple[str, ...] = ()
+    edits: tuple[str, ...] = ()
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         return [*self.shapes, ()]

@@ -9,6 +9,8 @@ from caffec.ir.layout import Order
 from caffec.ir.types import Shape
 
 NamedShapes = tuple[tuple[str, Shape], ...]
+# A host layer, and a bottom that it changes.
+Edit = tuple[int, str]
 
 
 class Mode(StrEnum):
@@ -61,6 +63,8 @@ class Unit(NamedTuple):
     rereads: tuple[tuple[int, tuple[str, ...]], ...] = ()
     # A param with lr_mult 0 can move only by momentum from a restored history, so it is usually skipped.
     update_frozen: bool = False
+    # What host layers change going backward, for earlier layers to read.
+    backward_edits: tuple[Edit, ...] = ()
 
     def map_shapes(self, change: Callable[[Shape], Shape]) -> "Unit":
         """It visits them in the order of `shapes`."""

@@ -53,7 +53,7 @@ class HostLayer(ABC):
         """How many batches a data source keeps ready, besides the one in use."""
         return 0
 
-    def upcoming(self) -> list[Array] | None:
+    def prefetched(self) -> list[Array] | None:
         """The very tops that the next `forward` will give, or [] if not ready yet. None if it never reads ahead."""
         return None
 
@@ -82,7 +82,7 @@ class HostLayer(ABC):
         """Called before `backward` with those of the layer's `backward_reads` that have changed since `forward`."""
 
     def overwritten_bottoms(self) -> dict[str, Array]:
-        """The bottoms that the last `forward` changed although they are not its tops. Later layers see that."""
+        """The bottoms, other than its tops, that the last `forward` or `backward` changed. Other layers see that."""
         return {}
 
     def close(self) -> None:  # noqa: B027

@@ -61,12 +61,7 @@ class PythonLayer(HostLayer):
             blob.load(array)
         self._call("reshape", self._bottoms, self._tops)
         self._call("forward", self._bottoms, self._tops)
-        self._overwritten = {
-            name: blob.data.copy()
-            for name, blob, array in zip(self.layer.bottoms, self._bottoms, bottoms, strict=True)
-            if name not in self.layer.tops and blob.count == array.size and not same_bits(blob.data, array)
-        }
-        self._check_params()
+        self._note_edits(bottoms)
         return [top.data.copy() for top in self._tops]
 
     def backward(self, top_diffs: Sequence[Array], bottoms: Sequence[Array], wanted: Sequence[bool]) -> list[Array]:
@@ -74,7 +69,7 @@ class PythonLayer(HostLayer):
             top.reshape(*diff.shape)
             top.diff[...] = diff
         self._call("backward", self._tops, list(wanted), self._bottoms)
-        self._check_params()
+        self._note_edits(bottoms)
         return [blob.diff.copy() for blob in self._bottoms]
 
     def overwritten_bottoms(self) -> dict[str, Array]:
@@ -88,7 +83,12 @@ class PythonLayer(HostLayer):
         for blob, shape in zip(self._bottoms, shapes, strict=True):
             blob.reshape(*shape)
 
-    def _check_params(self) -> None:
+    def _note_edits(self, bottoms: Sequence[Array]) -> None:
+        self._overwritten = {
+            name: blob.data.copy()
+            for name, blob, array in zip(self.layer.bottoms, self._bottoms, bottoms, strict=True)
+            if name not in self.layer.tops and blob.count == array.size and not same_bits(blob.data, array)
+        }
         if [blob.shape for blob in self._params] != [array.shape for array in self.params]:
             advice = "make and shape them in setup"
             raise self.layer.problem("weights-do-not-fit", "changed the shapes of its blobs", help=advice)

@@ -1,7 +1,6 @@
 """Calls a net's host layers on behalf of a run: once each, however often the run is repeated."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
 
 import numpy as np
 
@@ -9,20 +8,20 @@ from caffec.ir.description import NetInfo
 from caffec.ir.graph import Role, Section
 from caffec.ir.opset import HostCall
 from caffec.ir.types import Array
-from caffec.runtime.hosts import Hosts, Mirror, Tops
+from caffec.ir.unit import Edit
+from caffec.runtime.hosts import Hosts, Mirror, Reply
 from caffec.runtime.run import Abandoned, Run
 from caffec.runtime.variables import note_changes
 from caffec.runtime.weights import Weights
-
-T = TypeVar("T")
 
 
 class Misprediction(Exception):
     """These host layers do what no program can allow for: their tops change shape, or they edit these bottoms."""
 
-    def __init__(self, layers: Iterable[int], edits: Iterable[tuple[int, str]] = ()) -> None:
+    def __init__(self, layers: Iterable[int], edits: Iterable[Edit] = (), backward_edits: Iterable[Edit] = ()) -> None:
         self.layers = layers
         self.edits = edits
+        self.backward_edits = backward_edits
 
 
 class Calls:
@@ -51,41 +50,47 @@ class Calls:
         """Put its tops in `blobs`, but for those that are there already."""
         names = self._info.net.layers[index].tops
         if names and all(name in blobs for name in names):
-            run.tops[index] = Tops([blobs[name] for name in names], {})
+            run.tops[index] = Reply([blobs[name] for name in names], {})
             return
         arrays = [blobs.setdefault(name, x) for name, x in zip(names, self.forward(index, [], run).arrays, strict=True)]
-        run.tops[index] = Tops(arrays, {})
+        run.tops[index] = Reply(arrays, {})
 
-    def forward(self, index: int, bottoms: Sequence[Array], run: Run) -> Tops:
-        return self._once(run, run.tops, index, Section.FORWARD, lambda: self._hosts.forward(index, bottoms))
+    def forward(self, index: int, bottoms: Sequence[Array], run: Run) -> Reply:
+        return self._once(run, index, Section.FORWARD, lambda: self._hosts.forward(index, bottoms))
 
     def serve(self, run: Run, call: HostCall, operands: list[Array]) -> Sequence[Array]:
         """A call from within a program."""
         index = call.layer
         if call.backward:
-            return self._once(run, run.diffs, index, Section.BACKWARD, lambda: self._backward(call, operands))
+            diffs, edits = self._once(run, index, Section.BACKWARD, lambda: self._backward(call, operands))
+            if edits and not edits.keys() <= set(call.edits):
+                raise Misprediction((), backward_edits=[(index, name) for name in edits])
+            return [*diffs, *(edits.get(name, self._hosts.bottom(index, name)) for name in call.edits)]
         tops, edits = self.forward(index, operands, run)
         if edits or tuple(top.shape for top in tops) != call.shapes:
             raise Misprediction([index], [(index, name) for name in edits])
         return tops
 
-    def _backward(self, call: HostCall, operands: list[Array]) -> list[Array]:
+    def _backward(self, call: HostCall, operands: list[Array]) -> Reply:
         index, wanted = call.layer, self._info.backward.bottoms[call.layer]
         split = len(operands) - len(call.rereads)
         current = dict(zip(call.rereads, operands[split:], strict=True))
-        gradients = self._hosts.backward(index, operands[:split], wanted, current) + [None] * len(wanted)
+        gradients, edits = self._hosts.backward(index, operands[:split], wanted, current)
+        gradients += [None] * len(wanted)
         self.push_params()
         for use, gradient in zip(self._info.uses[index], gradients[len(wanted) :], strict=False):
             if gradient is not None:
                 variable = self._weights.gradient(use.param)
                 variable.write(variable.read() + np.reshape(gradient, variable.shape))
         given = [gradient for gradient, wants in zip(gradients, wanted, strict=False) if wants]
-        return [
+        diffs = [
             np.zeros(shape, call.dtype) if gradient is None else np.asarray(gradient, call.dtype).reshape(shape)
-            for gradient, shape in zip(given, call.shapes, strict=True)
+            for gradient, shape in zip(given, call.shapes, strict=False)
         ]
+        return Reply(diffs, edits)
 
-    def _once(self, run: Run, results: dict[int, T], index: int, section: Section, call: Callable[[], T]) -> T:
+    def _once(self, run: Run, index: int, section: Section, call: Callable[[], Reply]) -> Reply:
+        results = run.tops if section is Section.FORWARD else run.diffs
         if index in results:
             return results[index]
         if self._info.uses[index]:

@@ -18,8 +18,8 @@ from caffec.runtime.data import sources
 from caffec.runtime.variables import Variable
 
 
-class Tops(NamedTuple):
-    """What a host layer's forward pass gave."""
+class Reply(NamedTuple):
+    """What a call to a host layer gave: its tops, or its bottoms' gradients."""
 
     arrays: Sequence[Array]
     # The bottoms that it edited.
@@ -58,8 +58,8 @@ class Hosts:
         }
         self._unopened: set[int] = set()
         self._probed: dict[int, tuple[Sequence[Shape], Sequence[Shape]]] = {}
-        self._bottoms: dict[int, Sequence[Array]] = {}
-        self._unread: dict[int, list[Tops]] = {}
+        self._bottoms: dict[int, dict[str, Array]] = {}
+        self._unread: dict[int, list[Reply]] = {}
 
     @property
     def seed(self) -> int:
@@ -101,7 +101,7 @@ class Hosts:
             else:
                 host.reseed(self._context_of(index))
 
-    def forward(self, index: int, bottoms: Sequence[Array]) -> Tops:
+    def forward(self, index: int, bottoms: Sequence[Array]) -> Reply:
         if self._unread.get(index):
             return self._unread[index].pop(0)
         host = self.opened(index)
@@ -110,27 +110,36 @@ class Hosts:
         if len(tops) != len(host.layer.tops):
             message = f"has {len(host.layer.tops)} tops, but gave {len(tops)}"
             raise host.layer.problem("wrong-top-count", message, "top")
-        self._bottoms[index] = bottoms
-        return Tops([np.asarray(top, self._context.dtype) for top in tops], host.overwritten_bottoms())
+        return Reply([np.asarray(top, self._context.dtype) for top in tops], self._take_edits(index, bottoms))
 
-    def unread(self, index: int, batches: list[Tops]) -> None:
+    def unread(self, index: int, batches: list[Reply]) -> None:
         """Make these what the next calls of `forward` give, for a layer that cannot `seek`."""
         self._unread[index] = batches + self._unread.get(index, [])
 
     def backward(
         self, index: int, top_diffs: Sequence[Array], wanted: Sequence[bool], current: Mapping[str, Array]
-    ) -> list[Array | None]:
-        """The gradient of each bottom and then of each param, as far as there are any."""
+    ) -> tuple[list[Array | None], Mapping[str, Array]]:
+        """The gradient of each bottom and then of each param, as far as there are any; and the bottoms it edited."""
         host = self.layers[index]
         host.replace_blobs(current)
-        kept = self._bottoms.get(index, [])
-        bottoms = [current[name] if name in current else kept[place] for place, name in enumerate(host.layer.bottoms)]
+        bottoms = [current[name] if name in current else self.bottom(index, name) for name in host.layer.bottoms]
         with interrupts.held_once():
-            return list(host.backward(top_diffs, bottoms, wanted))
+            gradients = list(host.backward(top_diffs, bottoms, wanted))
+        return gradients, self._take_edits(index, bottoms)
+
+    def bottom(self, index: int, name: str) -> Array:
+        """As the layer's last call left it."""
+        return self._bottoms[index][name]
 
     def close(self) -> None:
         for host in self.layers.values():
             host.close()
+
+    def _take_edits(self, index: int, bottoms: Sequence[Array]) -> dict[str, Array]:
+        host = self.layers[index]
+        edits = host.overwritten_bottoms()
+        self._bottoms[index] = dict(zip(host.layer.bottoms, bottoms, strict=True)) | edits
+        return edits
 
     def _context_of(self, index: int) -> HostContext:
         identity = f"{self._context.seed}/{self._net.state.phase}/{index}"

@@ -16,7 +16,7 @@ from caffec.ir.net import write_through
 from caffec.ir.options import Options
 from caffec.ir.program import Shapes
 from caffec.ir.types import Array, Shape
-from caffec.ir.unit import Mode, Recorded, Unit
+from caffec.ir.unit import Edit, Mode, Recorded, Unit
 from caffec.layers import layer_types
 from caffec.runtime import footprint, segments
 from caffec.runtime.calls import Calls, Misprediction
@@ -70,7 +70,8 @@ class Net:
         self._outputs = tuple(info.net.outputs)
         # Host layers that a program does not call, because their tops' shapes vary or they edit their bottoms.
         self._apart = {index for index, host in hosts.layers.items() if layer_types.get(host.layer.type).resizes}
-        self._edits: set[tuple[int, str]] = set()
+        self._edits: set[Edit] = set()
+        self._backward_edits: tuple[Edit, ...] = ()
         self._routes: dict[_Request, _Route] = {}
 
     @property
@@ -164,8 +165,13 @@ class Net:
         )
         inputs = {Port(Kind.DIFF, name): array for name, array in seeds.items()}
         inputs.update((Port(Kind.BLOB, name), blobs[name]) for name, _ in unit.inputs)
-        outputs, _ = self._execute(unit, inputs, run or Run((0, 0)))
-        return {port.name: array for port, array in outputs.items() if port.kind is Kind.DIFF}
+        run = run or Run((0, 0))
+        while True:
+            try:
+                outputs, _ = self._execute(unit._replace(backward_edits=self._backward_edits), inputs, run)
+                return {port.name: array for port, array in outputs.items() if port.kind is Kind.DIFF}
+            except Misprediction as news:
+                self._learn(news)
 
     def clear_gradients(self) -> None:
         self.calls.push_params()
@@ -287,7 +293,8 @@ class Net:
             last = dataclasses.replace(last, aliases=tuple(sorted({*last.aliases, *reread} - {*last.reads})))
             results = tuple(name for name in last.results if name in observe)
             unit = Unit(mode, last.layers, (), results, (), range(layers.start, last.layers.start))
-            legs.append((last, unit._replace(observe_diffs=observe_diffs, rereads=tuple(rereads.items()))))
+            unit = unit._replace(rereads=tuple(rereads.items()), backward_edits=self._backward_edits)
+            legs.append((last, unit._replace(observe_diffs=observe_diffs)))
         return _Route(legs, rereads, reread)
 
     def _run(
@@ -308,13 +315,17 @@ class Net:
                     statistics.restore()
                 if not isinstance(error, Misprediction):
                     raise
-                self._apart.update(error.layers)
-                self._edits.update(error.edits)
-                self._routes.clear()
+                self._learn(error)
                 continue
             if statistics and not result.committed:
                 statistics.restore()
             return result, outputs
+
+    def _learn(self, news: Misprediction) -> None:
+        self._apart.update(news.layers)
+        self._edits.update(news.edits)
+        self._backward_edits = tuple(sorted({*self._backward_edits, *news.backward_edits}))
+        self._routes.clear()
 
     def _follow(
         self, route: _Route, request: _Request, blobs: dict[str, Array], run: Run, controls: dict[Port, ArrayLike]
@@ -390,7 +401,7 @@ class Net:
 
     def _stage_next_batch(self) -> None:
         """It is only looked at, so the data layers' positions stay where a snapshot needs them."""
-        batches = [batch for host in self.hosts.layers.values() if (batch := host.upcoming()) is not None]
+        batches = [batch for host in self.hosts.layers.values() if (batch := host.prefetched()) is not None]
         if batches:
             self.device.stage([top for batch in batches for top in batch])
 

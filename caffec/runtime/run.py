@@ -1,6 +1,6 @@
 """One trip through a net, and what comes of it."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from caffec.ir.description import NetInfo
 from caffec.ir.graph import Role
 from caffec.ir.types import Array, Shape
-from caffec.runtime.hosts import Tops
+from caffec.runtime.hosts import Reply
 from caffec.runtime.weights import Weights
 
 Feed = Mapping[str, ArrayLike]
@@ -22,8 +22,8 @@ class Run:
     # Of the random numbers.
     key: tuple[int, int]
     # By layer, what host layers have given going forward, or were fed, and what they have given going backward.
-    tops: dict[int, Tops] = field(default_factory=dict)
-    diffs: dict[int, Sequence[Array]] = field(default_factory=dict)
+    tops: dict[int, Reply] = field(default_factory=dict)
+    diffs: dict[int, Reply] = field(default_factory=dict)
     # The host layer that is running now.
     calling: Role | None = None
     # Set it during a call to have the pass end with `Abandoned` when the call returns.

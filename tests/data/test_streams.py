@@ -118,10 +118,10 @@ def test_a_dropped_layer_lets_go_at_once(build, no_collector):
     before = threading.enumerate()
     source = build(2)
     source.forward([])
-    while not source.upcoming():
+    while not source.prefetched():
         source.forward([])
         time.sleep(0.01)
-    batch = weakref.ref(source.upcoming()[0])
+    batch = weakref.ref(source.prefetched()[0])
     del source
     assert (new_threads(before), batch(), open_files()) == (set(), None, [])
 

@@ -9,7 +9,7 @@ from caffec.compiler.passes import Job, graph_pass
 from caffec.ir import ops
 from caffec.ir.description import Param
 from caffec.ir.graph import Graph, Kind, Port, Role, Section, Value
-from caffec.ir.net import Layer
+from caffec.ir.net import Layer, write_through
 from caffec.ir.opset import HostCall, View
 from caffec.ir.unit import Mode
 from caffec.layers import layer_types
@@ -37,6 +37,10 @@ class _Sweep:
         self.graph = graph
         self.job = job
         self.rereads = dict(job.unit.rereads)
+        # `job.blobs` lacks those of layers that went forward in an earlier unit.
+        made = (pair for each in job.expanded for pair in zip(each.layer.tops, each.tops, strict=True))
+        read = (pair for each in job.expanded for pair in zip(each.layer.bottoms, each.bottoms, strict=True))
+        self.blobs = dict(read) | dict(made) | job.blobs
         # Gradients by blob name: of the version that the sweep has reached, and of blobs whose maker it has passed.
         self.pending = {name: graph.input(Port(Kind.DIFF, name), shape) for name, shape in job.unit.seeds}
         self.finished: dict[str, Value] = {}
@@ -78,9 +82,24 @@ class _Sweep:
         """A host layer keeps its own blobs, and adds to its params' gradients by itself."""
         names = self.rereads.get(expanded.index, ())
         shapes = tuple(bottom.shape for bottom, wants in zip(expanded.bottoms, wanted, strict=True) if wants)
-        call = HostCall(expanded.index, True, shapes, self.graph.dtype, names)
-        results = iter(self.graph.add(call, *top_diffs, *(self.job.blobs[name] for name in names)))
-        return [next(results) if wants else None for wants in wanted]
+        bottoms = dict(zip(expanded.layer.bottoms, expanded.bottoms, strict=True))
+        edits = tuple(name for index, name in self.job.unit.backward_edits if index == expanded.index)
+        shapes += tuple(bottoms[name].shape for name in edits)
+        call = HostCall(expanded.index, True, shapes, self.graph.dtype, names, edits)
+        results = iter(self.graph.add(call, *top_diffs, *(self.blobs[name] for name in names)))
+        gradients = [next(results) if wants else None for wants in wanted]
+        for name, value in zip(edits, results, strict=False):
+            self._overwrite(name, value, expanded.index)
+        return gradients
+
+    def _overwrite(self, name: str, value: Value, editor: int) -> None:
+        """The layers that are still to go backward read this blob as a host layer has left it."""
+        net = self.job.info.net
+        shared = net.sharing.get(name, [name])
+        write_through(self.blobs, shared, value, ops.reshape)
+        for index, layer in enumerate(net.layers[:editor]):
+            if read := [each for each in layer_types.get(layer.type).backward_reads(layer) if each in shared]:
+                self.rereads[index] = tuple(dict.fromkeys([*self.rereads.get(index, ()), *read]))
 
     def _gradients(self, expanded: ExpandedLayer, top_diffs: list[Value]) -> list[Value | None]:
         if expanded.index not in self.rereads:
@@ -99,7 +118,7 @@ class _Sweep:
         read = layer_type.backward_reads(dataclasses.replace(layer, tops=[]))
         blobs = [(name, x) for name, x in zip(layer.bottoms, expanded.bottoms, strict=True) if name in read]
         current = {
-            value: ops.reshape(self.job.blobs[name], value.shape)
+            value: ops.reshape(self.blobs[name], value.shape)
             for name, value in [*blobs, *zip(layer.tops, expanded.tops, strict=True)]
             if name in self.rereads[expanded.index]
         }

@@ -23,7 +23,7 @@ from caffec.ir.types import Array, Shape
 from caffec.ir.vision import BatchedMatmul
 from caffec.layers import layer_types
 from caffec.proto import Document
-from caffec.runtime.hosts import Tops
+from caffec.runtime.hosts import Reply
 from caffec.runtime.net import Net
 from caffec.runtime.run import Run
 
@@ -109,7 +109,7 @@ class Checker:
     def _call_host(self, index: int, blobs: dict[str, Array]) -> Finding:
         layer = self._layers[index]
         if layer_types.get(layer.type).writes_files:
-            self._run.tops[index] = Tops([], {})
+            self._run.tops[index] = Reply([], {})
             return Finding(layer, "not run: it writes a file")
         if layer.bottoms:
             tops, edits = self._net.calls.forward(index, [blobs[name].copy() for name in layer.bottoms], self._run)

@@ -11,7 +11,7 @@ from caffec.export.drawing.scene import Point, Scene, font
 _INK, _STROKE = "#1b1f24", "#66707a"
 # A bitmap is drawn larger and then reduced, which smooths its lines.
 _OVERSAMPLING = 2
-_MOST_PIXELS, _LONGEST_SIDE = 60_000_000, 65_000
+_MAX_PIXELS, _MAX_SIDE = 60_000_000, 65_000
 
 
 def svg(scene: Scene) -> str:
@@ -44,10 +44,10 @@ def bitmap(scene: Scene, format: str) -> bytes:
     from PIL import Image, ImageDraw
 
     pixels = scene.width * scene.height
-    if pixels > _MOST_PIXELS or max(scene.width, scene.height) > _LONGEST_SIDE:
+    if pixels > _MAX_PIXELS or max(scene.width, scene.height) > _MAX_SIDE:
         message = f"the picture would be {scene.width:.0f} by {scene.height:.0f} pixels, too large for a bitmap"
         raise Diagnostic("picture-too-large", message, help="draw it as SVG")
-    scale = _OVERSAMPLING if pixels * _OVERSAMPLING**2 <= _MOST_PIXELS else 1
+    scale = _OVERSAMPLING if pixels * _OVERSAMPLING**2 <= _MAX_PIXELS else 1
 
     def scaled(line: list[Point]) -> list[Point]:
         return [(x * scale, y * scale) for x, y in line]

@@ -94,7 +94,7 @@ class RecordStream(HostLayer):
         self._consumed += loader.reader.step
         return batch[: len(self.layer.tops)]
 
-    def upcoming(self) -> list[Array]:
+    def prefetched(self) -> list[Array]:
         return self._loader.peek(self._consumed, self._seeds)[: len(self.layer.tops)] if self._loader else []
 
     def position(self) -> dict[str, Any]:

@@ -66,6 +66,11 @@ train(
 train("edits a later param", {"forward": lambda net, *_: scale(net.params["last"][0].data, 0.9)})
 train("edits the target", {"forward": lambda net, *_: scale(net.blobs["y"].data, 0.8)})
 train("edits its bottom", {"forward": lambda net, layer, bottom, top: scale(bottom[0].data, 0.7)})
+train("edits its bottom late", {"backward": lambda net, layer, bottom, top: scale(bottom[0].data, 0.7)})
+train(
+    "edits its bottom late, and looks",
+    {"backward": lambda net, layer, bottom, top: (scale(bottom[0].data, 0.7), show("first", net.blobs["first"].data))},
+)
 train("edits the input", {"forward": lambda net, layer, bottom, top: scale(bottom[0].data, 0.7)}, place="input")
 train("reads its top", {"backward": lambda net, layer, bottom, top: show("top", top[0].data)})
 train("sets its weights' diff", {"backward": lambda net, layer, *_: put(layer.blobs[0].diff, 2)}, fields="iter_size: 2")
