@@ -22,7 +22,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def any_layout(node: Node) -> Needs:
-    return [ANY] * len(node.operands), ANY
+    return [ANY] * (len(node.inputs) - len(node.epilogue_inputs)), ANY
 
 
 def contiguous_vectors(node: Node) -> Needs:
