@@ -1,9 +1,10 @@
-"""SSD's PriorBox, and FaceBoxes' layer of the same name. The boxes depend on shapes alone, so they are constants."""
+"""SSD's PriorBox, and FaceBoxes' layer of the same name. The boxes depend on shapes alone."""
 
 import math
 
 import numpy as np
 
+from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
@@ -14,6 +15,8 @@ from caffec.layers.site import LayerSite
 from caffec.proto import Message
 
 _BLOCK = "prior_box_param"
+_MIN_TABLE_CELLS = 512
+_IS_X = np.array([1, 0, 1, 0])
 # FaceBoxes repeats the square boxes of these sizes at each pair of these shifts, in pixels.
 _DENSE_SHIFTS: dict[float, tuple[int, ...]] = {32: (-16, -8, 0, 8), 64: (-16, 0)}
 
@@ -34,13 +37,23 @@ def prior_box(site: LayerSite, features: Value, image: Value | None = None) -> E
     cell = _cell(param, _is_faceboxes(site.layer))
     site.layer.check_table(rows * columns * cell.size)
 
-    centres = np.empty((rows, columns, 1, 4))
-    centres[..., 0::2] = ((np.arange(columns) + param.offset) * step_x)[:, None, None]
-    centres[..., 1::2] = ((np.arange(rows) + param.offset) * step_y)[:, None, None, None]
-    boxes = (centres + cell) / (width, height, width, height)
-    variances = np.broadcast_to(list(param.variance) or 0.1, boxes.shape)
-    priors = np.stack([boxes.clip(0, 1) if param.clip else boxes, variances])
-    return Expansion(site.constant(priors.reshape(1, 2, boxes.size)))
+    shape = (rows, columns, *cell.shape)
+    x = ops.broadcast(_centres(site, columns, _IS_X) * step_x, shape, [1, 3])
+    y = ops.broadcast(_centres(site, rows, 1 - _IS_X) * step_y, shape, [0, 3])
+    extents = ops.where(ops.broadcast(site.constant(_IS_X), shape, [3]), width, height)
+    boxes = (x + y + ops.broadcast(site.constant(cell), shape, [2, 3])) / extents
+    boxes = ops.minimum(ops.maximum(boxes, 0), 1) if param.clip else boxes
+    variances = ops.broadcast(site.constant(np.broadcast_to(list(param.variance) or 0.1, 4)), shape, [3])
+    return Expansion(ops.concat([ops.reshape(each, (1, 1, boxes.size)) for each in (boxes, variances)], 1))
+
+
+def _centres(site: LayerSite, cells: int, coordinates: Array) -> Value:
+    """Along one axis, in cells, in those of a box's coordinates. A longer table lets one program suit many sizes."""
+    capacity = _MIN_TABLE_CELLS
+    while capacity < cells:
+        capacity *= 2
+    table = np.outer(np.arange(capacity) + site.message.prior_box_param.offset, coordinates)
+    return ops.narrow(site.constant(table), 0, 0, cells)
 
 
 def _check_sizes(site: LayerSite) -> None:
