@@ -3,11 +3,14 @@
 import mmap
 import os
 import weakref
+import zlib
 
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.types import Array
+
+_CHUNK_BYTES = 256 << 10
 
 
 class MappedFile(mmap.mmap):
@@ -15,7 +18,9 @@ class MappedFile(mmap.mmap):
 
     _name: str
     _descriptor: int
-    _stamp: tuple[int, int]
+    _stamp: tuple[int, int, int]
+    # The start, the size and the CRC-32 of each array that has been given out.
+    _arrays: list[tuple[int, int, int]]
     _address: int
 
     @classmethod
@@ -23,20 +28,45 @@ class MappedFile(mmap.mmap):
         file = cls(descriptor, 0, access=mmap.ACCESS_READ)
         file._name, file._descriptor, file._stamp = name, os.dup(descriptor), _stamp(descriptor)
         file._address = np.frombuffer(file, np.uint8).ctypes.data
+        file._arrays = []
         weakref.finalize(file, os.close, file._descriptor)
         return file
 
+    def array(self, start: int, size: int, checksum: int) -> Array:
+        """So many bytes, which must have this CRC-32."""
+        if start + size > len(self) or self._checksum(start, size) != checksum:
+            raise ValueError(f"the {size} bytes at {start} have the wrong checksum")
+        self._arrays.append((start, size, checksum))
+        return np.frombuffer(self, np.uint8, size, start)
+
     def check_unchanged(self) -> None:
-        """Renaming or deleting the file does no harm, but copying another over it does."""
-        if _stamp(self._descriptor) != self._stamp:
+        """Renaming or deleting the file does no harm, but copying another over it does.
+
+        Times cannot tell the two apart, since a copy may keep them. They only tell when to look at the contents.
+        """
+        stamp = _stamp(self._descriptor)
+        if stamp == self._stamp:
+            return
+        if stamp[0] != len(self) or any(self._checksum(start, size) != crc for start, size, crc in self._arrays):
             message = f"{quoted(self._name)} was overwritten while its weights were in use"
             raise Diagnostic("changed-file", message, help="load it again; to replace a file in use, use `mv`")
+        self._stamp = stamp
 
     def release(self, array: Array) -> None:
-        """Give back the pages that hold the array. Reading it again fetches them again."""
+        """After reading the array, give back its pages. Reading it again fetches them again."""
+        self.check_unchanged()
         start = array.ctypes.data - self._address
         if array.size and hasattr(mmap, "MADV_DONTNEED"):
             self.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)
+
+    def _checksum(self, start: int, size: int) -> int:
+        """It reads the file and not the mapping, where a file that has become shorter would end the process."""
+        checksum = 0
+        for offset in range(start, start + size, _CHUNK_BYTES):
+            checksum = zlib.crc32(
+                os.pread(self._descriptor, min(_CHUNK_BYTES, start + size - offset), offset), checksum
+            )
+        return checksum
 
 
 def mapped_file_of(array: object) -> MappedFile | None:
@@ -45,6 +75,6 @@ def mapped_file_of(array: object) -> MappedFile | None:
     return array if isinstance(array, MappedFile) else None
 
 
-def _stamp(descriptor: int) -> tuple[int, int]:
+def _stamp(descriptor: int) -> tuple[int, int, int]:
     status = os.fstat(descriptor)
-    return status.st_size, status.st_mtime_ns
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns

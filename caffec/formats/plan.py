@@ -308,8 +308,4 @@ class _Reader:
                 return np.frombuffer(content.read(member.file_size), dtype)
         start = member.header_offset + _LOCAL_HEADER.size
         start += sum(_LOCAL_HEADER.unpack_from(self.mapped, member.header_offset))
-        array: Array = np.frombuffer(self.mapped, dtype, member.file_size // dtype.itemsize, start)
-        if zlib.crc32(array.data) != member.CRC:
-            raise ValueError(f"{member.filename} has the wrong checksum")
-        self.mapped.release(array)
-        return array
+        return self.mapped.array(start, member.file_size, member.CRC).view(dtype)

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from caffec.diagnostics import Diagnostic, printable, quoted, suggest, warn
 from caffec.formats.blobs import StoredBlob
 from caffec.formats.files import FilePath
+from caffec.formats.mapping import mapped_file_of
 from caffec.formats.weights import LayerWeights, StoredLayer, WeightsFile, read_weights, write_weights
 from caffec.ir.description import NetInfo, Param, ParamUse
 from caffec.ir.net import Layer
@@ -112,6 +113,8 @@ def _match_layer(layer: Layer, uses: list[ParamUse], stored: StoredLayer, file: 
     advice = "to train this layer afresh, rename it"
     blobs: Sequence[StoredBlob | None] = stored.blobs
     present = [blob for blob in blobs if blob]
+    for mapped in filter(None, (mapped_file_of(blob.array) for blob in present)):
+        mapped.check_unchanged()
     if len(present) == len(blobs):
         arrays = adapt_weights(layer, uses, [blob.array for blob in present])
         blobs = [blob if new is blob.array else StoredBlob(new) for blob, new in zip(present, arrays, strict=True)]
