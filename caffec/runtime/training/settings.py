@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 from caffec import proto
 from caffec.diagnostics import Diagnostic, Span, quoted, suggest, warn
@@ -12,11 +13,14 @@ from caffec.formats.files import FilePath
 from caffec.grammar.editing import blocks, present
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.proto import Document, Message
+from caffec.registry import Registry
 from caffec.runtime.opening import read_net, read_solver
 from caffec.solvers import rate_policies, solver_types
 
 # Test nets are copied from the first two.
 _SHARED_NET_FIELDS = ("net", "net_param")
+T = TypeVar("T")
+
 _TRAIN_NET_FIELDS = (*_SHARED_NET_FIELDS, "train_net", "train_net_param")
 _LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "test_interval": 0}
 _FINITE = ("base_lr", "gamma", "power", "momentum", "weight_decay", "delta")
@@ -48,17 +52,17 @@ class Settings:
         self.document = document
         self.message: Message = document.message
         self.path = Path(path)
-        self.solver_type = solver_types.get(self.message.type, self.span("type"))
+        self.solver_type = self._look_up(solver_types, "type")
         if not self.message.lr_policy:
             raise self.problem("missing-field", "sets no `lr_policy`", "lr_policy", help='add lr_policy: "fixed"')
-        self.policy = rate_policies.get(self.message.lr_policy, self.span("lr_policy"))
+        self.policy = self._look_up(rate_policies, "lr_policy")
         self._check_numbers()
         self._check_rule()
         self._check_policy()
         self._net_field = self._find_net_field(required=net is None)
         source = f"{self._net_field} file: {getattr(self.message, self._net_field)}"
         if net is not None:
-            source = f"the plan: {net.origin.span.source.name}" if net.origin.span else "the plan"
+            source = "the plan"
         elif self._net_field.endswith("_param"):
             source = self._net_field
         net = net or self.named_net()
@@ -113,6 +117,11 @@ class Settings:
         if not same:
             message = "names a net that differs from the plan's, which is the one trained"
             warn(self.problem("other-net", message, self._net_field, help="to train that net, compile it"))
+
+    def _look_up(self, registry: Registry[T], field: str) -> T:
+        """The span is asked for only on failure, since a plan has to parse its text to find one."""
+        name = getattr(self.message, field)
+        return registry.find(name) or registry.get(name, self.span(field))
 
     def _read_net(self, path: str, *field: str | int) -> Document:
         try:
