@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+from caffec import proto
 from caffec.api.nets import Weights, open_net, store
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.formats import plan as plan_format
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from caffec.runtime.training import Settings
 
 DEFAULT_SOLVER = 'base_lr: 0.01 lr_policy: "fixed" momentum: 0.9 weight_decay: 0.0005 max_iter: 10000 display: 100'
+_USUAL_BATCHES = (1, 2, 4, 8, 32)
 
 
 def compile(
@@ -65,6 +68,7 @@ def compile(
             net.programs.free_axes = USUALLY_FREE_AXES
             for unit in _units(net, message):
                 listings.append(listing(net.programs.find(unit)[0], unit, f"{state.phase} {unit.mode}"))
+            _compile_the_rest(net, message)
             plan.compiled[name] = store(net, message)
     plan.listing = "\n".join(listings) + "\n"
     if plan.solver is None:
@@ -83,7 +87,10 @@ def read_plan(path: FilePath) -> Plan:
 
 
 def default_solver() -> Document:
-    return parse_text(DEFAULT_SOLVER, "SolverParameter", "<default solver>")
+    """Read by protobuf, so that training from a plan needs no parser of ours."""
+    from google.protobuf import text_format
+
+    return Document(text_format.Parse(DEFAULT_SOLVER, proto.new("SolverParameter")))
 
 
 def draft_plan(
@@ -170,6 +177,27 @@ def _open_net(plan: Plan, state: NetState, solver: Message | None, observe: Obse
             note = "to compile without the data, give its shape, as in --shape data=64,3,224,224"
             problem.notes = (*problem.notes, note)
         raise
+
+
+def _compile_the_rest(net: Net, solver: Message | None) -> None:
+    """What a run may need besides the `_units`. It is not shown."""
+    from caffec.compiler.pipeline import Compiler, ignore_passes
+
+    net.programs.compiler = dataclasses.replace(cast(Compiler, net.programs.compiler), observe=ignore_passes)
+    if solver is not None:
+        # Training ends with a forward pass, to display the last loss.
+        for unit in net.declared_units(Mode.FORWARD) if solver.display else ():
+            net.programs.find(unit)
+        return
+    # Another batch size may call for other algorithms, and no host layer is then called from within a program.
+    net.call_hosts_apart()
+    for unit in net.declared_units(Mode.FORWARD):
+        declared = next((shape[0] for shape in unit.shapes if shape), 1)
+        for batch in (declared, *_USUAL_BATCHES):
+            inputs = tuple((name, (batch, *x[1:]) if x[:1] == (declared,) else x) for name, x in unit.inputs)
+            # A net need not take any other batch.
+            with contextlib.suppress(Diagnostic):
+                net.programs.find(unit._replace(inputs=inputs))
 
 
 def _units(net: Net, solver: Message | None) -> Iterable[Unit]:

@@ -240,6 +240,11 @@ class Net:
             for index in segment.layers:
                 shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
 
+    def call_hosts_apart(self) -> None:
+        """Call no host layer from within a program any more, as happens once its bottoms change shape."""
+        self._apart.update(index for index, host in self.hosts.layers.items() if host.layer.bottoms)
+        self._routes.clear()
+
     def graphs(self, mode: Mode) -> list[Graph]:
         """The lowered graphs of the `declared_units`. Making them needs no device."""
         return [self.programs.find(unit)[1].graph for unit in self.declared_units(mode)]
