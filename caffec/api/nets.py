@@ -8,19 +8,21 @@ import json
 import logging
 import secrets
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from caffec import proto
 from caffec.backends import backends
 from caffec.diagnostics import Diagnostic, warn
 from caffec.formats.files import FilePath
 from caffec.formats.plan import CompiledNet, Plan, check_options, saved_options
 from caffec.ir.description import NetInfo
-from caffec.ir.net import NetState
+from caffec.ir.net import LayerGraph, NetState
 from caffec.ir.options import Options
 from caffec.ir.program import StoredProgram
-from caffec.ir.serialise import deserialise, serialise
+from caffec.ir.serialise import deserialise, have_same_layers, serialise
 from caffec.ir.types import Shape
+from caffec.ir.verifier import verify_net
 from caffec.layers import HostContext, layer_types
 from caffec.log import logger
 from caffec.proto import Document, Message
@@ -56,21 +58,38 @@ def open_net(
     If the document is that of a `plan`, its programs are used as far as they go.
     """
     table = backends.get(options.backend).kernels(options)
-    info, stored = _stored(plan, state, options, solver, ranks) if plan and plan.net is document else (None, [])
-    if info:
-        graph = info.net
-    else:
+    is_planned = plan and plan.net is document
+    stored_info, stored = _stored(plan, state, options, solver, ranks) if plan and is_planned else (None, [])
+
+    def make_layers() -> LayerGraph:
         from caffec.compiler.pipeline import build_layers, ignore_passes
 
-        graph = build_layers(document, state, table, observe_passes or ignore_passes)
-    seed = secrets.randbits(32) if seed is None else seed
-    hosts = Hosts(graph, HostContext(options.dtype, seed, rank, ranks, shapes or {}))
-    if not (info and all(_is_as_described(info, hosts, index) for index in hosts.layers)):
+        return build_layers(document, state, table, observe_passes or ignore_passes)
+
+    def make_info() -> NetInfo:
         from caffec.compiler.net.describe import describe
 
-        info, stored = describe(graph, options.dtype, hosts.probe), []
-        check_fillers(info)
-    make_compiler = functools.partial(_compiler, info, solver, ranks, observe_passes)
+        # The verifier has found that what is stored is safe to run. The compiler relies on more than that.
+        if stored_info and not have_same_layers(graph, make_layers()):
+            raise damaged_program(ValueError("its layers are not those of its net"))
+        described = describe(graph, options.dtype, hosts.probe)
+        check_fillers(described)
+        return described
+
+    @functools.cache
+    def info_to_compile() -> NetInfo:
+        if info is stored_info and serialise(make_info(), []) != serialise(info, []):
+            raise damaged_program(ValueError("its shapes and params are not those of its net"))
+        return info
+
+    graph = stored_info.net if stored_info else make_layers()
+    seed = secrets.randbits(32) if seed is None else seed
+    hosts = Hosts(graph, HostContext(options.dtype, seed, rank, ranks, shapes or {}))
+    if stored_info and all(_is_as_described(stored_info, hosts, index) for index in hosts.layers):
+        info = stored_info
+    else:
+        info, stored = make_info(), []
+    make_compiler = functools.partial(_compiler, info_to_compile, solver, ranks, observe_passes)
     return Net(info, hosts, Programs(options, make_compiler, stored), rank)
 
 
@@ -147,9 +166,21 @@ def _stored(
     from google.protobuf.message import DecodeError
 
     try:
-        return deserialise(compiled.content, state, plan.net.origin)
+        layers = proto.message_class("NetParameter").FromString(compiled.content.layers).layer
+        if not all(layer_types.find(layer.type) for layer in layers):
+            # The compiler names the layer whose plugin is missing, and shows its line.
+            return None, []
+        info, programs = deserialise(compiled.content, state, plan.net.origin)
+        verify_net(info)
+        check_fillers(info)
+        if any((layer.engine == "host") != (layer_types.get(layer.type).expand is None) for layer in info.net.layers):
+            # A plugin has changed the kind of a layer.
+            return None, []
+        if any(program.dtype != options.dtype for _, program in programs):
+            raise ValueError("a program computes in another type")
     except (*MISFITS, DecodeError, RecursionError) as error:
         raise damaged_program(error) from None
+    return info, programs
 
 
 def _is_as_described(info: NetInfo, hosts: Hosts, index: int) -> bool:
@@ -159,11 +190,11 @@ def _is_as_described(info: NetInfo, hosts: Hosts, index: int) -> bool:
 
 
 def _compiler(
-    info: NetInfo, solver: Message | None, ranks: int, observe: Observer | None, options: Options
+    get_info: Callable[[], NetInfo], solver: Message | None, ranks: int, observe: Observer | None, options: Options
 ) -> Compiler:
     from caffec.compiler import pipeline
 
-    table = backends.get(options.backend).kernels(options)
+    info, table = get_info(), backends.get(options.backend).kernels(options)
     # The net may have moved to another backend.
     for layer in info.net.layers:
         if layer.engine != "host":

@@ -33,7 +33,7 @@ class Op:
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         """The shapes of the results. Layers check the user's settings first, so a misfit here is a bug."""
-        raise NotImplementedError
+        raise InternalError(f"{self.name} is a kind of op, and not one itself")
 
     def infer_types(self, dtypes: list[str]) -> list[str]:
         """The types of the results; the last serves for any further ones. Most ops compute in one real type."""
@@ -269,6 +269,11 @@ class Matmul(Op):
         return [(a[0], b[1])]
 
 
+def _is_convolution(window: Window, groups: int, x: Shape, w: Shape) -> bool:
+    is_grouped = groups > 0 and x[1] == w[1] * groups and w[0] % groups == 0
+    return is_grouped and window.is_valid(len(x) - 2) and w[2:] == window.kernel
+
+
 @dataclass(frozen=True)
 class Conv(Op):
     """(x, w): cross-correlation, with w of shape (outputs, channels / groups, *kernel)."""
@@ -280,7 +285,7 @@ class Conv(Op):
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         x, w = shapes
-        self.require(x[1] == w[1] * self.groups and w[2:] == self.window.kernel, shapes)
+        self.require(_is_convolution(self.window, self.groups, x, w), shapes)
         return [(x[0], w[0], *self.window.convolved(x[2:]))]
 
 
@@ -295,8 +300,10 @@ class ConvDataGrad(Op):
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         dy, w = shapes
+        x = (dy[0], w[1] * self.groups, *self.size)
+        self.require(_is_convolution(self.window, self.groups, x, w), shapes)
         self.require(dy[1] == w[0] and dy[2:] == self.window.convolved(self.size), shapes)
-        return [(dy[0], w[1] * self.groups, *self.size)]
+        return [x]
 
 
 @dataclass(frozen=True)
@@ -309,8 +316,10 @@ class ConvWeightGrad(Op):
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         x, dy = shapes
+        w = (dy[1], x[1] // max(self.groups, 1), *self.window.kernel)
+        self.require(_is_convolution(self.window, self.groups, x, w), shapes)
         self.require(x[0] == dy[0] and dy[2:] == self.window.convolved(x[2:]), shapes)
-        return [(dy[1], x[1] // self.groups, *self.window.kernel)]
+        return [w]
 
 
 Convolution = Conv | ConvDataGrad | ConvWeightGrad
@@ -433,6 +442,7 @@ class Pad(Op):
     widths: tuple[tuple[int, int], ...]
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(shapes) == 1, shapes)
         return [tuple(size + sum(width) for size, width in zip(shapes[0], self.widths, strict=True))]
 
 
@@ -441,18 +451,21 @@ class Softmax(Op):
     axis: int
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        return [shapes[0]]
+        self.require(len(shapes) == 1 and 0 <= self.axis < len(shapes[0]), shapes)
+        return shapes
 
 
 @dataclass(frozen=True)
 class ChannelWindow(Op):
+    operands: ClassVar[int] = 1
     size: int
     alpha: float
     beta: float
     k: float
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(len(set(shapes)) == 1 and self.size % 2 == 1, shapes)
+        self.require(shapes == shapes[:1] * self.operands and len(shapes[0]) >= 2, shapes)
+        self.require(self.size > 0 and self.size % 2 == 1, shapes)
         return [shapes[0]]
 
 
@@ -464,3 +477,5 @@ class LRN(ChannelWindow):
 @dataclass(frozen=True)
 class LRNGrad(ChannelWindow):
     """(x, dy)."""
+
+    operands: ClassVar[int] = 2

@@ -18,6 +18,13 @@ from caffec.ir.unit import NamedShapes, Recorded, Unit
 
 Template = Callable[[Callable[[Symbol], Any]], Any]
 
+# No size or setting is larger. It keeps the products that binders form within 64 bits.
+MAX_INTEGER = 2**32
+
+
+class IntegerSymbol(Symbol):
+    """A symbol that a file has where an integer belongs. Whether it is one shows only once it has a value."""
+
 
 class Argument(NamedTuple):
     port: Port

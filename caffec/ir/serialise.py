@@ -19,17 +19,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffec import proto
-from caffec.diagnostics import Origin
+from caffec.diagnostics import Diagnostic, Origin, quoted
 from caffec.ir.description import NetInfo, Param, ParamUse
 from caffec.ir.graph import IndexCheck, Port, Role, Section
 from caffec.ir.net import Layer, LayerGraph, NetState
 from caffec.ir.opset import Op, op_types
-from caffec.ir.program import Function, Program, Shapes, StoredProgram
+from caffec.ir.program import MAX_INTEGER, Function, IntegerSymbol, Program, Shapes, StoredProgram
 from caffec.ir.sizes import SizeRule, Symbol
 from caffec.ir.types import ITEMSIZES, Array, Shape, numpy_type
 from caffec.ir.unit import Unit
-
-_MAX_INTEGER = 2**62
+from caffec.registry import load_plugins
 
 
 class Serialised(NamedTuple):
@@ -127,11 +126,13 @@ def deserialise(serialised: Serialised, state: NetState, origin: Origin) -> tupl
     for layer, shapes, _, _ in zip(layers, info.top_shapes, info.bottom_shapes, uses, strict=True):
         info.blob_shapes.update(zip(layer.tops, shapes, strict=True))
 
-    reader.ops = [_parser(typing.cast(Any, op_types[name]), whole=True)(reader, fields) for name, fields in data["ops"]]
+    reader.ops = [(_op_type(name), fields) for name, fields in data["ops"]]
     programs, start = [], 0
     for each in (_parser(_ProgramRecord)(reader, entry) for entry in data["programs"]):
         constants: dict[Port, Array] = {}
         for port, shape, dtype in each.constants:
+            if min(shape, default=0) < 0:
+                raise ValueError(f"{shape} is not a shape")
             numbers = np.frombuffer(serialised.constants, numpy_type(dtype), math.prod(shape), start)
             constants[port], start = numbers.reshape(shape), start + numbers.size * ITEMSIZES[dtype]
         program = Program(
@@ -139,6 +140,14 @@ def deserialise(serialised: Serialised, state: NetState, origin: Origin) -> tupl
         )
         programs.append(StoredProgram(each.structure, program))
     return info, programs
+
+
+def have_same_layers(a: LayerGraph, b: LayerGraph) -> bool:
+    def facts(net: LayerGraph) -> list[Any]:
+        layers = [[getattr(layer, name) for name in ("message", *_LAYER_FIELDS)] for layer in net.layers]
+        return [layers, net.sharing, net.outputs, [layer.number for layer in net.layers[0].peers]]
+
+    return facts(a) == facts(b)
 
 
 def _param_record(param: Param, owner: int) -> _ParamRecord:
@@ -197,20 +206,55 @@ class _Writer:
 class _Reader:
     def __init__(self) -> None:
         self.layers: list[Layer] = []
-        self.ops: list[Op] = []
+        self.ops: list[tuple[Any, Any]] = []
+        self._parsed: dict[int, Op] = {}
+
+    def op(self, number: int) -> Op:
+        if number not in self._parsed:
+            kind, fields = self.ops[number]
+            self._parsed[number] = _parser(kind, whole=True)(self, fields)
+        return self._parsed[number]
+
+
+class _DeferredFunction(Function):
+    """Read when it is first used. A plan holds programs for several batch sizes, and most runs need one."""
+
+    def __init__(self, reader: _Reader, data: Any) -> None:
+        vars(self).update(_reader=reader, _data=data)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Function.__dataclass_fields__:
+            raise AttributeError(name)
+        vars(self).update(vars(_parser(Function, whole=True)(self._reader, self._data)))
+        return vars(self)[name]
 
 
 _Parser = Callable[[_Reader, Any], Any]
 
 
 def _checked(data: Any, *kinds: type) -> Any:
-    if type(data) not in kinds or (type(data) is int and abs(data) > _MAX_INTEGER):
+    if type(data) not in kinds:
         raise TypeError(f"{str(data)[:40]} is not of type {kinds[0].__name__}")
     return data
 
 
-def _number_parser(*kinds: type) -> _Parser:
-    return lambda _, data: Symbol(_checked(data["term"], int)) if type(data) is dict else _checked(data, *kinds)
+def _parse_integer(_: _Reader, data: Any) -> int | Symbol:
+    if type(data) is int and -MAX_INTEGER <= data <= MAX_INTEGER:
+        return data
+    return IntegerSymbol(_checked(_checked(data, dict)["term"], int))
+
+
+def _parse_real(_: _Reader, data: Any) -> Any:
+    return Symbol(_checked(data["term"], int)) if type(data) is dict else _checked(data, float, int)
+
+
+def _op_type(name: str) -> type[Op]:
+    if name not in op_types:
+        load_plugins()
+    if name not in op_types:
+        message = f"the plan uses the op {quoted(str(name))}, which is not known"
+        raise Diagnostic("unknown-op", message, help="load the plugin that defines it, or compile the net again")
+    return op_types[name]
 
 
 def _parse_role(reader: _Reader, data: Any) -> Role:
@@ -219,19 +263,20 @@ def _parse_role(reader: _Reader, data: Any) -> Role:
 
 
 _PARSERS: dict[Any, _Parser] = {
-    int: _number_parser(int),
-    float: _number_parser(float, int),
+    int: _parse_integer,
+    float: _parse_real,
     bool: lambda _, data: _checked(data, bool),
     str: lambda _, data: _checked(data, str),
     range: lambda _, data: range(*(_checked(end, int) for end in data)),
-    Op: lambda reader, data: reader.ops[data],
+    Op: _Reader.op,
+    Function: _DeferredFunction,
     Role: _parse_role,
 }
 
 
 @functools.cache
 def _parser(kind: Any, whole: bool = False) -> _Parser:
-    """An op is named by its place in the list of them, where it is `whole`."""
+    """`whole` reads a record field by field, even if it has a parser of its own."""
     if kind in _PARSERS and not whole:
         return _PARSERS[kind]
     container, arguments = typing.get_origin(kind), typing.get_args(kind)

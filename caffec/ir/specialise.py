@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from caffec.diagnostics import InternalError
 from caffec.ir.graph import Graph, Node
 from caffec.ir.layout import Layout
 from caffec.ir.memory import assign_storage, place_in_arena
 from caffec.ir.opset import View
-from caffec.ir.program import Function, Program, Shapes
+from caffec.ir.program import MAX_INTEGER, Function, IntegerSymbol, Program, Shapes
 from caffec.ir.sizes import Symbol
 
 
@@ -23,7 +24,10 @@ def specialise(program: Program, sizes: Sequence[int]) -> Specialised | None:
         return None
 
     def resolve(symbol: Symbol) -> Any:
-        return values[symbol.term]
+        value = values[symbol.term]
+        if isinstance(symbol, IntegerSymbol) and not (isinstance(value, int) and abs(value) <= MAX_INTEGER):
+            raise InternalError(f"{value} is not a size")
+        return value
 
     checks, shapes = program.facts(resolve) if program.facts else (program.checks, program.shapes)
     graph = _build(program, program.main, resolve)

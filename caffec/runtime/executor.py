@@ -16,7 +16,7 @@ from caffec.ir.program import Program, Shapes
 from caffec.ir.specialise import preparation
 from caffec.ir.types import Array
 from caffec.ir.unit import Unit
-from caffec.ir.verifier import verify_kernels, verify_memory
+from caffec.ir.verifier import verify_interface, verify_kernels, verify_memory, verify_preparation
 from caffec.runtime import footprint, interrupts
 from caffec.runtime.linking import Caller, Main, Preparation
 from caffec.runtime.programs import Programs
@@ -93,7 +93,7 @@ class Executor:
         """Do what the unit's first run begins with."""
         if unit not in self._entries:
             program, (graph, shapes) = self._programs.find(unit)
-            self._verify(program, graph)
+            self._verify(program, graph, lambda: verify_interface(graph, shapes, unit, self._info))
             family = self._families.setdefault(unit.structure, len(self._families))
             self._entries[unit], self._has_grown = _Entry(family, program, graph, shapes, {}), True
         entry = self._entries[unit]
@@ -119,10 +119,11 @@ class Executor:
                     excess -= entry.nbytes
                     del self._entries[unit]
 
-    def _verify(self, program: Program, graph: Graph) -> None:
+    def _verify(self, program: Program, graph: Graph, verify_ports: Callable[[], None]) -> None:
         if self._programs.options.verify_passes or self._programs.is_stored(program):
             with self._programs.distrusting(program):
                 verify_kernels(graph, self._programs.table)
+                verify_ports()
         if self._programs.options.verify_passes:
             verify_memory(graph)
 
@@ -134,7 +135,7 @@ class Executor:
         if size > self._arena.size or not (prepared or entry.variables):
             footprint.check_memory(self._info, self._programs.options, (prepare, graph))
         if not prepared:
-            self._verify(program, prepare)
+            self._verify(program, prepare, lambda: verify_preparation(prepare, self._info))
         if size > self._arena.size:
             self._grow_arena(size)
         entry.variables = self._find_variables(graph)

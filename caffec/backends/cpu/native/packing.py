@@ -33,7 +33,7 @@ class Pack(Op):
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         ((groups, taps, depth, columns),) = shapes
-        self.require(self.width > 0 and sorted(self.taps) == list(range(taps)), shapes)
+        self.require(self.width > 0 and len(self.taps) == taps and sorted(self.taps) == list(range(taps)), shapes)
         return [(groups, math.ceil(columns / self.width), taps * depth, self.width)]
 
 

@@ -9,7 +9,7 @@ from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, tas
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
 from caffec.ir.kernels import Needs
-from caffec.ir.layout import ANY, Need, row_major
+from caffec.ir.layout import Need, row_major
 from caffec.ir.opset import Uniform
 from caffec.ir.random import FRACTION_BITS, MIX_ROUNDS
 
@@ -17,7 +17,7 @@ _TASK_ELEMENTS = 16384
 
 
 def _needs(node: Node) -> Needs:
-    return [ANY], Need(row_major(node.outputs[0].rank), dense=True)
+    return [Need((0,), dense=True)], Need(row_major(node.outputs[0].rank), dense=True)
 
 
 @native.kernel(Uniform, needs=_needs)

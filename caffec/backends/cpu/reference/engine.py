@@ -6,6 +6,7 @@ import numpy as np
 
 from caffec.backends.base import Locator
 from caffec.backends.cpu.memory import array_of
+from caffec.diagnostics import Diagnostic
 from caffec.ir.graph import Node
 from caffec.ir.kernels import Engine
 
@@ -20,7 +21,11 @@ def python_call(node: Node, locate: Locator) -> Callable[[], None]:
     def call() -> None:
         # As on any other engine, overflow and NaN are results and not events.
         with np.errstate(all="ignore"):
-            results = function(node.op, *inputs)
+            try:
+                results = function(node.op, *inputs)
+            except MemoryError:
+                message = f"there is not enough memory for the working space of {node.op.name}"
+                raise Diagnostic("out-of-memory", message, help="use a smaller batch, input or layer") from None
             for output, result in zip(outputs, results if isinstance(results, list) else [results], strict=True):
                 output[...] = result
 
