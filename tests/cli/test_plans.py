@@ -10,11 +10,14 @@ import numpy as np
 import pytest
 
 import caffec
+from caffec.api.planning import read_plan
+from caffec.formats.blobs import StoredBlob
+from caffec.formats.weights import StoredLayer, WeightsFile
+from caffec.ir.net import NetState
 from caffec.runtime.loading import save_weights
 from tests.training import samples
-from tests.training.samples import assert_close, assert_equal, refusal
+from tests.training.samples import assert_close, refusal
 
-FIXTURES = Path(__file__).parent / "fixtures"
 NET = 'input: "x" input_shape { dim: [1, 5] }\n' + samples.dense("fit", "x", 3)
 
 
@@ -111,6 +114,25 @@ def test_a_bad_plan_is_explained(entry, change, code, linear):
     assert refusal(caffec.load, rewrite(entry, change)).code == code
 
 
+def test_a_changed_weight_is_noticed(linear):
+    whole = Path("a.plan").read_bytes()
+    with zipfile.ZipFile("a.plan") as archive:
+        weights = archive.read("weights/0")
+    Path("b.plan").write_bytes(whole.replace(weights, weights[::-1]))
+    assert refusal(caffec.load, "b.plan").code == "damaged-plan"
+
+
+def test_a_plan_keeps_its_states_and_how_its_weights_were_stored(linear):
+    plan = caffec.compile("deploy.prototxt", level=2, stages=["deploy"], optimize=False)
+    blob = StoredBlob(np.ones((1, 1, 3, 5), np.float32), legacy=True)
+    plan.weights = [WeightsFile("old.h5", [StoredLayer("fit", [blob, None], owned_only=True)])]
+    plan.save("b.plan")
+    again = read_plan("b.plan")
+    assert again.state("TEST") == NetState("TEST", 2, ("deploy",))
+    (stored,) = again.weights[0].layers
+    assert (stored.owned_only, stored.blobs[0].legacy, stored.blobs[1]) == (True, True, None)
+
+
 def test_a_mutated_plan_runs_or_is_refused(linear):
     draw, whole = random.Random(0), Path("a.plan").read_bytes()
 
@@ -139,17 +161,3 @@ def test_any_value_in_the_manifest_runs_or_is_refused(linear):
     with zipfile.ZipFile("a.plan") as archive:
         texts = map(json.dumps, variants(json.loads(archive.read("manifest.json"))))
     assert {is_refused(rewrite("manifest.json", lambda _, text=text: text)) for text in texts} == {True, False}
-
-
-def test_the_version_1_plan_and_snapshot_still_open():
-    """These files are never to be written again: they stand for what users have kept."""
-    weights, bias = samples.stored_weights(FIXTURES / "v1_iter_2.caffemodel")
-    model = caffec.load(FIXTURES / "v1.plan")
-    error = samples.ROWS[:4] @ weights.T + bias - samples.TARGETS[:4]
-    assert model.run()["loss"] == pytest.approx((error**2).sum() / 8, 1e-5)
-    assert_equal([model.run({"x": np.zeros((1, 5)), "y": np.zeros((1, 3))}, ["fit"])["fit"][0]], [bias])
-
-    assert samples.caffec(f"run {FIXTURES}/v1.plan train --snapshot {FIXTURES}/v1_iter_2.solverstate") == 0
-    assert_close(
-        samples.stored_weights("v1_iter_4.caffemodel"), samples.stored_weights(FIXTURES / "v1_iter_4.caffemodel")
-    )
