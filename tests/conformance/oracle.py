@@ -32,7 +32,8 @@ def expected_results(entry):
     # A loss top's gradient is taken to be 1.
     top_diffs = [np.float64(trial.probes.get(name, 1.0)) for name in trial.outputs]
     stated |= _stated(expected.gradients, gradients, [*top_diffs, *given])
-    assert_close({name: results[name] for name in stated}, stated, "the reference engine")
+    if stated:
+        assert_close({name: results[name] for name in stated}, stated, "the reference engine")
     return results | stated
 
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from caffec import proto
 from caffec.api.nets import open_net
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
@@ -16,7 +17,8 @@ def make_net(layers, shape, phase="TRAIN", **options):
     names = ["x", *(f"h{index}" for index in range(len(layers) - 1)), "y"]
     for (kind, settings), bottom, top in zip(layers, names, names[1:], strict=False):
         text += f'\nlayer {{ name: "{top}" type: "{kind}" bottom: "{bottom}" top: "{top}" {settings} }}'
-    return open_net(parse_text(text, "NetParameter"), NetState(phase), Options(verify_passes=True, **options), seed=3)
+    document, options = parse_text(text, "NetParameter"), Options(verify_passes=True, **options)
+    return open_net(document, NetState(phase), options, solver=proto.new("SolverParameter"), seed=3)
 
 
 def convolution(settings, kind="Convolution"):

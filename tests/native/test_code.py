@@ -10,6 +10,9 @@ import pytest
 from caffec.backends import cache
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
+from caffec.ir.graph import Section
+from caffec.ir.kernels import needs_kernel
+from caffec.ir.opset import HostCall
 from caffec.ir.target import INSTRUCTION_SETS
 from caffec.ir.unit import Mode
 from tests.native.nets import FILLERS, convolution, make_net, results
@@ -65,9 +68,12 @@ def test_those_sizes_do_change_the_algorithm():
 
 
 def test_a_training_step_has_no_python_between_its_kernels():
-    net = make_net(CLASSIFIER, SHAPES[2])
-    program = net.graphs(Mode.RECORD)[0]
-    assert {node.engine for node in program.nodes} == {"native", ""}
+    *body, (kind, settings) = CLASSIFIER
+    net = make_net([*body, (kind, f"{settings} loss_weight: 1")], SHAPES[2])
+    (program,) = net.graphs(Mode.STEP)
+    assert {node.role.section for node in program.nodes} == set(Section)
+    assert {node.engine for node in program.nodes if needs_kernel(node)} == {"native"}
+    assert not any(isinstance(node.op, HostCall) for node in program.nodes)
 
 
 def test_every_generator_compiles_for_neon(monkeypatch):

@@ -21,6 +21,7 @@ def relative_error(actual, expected):
 
 def assert_close(actual, expected, context):
     """Every array of the mapping `actual` against the one of the same name in `expected`."""
+    assert actual, f"{context}: there is nothing to compare"
     for name, array in actual.items():
         error = relative_error(array, expected[name])
         assert error <= TOLERANCE, (
