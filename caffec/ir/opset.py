@@ -250,7 +250,7 @@ class Uniform(Op):
     dtype: str = "float32"
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
-        self.require(shapes == [(2,)], shapes)
+        self.require(shapes == [(2,)] and 0 <= self.salt < 2**32, shapes)
         return [self.shape]
 
     def infer_types(self, dtypes: list[str]) -> list[str]:

@@ -173,6 +173,7 @@ def test_types_follow_from_the_operands(op, operands, results):
         (opset.ConvDataGrad(PIXEL, 1, (2, 2)), [(1, 3, 2, 2), (3, 4, 0, 1)]),
         (opset.ConvWeightGrad(PIXEL, 3), [(1, 4, 2, 2), (1, 3, 2, 2)]),
         (opset.Softmax(2), [(2, 2)]),
+        (opset.Uniform((3,), salt=-1), [(2,)]),
         (opset.Slice(0, 1, 2, 2), [(3,)]),
     ],
 )
