@@ -106,7 +106,7 @@ def open_twin(net: Net, document: Document, options: Options) -> Net:
         info = describe(graph, options.dtype, net.hosts.probe)
     finally:
         logger.setLevel(level)
-    return Net(info, net.hosts, Programs(options, functools.partial(_compiler, info, None, 1, None)))
+    return Net(info, net.hosts, Programs(options, functools.partial(_compiler, lambda: info, None, 1, None)))
 
 
 def open_plan(plan: Plan, phase: str, options: Options, shapes: Mapping[str, Shape] | None = None) -> Net:
