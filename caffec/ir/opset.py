@@ -387,7 +387,8 @@ class HostCall(Op):
     """Python runs here: a host layer's forward pass, given its bottoms, or else its backward pass.
 
     That is given the gradients of the tops and then the blobs named in `rereads`, and gives the gradients that are
-    wanted and then the bottoms named in `edits`. The last result is a scalar, 1 if the call succeeded.
+    wanted and then the bottoms named in `edits`. The last result is the scalar 1: whatever must wait until the call
+    has succeeded depends on it.
     """
 
     effects = True

@@ -15,8 +15,8 @@ from caffec.ir.opset import HostCall
 from caffec.ir.types import ITEMSIZES, Array, numpy_type
 from caffec.runtime.variables import Checkpoint, Clock, Variable, note_changes
 
-# Given a host call and its operands, gives its results but the last, or None if it has failed and the run is to go on.
-Caller = Callable[[HostCall, list[Array]], Sequence[Array] | None]
+# Given a host call and its operands, gives its results but the last.
+Caller = Callable[[HostCall, list[Array]], Sequence[Array]]
 # While a preparation runs, about this much of a mapped file is in memory.
 _MAPPED_BYTES_AT_ONCE = 8 << 20
 
@@ -112,9 +112,9 @@ def _call(
 ) -> None:
     start = time.perf_counter()
     arrays = call(node.op, [transfer.read() for transfer in operands])
-    for transfer, array in zip(results, arrays or (), strict=False):
+    for transfer, array in zip(results, arrays, strict=False):
         transfer.write(array)
-    results[-1].write(arrays is not None)
+    results[-1].write(1)
     if timings is not None:
         _add_timings(timings, [(node, time.perf_counter() - start)])
 
