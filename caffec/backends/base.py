@@ -1,7 +1,7 @@
 """What the runtime asks of a backend."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeVar
 
@@ -102,6 +102,15 @@ class Device(ABC):
 
     def connect(self, peers: Peers) -> None:
         """Make ready to load graphs that sum between ranks."""
+        raise NotImplementedError
+
+    @property
+    def sums_started(self) -> int:
+        """How many, since `connect`."""
+        raise NotImplementedError
+
+    def finish_sums(self, vectors: Iterable[Array]) -> None:
+        """After a graph has stopped midway: send these in place of the sums that it did not start, and wait for all."""
         raise NotImplementedError
 
     @abstractmethod

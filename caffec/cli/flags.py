@@ -45,6 +45,7 @@ SIGNALS = (
     Flag("sigint_effect", "stop", "what Ctrl-C does to training", choices=_EFFECTS),
     Flag("sighup_effect", "snapshot", "what a hang-up does to training", choices=_EFFECTS),
 )
+RANK_TIMEOUT = Flag("rank_timeout", 60, "seconds of silence after which a rank's machine counts as lost", type=count)
 
 
 def with_caffes_others(*own: Flag) -> tuple[Flag, ...]:

@@ -42,6 +42,7 @@ _JOBS = {
     flags.KERNELS,
     *flags.RUNNING,
     *flags.SIGNALS,
+    flags.RANK_TIMEOUT,
 )
 def run(args: argparse.Namespace) -> None:
     from caffec.api.planning import read_plan

@@ -33,6 +33,7 @@ if TYPE_CHECKING:
         *flags.STATE,
         *flags.RUNNING,
         *flags.SIGNALS,
+        flags.RANK_TIMEOUT,
     ),
 )
 def train(args: argparse.Namespace) -> None:
@@ -55,6 +56,7 @@ def _on_every_rank(args: argparse.Namespace, job: Callable[[argparse.Namespace, 
 
             group = stack.enter_context(started(count, functools.partial(job, args)))
         with taking_part(group):
+            group.watch(args.rank_timeout)
             terminated = job(args, group)
     if terminated:
         # The status that the signal would have given, so that no script takes the run for finished.
@@ -152,7 +154,7 @@ def _solve(
         with handling_signals(solver.requests, args.sigint_effect, args.sighup_effect, alone=group.size == 1):
             logger.info("Starting Optimization")
             solver.solve(until)
-            # The other ranks must go on catching signals until rank 0 has written its snapshot.
+            # The other ranks must go on catching signals until rank 0 has finished its tests.
             group.meet()
     logger.info("Optimization Done.")
     return solver.requests.pooled(group).terminated

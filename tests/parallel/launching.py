@@ -33,9 +33,18 @@ def ranks(count, line, program=samples.CAFFEC):
     return [*mpiexec(), "-n", str(count), *program, *line.split()]
 
 
-def classifier(batch, width=4):
-    """With a width of 600, it is large enough for several buckets."""
-    wide = samples.dense("wide", "second", width) + samples.dense("wider", "wide", width)
+def python_layer(kind, bottoms, top, settings="", more=""):
+    """One of tests/parallel/layers.py."""
+    blobs = " ".join(f'bottom: "{name}"' for name in bottoms.split())
+    return f"""layer {{ name: "{top}" type: "Python" {blobs} top: "{top}" {more}
+        python_param {{ module: "tests.parallel.layers" layer: "{kind}" param_str: "{settings}" }} }}\n"""
+
+
+def classifier(batch, width=4, middle=""):
+    """With a width of 600, it is large enough for several buckets. `middle` makes the blob "middle" from "second"."""
+    wide = (
+        middle + samples.dense("wide", "middle" if middle else "second", width) + samples.dense("wider", "wide", width)
+    )
     head = samples.dense("score", "wider", 4) + samples.HEAD.replace('"second"', '"score"')
     return samples.data("TRAIN", batch, "mirror: true") + samples.data("TEST", 5) + samples.BODY + wide + head
 
@@ -74,16 +83,16 @@ class Run:
         return found
 
     def wait_for(self, pattern):
-        self._until(lambda: re.search(pattern, self.log) or self.process.poll() is not None)
+        self.wait_until(lambda: re.search(pattern, self.log) or self.process.poll() is not None)
         assert re.search(pattern, self.log), self.log
 
     def finish(self):
         """The exit status, once every process of the run has gone."""
-        self._until(lambda: self.process.poll() is not None and not self.processes())
+        self.wait_until(lambda: self.process.poll() is not None and not self.processes())
         return self.process.returncode
 
-    def _until(self, condition):
-        deadline = time.monotonic() + _PATIENCE
+    def wait_until(self, condition, seconds=_PATIENCE):
+        deadline = time.monotonic() + seconds
         while not condition():
             assert time.monotonic() < deadline, self.log[-3000:]
             time.sleep(0.05)

@@ -9,16 +9,16 @@ import pytest
 
 from caffec.api.nets import open_net, open_solver
 from caffec.backends.cpu.exchange import Courier
-from caffec.compiler.autodiff import exchange
+from caffec.ir import buckets
 from caffec.ir.graph import Section
-from caffec.ir.opset import AwaitSum, StartSum, View
+from caffec.ir.opset import AwaitSum, HostCall, StartSum, View
 from caffec.ir.options import Options
 from caffec.ir.specialise import specialise
 from caffec.ir.unit import Mode, Unit
 from caffec.runtime.ranks import placement
 from caffec.runtime.ranks.group import Group
 from caffec.runtime.training import read_settings
-from tests.parallel.launching import SEEDED, classifier
+from tests.parallel.launching import SEEDED, classifier, python_layer
 from tests.training import samples
 
 
@@ -54,8 +54,8 @@ def test_buckets_travel_during_backward_and_nothing_overwrites_them(options):
 @pytest.mark.parametrize("optimize", [True, False])
 def test_a_rank_and_its_twin_train_as_one_with_a_bucket_for_each_param(monkeypatch, optimize):
     """Among the gradients are a constant, a shared one, and two that are the same value."""
-    monkeypatch.setattr(exchange, "_MIN_BUCKET_ELEMENTS", 1)
-    monkeypatch.setattr(exchange, "_MAX_BUCKETS", 10**6)
+    monkeypatch.setattr(buckets, "_MIN_BUCKET_ELEMENTS", 1)
+    monkeypatch.setattr(buckets, "_MAX_BUCKETS", 10**6)
     tied = 'param { name: "tied" }'
     text = (
         samples.rows()
@@ -77,6 +77,35 @@ def test_a_rank_and_its_twin_train_as_one_with_a_bucket_for_each_param(monkeypat
         weights.append(samples.live_weights(net))
         net.close()
     samples.assert_close(*weights, 1e-6)
+
+
+PYTHON_LOSS = python_layer("SquaredError", "score", "loss", more="loss_weight: 1")
+WITH_PYTHON = {
+    "mid_net": classifier(8, 600, python_layer("Halve", "second", "middle")),
+    "loss": classifier(8, 600).split('layer { name: "accuracy"')[0] + PYTHON_LOSS,
+    "changing_shape": classifier(8, 600, python_layer("Halve", "second", "middle", "reshape 0 1")),
+}
+
+
+@pytest.mark.parametrize("optimize", [True, False])
+@pytest.mark.parametrize("text", WITH_PYTHON.values(), ids=WITH_PYTHON)
+def test_buckets_travel_during_backward_with_a_python_layer(text, optimize):
+    settings = read_settings(samples.write_solver(SEEDED, text))
+    document, state = settings.train_net.document, settings.train_net.state
+    net = open_net(document, state, Options(optimize=optimize), solver=settings.message, ranks=2)
+    net.device.connect(SimpleNamespace(add_up=lambda numbers, total: np.add(numbers, numbers, out=total)))
+    assert net.can_fuse
+    for iteration in range(3):
+        ran = net.executor.timings = {}
+        assert net.step(0.01, iteration).committed
+        assert net.device.sums_started == 2 * (iteration + 1)
+        graph = SimpleNamespace(nodes=list(ran))
+        starts, awaits = steps_of(graph, StartSum), steps_of(graph, AwaitSum)
+        beside = [node.role for node in graph.nodes[starts[0] : awaits[0]]]
+        assert any(role.layer and (role.layer.name, role.section) == ("conv", Section.BACKWARD) for role in beside)
+        # The last bucket says whether the step has gone well, which is not known while Python may still fail.
+        assert steps_of(graph, HostCall)[-1] < starts[-1]
+    net.close()
 
 
 def test_with_iter_size_only_the_update_exchanges():

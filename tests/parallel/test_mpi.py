@@ -118,18 +118,6 @@ def test_signals_to_one_rank_snapshot_and_stop_them_all():
         assert state.extra["followers"][0]["passes"] == state.extra["nets"][0]["passes"] == state.iteration
 
 
-def test_a_loss_that_is_not_finite_on_one_rank_ends_all_and_is_not_saved():
-    rows = samples.ROWS.copy()
-    rows[9] = np.nan
-    samples.write_rows(rows)
-    samples.write_solver(f"{ENDLESS} snapshot: 1")
-    with Run(ranks(2, PLAIN)) as run:
-        assert run.finish() != 0
-    assert re.search(r'(?s)non-finite-loss.* at iteration 1: it began in layer "rows".*on rank 1 of 2', run.log)
-    assert snapshots() == ["run_iter_1.solverstate"]
-    assert all(np.isfinite(array).all() for array in samples.stored_weights("run_iter_1.caffemodel"))
-
-
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -146,15 +134,6 @@ def test_a_rank_that_cannot_start_ends_them_all(flags, message):
     for log in (run.log, "".join(path.read_text() for path in Path().glob("*.log.INFO.*"))):
         assert re.search(rf"^F\d{{4}} .*{message}", log, re.MULTILINE)
     assert "Traceback" not in run.log
-
-
-def test_a_killed_rank_ends_them_all():
-    samples.write_solver(ENDLESS)
-    with Run(ranks(2, PLAIN)) as run:
-        run.wait_for("Iteration 5 ")
-        os.kill(run.processes("PMI_RANK=1")[0], signal.SIGKILL)
-        assert run.finish() != 0
-    assert not snapshots()
 
 
 def test_a_launcher_of_another_mpi_is_refused():

@@ -6,7 +6,7 @@ import functools
 import itertools
 import platform
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers
@@ -53,6 +53,13 @@ class CpuDevice(Device):
 
     def connect(self, peers: Peers) -> None:
         self._courier = Courier(peers)
+
+    @property
+    def sums_started(self) -> int:
+        return self._courier.started
+
+    def finish_sums(self, vectors: Iterable[Array]) -> None:
+        self._courier.finish(vectors)
 
     def describe(self) -> dict[str, str]:
         return {

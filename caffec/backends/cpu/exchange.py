@@ -3,8 +3,10 @@
 import functools
 import queue
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+
+import numpy as np
 
 from caffec.backends.base import Locator, Peers
 from caffec.backends.cpu.memory import array_of
@@ -20,6 +22,7 @@ class Courier:
     """Takes sums one at a time, in the order that they were started."""
 
     def __init__(self, peers: Peers) -> None:
+        self.started = 0
         self._peers = peers
         self._orders: queue.SimpleQueue[tuple[Array, Array, Future[None]]] = queue.SimpleQueue()
         self._pending: dict[int, Future[None]] = {}
@@ -29,9 +32,17 @@ class Courier:
     def start(self, bucket: int, numbers: Array, total: Array) -> None:
         self._pending[bucket] = Future()
         self._orders.put((numbers, total, self._pending[bucket]))
+        self.started += 1
 
     def wait(self, bucket: int) -> None:
         self._pending.pop(bucket).result()
+
+    def finish(self, vectors: Iterable[Array]) -> None:
+        for bucket in list(self._pending):
+            self.wait(bucket)
+        for vector in vectors:
+            self.start(0, vector, np.empty_like(vector))
+            self.wait(0)
 
     def _serve(self) -> None:
         while True:

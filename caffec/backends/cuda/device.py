@@ -76,7 +76,16 @@ class CudaDevice(Device):
 
     def connect(self, peers: Peers) -> None:
         with self.gpu:
-            self._context = dataclasses.replace(self._context, exchange=Exchange(self.gpu, peers))
+            self._exchange = Exchange(self.gpu, peers)
+        self._context = dataclasses.replace(self._context, exchange=self._exchange)
+
+    @property
+    def sums_started(self) -> int:
+        return self._exchange.started
+
+    def finish_sums(self, vectors: Iterable[Array]) -> None:
+        with self.gpu:
+            self._exchange.finish(vectors)
 
     def describe(self) -> dict[str, str]:
         properties = self.gpu.properties | {"name": self.gpu.name}

@@ -2,19 +2,21 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from caffec.backends.base import Peers
 from caffec.backends.cuda.gpu import Gpu, import_nccl
 from caffec.backends.cuda.tensor import Tensor
 from caffec.diagnostics import Diagnostic
+from caffec.ir.types import Array
 
 
 class Exchange:
     """Use it inside `with gpu:`."""
 
     def __init__(self, gpu: Gpu, peers: Peers) -> None:
+        self.started = 0
         self._gpu = gpu
         self._nccl = nccl = import_nccl()
         self._types = {"float32": nccl.NCCL_FLOAT32, "float64": nccl.NCCL_FLOAT64}
@@ -33,10 +35,20 @@ class Exchange:
                 x.address, total.address, x.size, self._types[x.dtype], self._nccl.NCCL_SUM, self._stream.ptr
             )
         self._done[bucket].record(self._stream)
+        self.started += 1
 
     def wait(self, bucket: int) -> None:
         """It is the GPU's stream that waits, not the host."""
         self._gpu.stream.wait_event(self._done[bucket])
+
+    def finish(self, vectors: Iterable[Array]) -> None:
+        self._stream.synchronize()
+        for vector in vectors:
+            buffer = self._gpu.allocate(vector.nbytes)
+            self._gpu.upload(buffer.ptr, vector.ctypes.data, vector.nbytes)
+            tensor = Tensor.packed(buffer.ptr, vector.shape, vector.dtype.name)
+            self.start(0, tensor, tensor)
+            self._stream.synchronize()
 
     @contextlib.contextmanager
     def _reporting(self) -> Iterator[None]:

@@ -1,36 +1,27 @@
 """Averages gradients between ranks, in buckets that travel while the backward pass goes on."""
 
-import math
 from collections import defaultdict
-from collections.abc import Sequence
 
 from caffec.compiler.autodiff.commit import all_of
 from caffec.compiler.passes import Job
 from caffec.ir import ops
+from caffec.ir.buckets import buckets
 from caffec.ir.description import Param
 from caffec.ir.graph import Graph, Node, Role, Section, Value
 from caffec.ir.opset import AwaitSum, StartSum
-
-# Each bucket costs a round of messages, and the last one has no backward pass left to hide behind.
-_MIN_BUCKET_ELEMENTS = 1 << 18
-_MAX_BUCKETS = 16
 
 
 def average_gradients(
     graph: Graph, job: Job, gradients: dict[Param, Value], conditions: list[Value]
 ) -> tuple[dict[Param, Value], list[Value]]:
-    """Also gives a condition that holds if all ranks' `conditions` do. It travels at the end of the last bucket.
-
-    The buckets and their order follow from the params alone, so ranks whose inputs differ in shape agree.
-    """
-    moving = [param for param in gradients if job.info.is_differentiated(param)]
-    buckets = _buckets([param for param in reversed(moving) if gradients[param].size]) or [[]]
-    contents = [[gradients[param] for param in bucket] for bucket in buckets]
+    """Also gives a condition that holds if all ranks' `conditions` do. It travels at the end of the last bucket."""
+    packed = buckets(job.info)
+    contents = [[gradients[param] for param in bucket] for bucket in packed]
     contents[-1].append(1 - (all_of(conditions) or graph.constant(1)))
     started = _start_early(graph, contents)
     averaged = dict(gradients)
     graph.role = Role(None, Section.UPDATE)
-    for number, (bucket, (pending, sent)) in enumerate(zip(buckets, started, strict=True)):
+    for number, (bucket, (pending, sent)) in enumerate(zip(packed, started, strict=True)):
         total = ops.emit(AwaitSum(number), pending, sent)
         parts = ops.split(total, 0, [value.size for value in contents[number]])
         for param, part in zip(bucket, parts, strict=False):
@@ -38,27 +29,14 @@ def average_gradients(
     return averaged, [ops.equal(ops.reshape(parts[-1], ()), 0)]
 
 
-def _buckets(params: Sequence[Param]) -> list[list[Param]]:
-    enough = max(_MIN_BUCKET_ELEMENTS, sum(math.prod(param.shape) for param in params) // _MAX_BUCKETS)
-    buckets: list[list[Param]] = []
-    filled = enough
-    for param in params:
-        if filled >= enough:
-            buckets.append([])
-            filled = 0
-        buckets[-1].append(param)
-        filled += math.prod(param.shape)
-    return buckets
-
-
-def _start_early(graph: Graph, buckets: list[list[Value]]) -> list[tuple[Value, Value]]:
+def _start_early(graph: Graph, contents: list[list[Value]]) -> list[tuple[Value, Value]]:
     """Each bucket leaves right after its last gradient is made. Gives what is pending and what was sent."""
     nodes = graph.nodes
     positions = {value: position for position, node in enumerate(nodes, 1) for value in node.outputs}
     additions: dict[int, list[Node]] = defaultdict(list)
     started, ready = [], 0
     graph.role = Role(None, Section.BACKWARD)
-    for number, gradients in enumerate(buckets):
+    for number, gradients in enumerate(contents):
         ready = max(ready, *(positions.get(gradient, 0) for gradient in gradients))
         graph.nodes = additions[ready]
         sent = ops.concat([ops.reshape(gradient, (gradient.size,)) for gradient in gradients], 0)

@@ -25,7 +25,7 @@ class _PipeGroup(Group):
         self._children = children
         self.aborting = False
 
-    def broadcast(self, thing: T) -> T:
+    def _broadcast(self, thing: T) -> T:
         with _peer_alive():
             if not self.leads:
                 thing = self._pipes[0].recv()
@@ -33,14 +33,14 @@ class _PipeGroup(Group):
                 pipe.send(thing)
         return thing
 
-    def gather(self, thing: T) -> list[T]:
+    def _gather(self, thing: T) -> list[T]:
         things = [thing]
         with _peer_alive():
             if self.leads:
                 things += [pipe.recv() for pipe in self._pipes]
             else:
                 self._pipes[0].send(thing)
-        return self.broadcast(things)
+        return self._broadcast(things)
 
     def abort(self) -> NoReturn:
         self.aborting = True

@@ -1,16 +1,20 @@
-"""Keeps the ranks' copies of the train net alike, and saves and restores what each has of its own."""
+"""Keeps the ranks' copies of the train net alike, even when one fails, and saves and restores what differs."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, warn
+from caffec.fatal import report_fatal
 from caffec.formats.state import SolverSnapshot
+from caffec.ir.buckets import bucket_sizes
 from caffec.proto import Message
 from caffec.runtime import progress
 from caffec.runtime.net import Net
-from caffec.runtime.ranks.group import Group
+from caffec.runtime.ranks.group import FailedElsewhere, Group
 
 # Machines may keep their files in different places.
 _LOCAL_FIELDS = ("net", "train_net", "test_net", "net_param", "train_net_param", "snapshot_prefix", "weights")
@@ -46,13 +50,54 @@ def copy_state(group: Group, state: SolverSnapshot) -> SolverSnapshot:
     return dataclasses.replace(rest, history=[group.broadcast(array) for array in arrays])
 
 
+@contextlib.contextmanager
+def exchanging(group: Group, net: Net) -> Iterator[None]:
+    """Around a step. If it raises, the buckets that it still owes are sent all the same, and say that it has failed."""
+    if group.size == 1:
+        yield
+        return
+    before = net.device.sums_started
+    try:
+        yield
+    except BaseException as error:
+        owed = bucket_sizes(net.info)[net.device.sums_started - before :]
+        try:
+            net.device.finish_sums(np.ones(size, net.options.dtype) for size in owed)
+        except Exception:
+            if not group.lost:
+                # The device is broken, so the others wait for a sum that will never come.
+                report_fatal(error)
+                group.abort()
+        raise
+
+
+def pool_failure(group: Group, error: BaseException, iteration: int) -> tuple[bool, bool]:
+    """Gives whether this rank's error is the one to report, and whether all ranks stand at the same iteration."""
+    is_own = not isinstance(error, FailedElsewhere)
+    # A gradient that is not finite reaches all ranks, but only the rank that it came from finds the layer.
+    is_vague = isinstance(error, Diagnostic) and error.code == "non-finite-gradient" and error.span is None
+    try:
+        if is_own:
+            group.announce_failure()
+        reports = group.gather((not is_own, is_vague, group.rank, iteration))
+    except Diagnostic:
+        return True, True
+    return min(reports)[2] == group.rank, all(report[3] == iteration for report in reports)
+
+
 def capture_followers(group: Group, net: Net) -> list[dict[str, Any]]:
-    """For each rank after the first: its progress, and the statistics that its own batches gave it."""
+    """For each rank after the first: its progress, and the statistics that its own batches gave it.
+
+    Once a rank is lost, nothing is known of any.
+    """
     own = {}
     if not group.leads:
         statistics = [net.weights.data(param).read() for param in net.info.params if not param.learnable]
         own = progress.capture(net) | {"statistics": statistics}
-    return group.gather(own)[1:]
+    try:
+        return group.gather(own)[1:]
+    except Diagnostic:
+        return [{}] * (group.size - 1)
 
 
 def resume_own(group: Group, net: Net, extra: dict[str, Any], keep_seed: bool) -> None:
@@ -67,8 +112,12 @@ def resume_own(group: Group, net: Net, extra: dict[str, Any], keep_seed: bool) -
         warn(Diagnostic("other-ranks", message, notes=notes, help="change batch_size or iter_size to make up for it"))
         progress.resume(net, saved[0] | {"states": {}}, keep_seed)
         return
-    progress.resume(net, saved[group.rank], keep_seed)
-    if not group.leads:
+    if not all(saved) and (saved[0]["states"] or not all(param.learnable for param in net.info.params)):
+        message = "the snapshot was written after a rank was lost, so it has only rank 0's statistics and state"
+        notes = ["the other ranks start from rank 0's statistics, and their recurrent state starts from zero"]
+        warn(Diagnostic("other-ranks", message, notes=notes))
+    progress.resume(net, saved[group.rank] or saved[0] | {"states": {}}, keep_seed)
+    if not group.leads and saved[group.rank]:
         params = [param for param in net.info.params if not param.learnable]
         for param, array in zip(params, saved[group.rank]["statistics"], strict=True):
             net.weights.assign(param, array)

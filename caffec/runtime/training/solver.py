@@ -13,7 +13,7 @@ from caffec.formats.weights import WeightsFile
 from caffec.log import logger
 from caffec.runtime import interrupts, loading, progress, tracing
 from caffec.runtime.net import Net
-from caffec.runtime.ranks.group import Group
+from caffec.runtime.ranks.group import FailedElsewhere, Group
 from caffec.runtime.report import log_outputs, log_setup
 from caffec.runtime.run import Result, Run, Runner
 from caffec.runtime.scoring import mean_result
@@ -101,10 +101,14 @@ class Solver:
         start = self.iter
         try:
             self.step(last - self.iter)
-        except BaseException:
-            if start < self.iter != self._saved_at and self.group.size == 1:
+        except BaseException as error:
+            reports, is_level = replicas.pool_failure(self.group, error, self.iter)
+            if is_level and start < self.iter != self._saved_at:
                 self._rescue()
-            raise
+            if reports:
+                raise
+            self.group.check_contact()
+            raise FailedElsewhere from error
         if (saves or self.agreed.terminated) and not start < self.iter == self._saved_at:
             self.snapshot()
         if self.agreed.stop:
@@ -131,7 +135,7 @@ class Solver:
                     self.test_all()
                 if self.agreed.stop:
                     return
-                with interrupts.held():
+                with interrupts.held(), replicas.exchanging(self.group, self.net):
                     self._iterate()
             except KeyboardInterrupt:
                 # The signal that asks for a stop has cut short the compiling.
@@ -188,16 +192,19 @@ class Solver:
         self._saved_at = self.iter
         self.net.calls.push_params()
         history = snapshots.finite_history(self.settings, self.net, self.iter)
-        followers = replicas.capture_followers(self.group, self.net)
-        if not self.group.leads:
-            return ""
-        extra = {
-            "type": self.message.type,
-            "losses": list(self._display.losses),
-            "nets": [progress.capture(net) for net in (self.net, *self.test_nets)],
-            "followers": followers,
-        }
-        return snapshots.write_snapshot(self.settings, self.net, self.iter, history, extra)
+        followers, path = replicas.capture_followers(self.group, self.net), ""
+        if self.group.leads:
+            extra = {
+                "type": self.message.type,
+                "losses": list(self._display.losses),
+                "nets": [progress.capture(net) for net in (self.net, *self.test_nets)],
+                "followers": followers,
+            }
+            with self.group.saving:
+                path = snapshots.write_snapshot(self.settings, self.net, self.iter, history, extra)
+        # A rank that went on could fail, and end this one while it writes.
+        self.group.meet()
+        return path
 
     def restore(self, path: FilePath) -> None:
         state = SolverSnapshot(0, "", 0, [])
@@ -225,8 +232,12 @@ class Solver:
         """Save the last good iteration of a run that has failed. The failure itself is what the user must see."""
         try:
             self.snapshot()
+        except FailedElsewhere:
+            pass
         except Diagnostic as problem:
-            warn(problem)
+            if problem is not self.group.lost:
+                warn(problem)
+                self.group.announce_failure()
 
     def _agree(self) -> None:
         """No rank gets past this while another has failed, so nothing that follows can save a spoilt step."""
@@ -265,7 +276,7 @@ class Solver:
                 runs.append(runner.begin())
                 result = self._checked(runner.step(self.settings.rate(self.iter), self.iter, run=runs[0]), runs[0])
                 if not result.committed:
-                    raise tracing.explain_gradients(self.net, runs, self.iter)
+                    raise self._explain_refusal(runs)
             else:
                 result = self._accumulate_gradients(runner, runs)
                 for callback in self.on_gradients_ready:
@@ -291,7 +302,12 @@ class Solver:
 
     def _update(self, runs: Sequence[Run]) -> None:
         if not self.runners[self.net].update(self.settings.rate(self.iter), self.iter, self._update_frozen):
-            raise tracing.explain_gradients(self.net, runs, self.iter)
+            raise self._explain_refusal(runs)
+
+    def _explain_refusal(self, runs: Sequence[Run]) -> Diagnostic:
+        """An update was not made: because another rank has failed, or else because of a gradient."""
+        self.group.meet()
+        return tracing.explain_gradients(self.net, runs, self.iter)
 
     def _checked(self, result: Result, run: Run) -> Result:
         if not math.isfinite(result.loss):
@@ -301,6 +317,7 @@ class Solver:
     def _test_batches(self, net: Net, count: int) -> Iterator[Result]:
         runner = self.runners[net]
         for _ in range(count):
+            self.group.check_contact()
             if self.requests.stop:
                 return
             yield tracing.traced_forward(runner) if self.message.debug_info else runner.forward()

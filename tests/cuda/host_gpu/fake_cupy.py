@@ -42,6 +42,7 @@ class Runtime:
             queue.submit(Work("copy", lambda: ctypes.memmove(dst, src, size), ((dst, size), (src, size))))
             return
         queue.refuse_if_capturing()
+        machine.transfers.append(("down" if kind == self.memcpyDeviceToHost else "up", size))
         if kind == self.memcpyDeviceToHost:
             queue.submit(Work("download", lambda: ctypes.memmove(dst, src, size), ((src, size),)))
         elif src in machine.pinned:

@@ -12,7 +12,7 @@ _GUARD = 256
 # As a float of either width, a NaN.
 _POISON = 0xFF
 # Workspaces are large, and filling them would take most of the time.
-_MOST_POISONED = 2 << 20
+_MAX_POISONED = 2 << 20
 
 OUT_OF_MEMORY, INVALID_DEVICE, CAPTURE_UNSUPPORTED, CAPTURE_INVALIDATED = 2, 101, 900, 901
 
@@ -28,7 +28,7 @@ class Block:
 
     def __init__(self, size):
         self.bytes = np.empty(size + 3 * _GUARD, np.uint8)
-        self.bytes[:_MOST_POISONED] = self.bytes[-2 * _GUARD :] = _POISON
+        self.bytes[:_MAX_POISONED] = self.bytes[-2 * _GUARD :] = _POISON
         self.size = size
         self.address = (self.bytes.ctypes.data + 2 * _GUARD) // _GUARD * _GUARD
 
@@ -54,6 +54,8 @@ class Machine:
         self.pinned = {}
         # The label of each piece of work, as it is put on a stream.
         self.history = deque(maxlen=10000)
+        # Each copy between the host and the GPU, as "up" or "down" and its bytes.
+        self.transfers = deque(maxlen=10000)
         self.used = 0
         self._blocks = {}
         self._starts = []
