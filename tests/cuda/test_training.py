@@ -56,8 +56,7 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture
-def train(folder, tmp_path, monkeypatch):
-    """Trains under a name, and gives the final weights."""
+def patient_loader(monkeypatch):
     peek = Loader.peek
 
     def patient_peek(*arguments):
@@ -67,6 +66,11 @@ def train(folder, tmp_path, monkeypatch):
 
     # Whether the next batch is ready in time would otherwise be left to chance.
     monkeypatch.setattr(Loader, "peek", patient_peek)
+
+
+@pytest.fixture
+def train(folder, tmp_path, patient_loader):
+    """Trains under a name, and gives the final weights."""
 
     def run(name, *flags, settings=""):
         solver = tmp_path / f"{name}.prototxt"
