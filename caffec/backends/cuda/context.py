@@ -12,7 +12,7 @@ from caffec.ir.options import Options
 from caffec.ir.types import Shape
 
 # One of our kernels, or a function that has a library put work on the stream.
-Step = Launch | Callable[[], None]
+Call = Launch | Callable[[], None]
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,9 @@ class Context:
         return self.options.precision == "tf32"
 
     def scratch(self, shape: Shape, dtype: str) -> Tensor:
-        """A tensor that lasts for the steps of one node. A node can have only one."""
+        """A tensor that lasts for the calls of one node. A node can have only one."""
         tensor = Tensor.packed(0, shape, dtype)
         return tensor._replace(address=self.gpu.scratch(tensor.size * tensor.itemsize))
 
-    def product(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> Step:
+    def product(self, a: Tensor, b: Tensor, out: Tensor, accumulate: bool = False) -> Call:
         return functools.partial(self.gpu.cublas.multiply, a, b, out, self.tf32, accumulate)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers, Saved
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.gpu import Gpu, open_gpu
 from caffec.backends.cuda.kernels.engines import nccl
@@ -61,14 +61,14 @@ class CudaDevice(Device):
             address = memory.address + offset + value.layout.offset * ITEMSIZES[value.dtype]
             return Tensor(address, value.shape, value.layout.strides, value.dtype)
 
-        def bind(node: Node) -> list[Step]:
+        def bind(node: Node) -> list[Call]:
             tensors = [tensor(value) for value in (*node.inputs, *node.outputs)]
             return list(self._table.kernel_of(node).bind(self._context, node.op, *tensors))
 
         with self.gpu:
-            steps = {node: bind(node) for node in nodes if needs_kernel(node) and node.outputs[0].size}
-            self.gpu.load_kernels(step for step in itertools.chain(*steps.values()) if isinstance(step, Launch))
-        return _CudaExecutable(self.gpu, steps, memories)
+            calls = {node: bind(node) for node in nodes if needs_kernel(node) and node.outputs[0].size}
+            self.gpu.load_kernels(call for call in itertools.chain(*calls.values()) if isinstance(call, Launch))
+        return _CudaExecutable(self.gpu, calls, memories)
 
     def stage(self, arrays: Sequence[Array]) -> None:
         with self.gpu:
@@ -134,51 +134,51 @@ class CudaMemory(Memory):
 
 
 class _CudaExecutable(Executable):
-    """The first run launches its steps one by one, and every later run launches one graph.
+    """The first run launches its calls one by one, and every later run launches one graph.
 
     That way the libraries have done their lazy setting up before the capture, and a shape that comes only
-    once costs no graph. NCCL's steps stay between graphs: all ranks would have to capture them in the same run,
+    once costs no graph. NCCL's calls stay between graphs: all ranks would have to capture them in the same run,
     which ranks with inputs of different shapes do not.
     """
 
-    def __init__(self, gpu: Gpu, steps: dict[Node, list[Step]], memories: set[Memory]) -> None:
+    def __init__(self, gpu: Gpu, calls: dict[Node, list[Call]], memories: set[Memory]) -> None:
         self._gpu = gpu
-        self._steps = steps
-        # The steps hold only addresses.
+        self._calls = calls
+        # The calls hold only addresses.
         self._memories = memories
         self._has_run = False
-        self._replays: list[Step] = []
+        self._replays: list[Call] = []
 
     def run(self) -> None:
         with self._gpu:
             if self._has_run and not self._replays:
                 self._replays = list(self._capture())
-            self._enqueue(self._replays or itertools.chain(*self._steps.values()))
+            self._enqueue(self._replays or itertools.chain(*self._calls.values()))
             self._has_run = True
 
     def run_timed(self) -> dict[Node, float]:
         gpu = self._gpu
         with gpu:
-            events = [gpu.event(timed=True) for _ in range(len(self._steps) + 1)]
+            events = [gpu.event(timed=True) for _ in range(len(self._calls) + 1)]
             events[0].record(gpu.stream)
-            for steps, end in zip(self._steps.values(), events[1:], strict=True):
-                self._enqueue(steps)
+            for calls, end in zip(self._calls.values(), events[1:], strict=True):
+                self._enqueue(calls)
                 end.record(gpu.stream)
-            spans = zip(self._steps, itertools.pairwise(events), strict=True)
+            spans = zip(self._calls, itertools.pairwise(events), strict=True)
             return {node: gpu.seconds_between(start, end) for node, (start, end) in spans}
 
-    def _capture(self) -> Iterator[Step]:
-        for exchanges, nodes in itertools.groupby(self._steps, key=lambda node: node.engine == nccl.name):
-            steps = [step for node in nodes for step in self._steps[node]]
+    def _capture(self) -> Iterator[Call]:
+        for exchanges, nodes in itertools.groupby(self._calls, key=lambda node: node.engine == nccl.name):
+            calls = [call for node in nodes for call in self._calls[node]]
             if exchanges:
-                yield from steps
+                yield from calls
             else:
-                graph = self._gpu.capture(functools.partial(self._enqueue, steps))
+                graph = self._gpu.capture(functools.partial(self._enqueue, calls))
                 yield functools.partial(graph.launch, self._gpu.stream)
 
-    def _enqueue(self, steps: Iterable[Step]) -> None:
-        for step in steps:
-            if isinstance(step, Launch):
-                self._gpu.launch(step)
+    def _enqueue(self, calls: Iterable[Call]) -> None:
+        for call in calls:
+            if isinstance(call, Launch):
+                self._gpu.launch(call)
             else:
-                step()
+                call()

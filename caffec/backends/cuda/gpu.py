@@ -126,7 +126,7 @@ class Gpu:
         return self._cuda.PinnedMemory(size)
 
     def scratch(self, size: int) -> int:
-        """The address of memory that every step may use while it runs."""
+        """The address of memory that every call may use while it runs."""
         if not self._scratch or self._scratch[-1].size < size:
             # Captured graphs hold the old addresses, so old buffers stay. Doubling bounds their sum.
             self._scratch.append(self.allocate(max(_SMALLEST_SCRATCH, 1 << (size - 1).bit_length())))

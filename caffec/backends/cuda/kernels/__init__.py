@@ -1,4 +1,4 @@
-"""Every op on the GPU. A kernel is `bind(context, op, *inputs, *outputs)`, which yields the steps that run it."""
+"""Every op on the GPU. A kernel is `bind(context, op, *inputs, *outputs)`, which yields the calls that run it."""
 
 from caffec.backends.cuda.kernels import (
     cast,

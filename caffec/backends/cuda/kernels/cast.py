@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe
 from caffec.backends.cuda.kernels.loops import along, find_loops
 from caffec.backends.cuda.source import C_TYPES, Source
@@ -33,7 +33,7 @@ _NARROW = {
 
 
 @caffe.kernel(opset.Cast)
-def cast(context: Context, op: opset.Cast, x: Tensor, out: Tensor) -> Iterator[Step]:
+def cast(context: Context, op: opset.Cast, x: Tensor, out: Tensor) -> Iterator[Call]:
     loops = find_loops(range(len(out.shape)), out, [x, out])
     x, out = along(loops, x), along(loops, out)
     source = Source("cast", out.dtype)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels import depthwise
 from caffec.backends.cuda.kernels.engines import all_packed, caffe
 from caffec.backends.cuda.kernels.formulas import zeros
@@ -18,7 +18,7 @@ _COLUMN_BYTES = 128 << 20
 
 
 @caffe.kernel(opset.Conv, needs=all_packed)
-def conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> Iterator[Step]:
+def conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> Iterator[Call]:
     if not x.size:
         yield zeros(y)
     elif _is_depthwise(op.groups, w):
@@ -31,7 +31,7 @@ def conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> I
 
 
 @caffe.kernel(opset.ConvDataGrad, needs=all_packed)
-def conv_data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tensor, dx: Tensor) -> Iterator[Step]:
+def conv_data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tensor, dx: Tensor) -> Iterator[Call]:
     if not dy.size:
         yield zeros(dx)
     elif _is_depthwise(op.groups, w):
@@ -44,7 +44,7 @@ def conv_data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tens
 
 
 @caffe.kernel(opset.ConvWeightGrad, needs=all_packed)
-def conv_weight_grad(context: Context, op: opset.ConvWeightGrad, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Step]:
+def conv_weight_grad(context: Context, op: opset.ConvWeightGrad, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Call]:
     if not (x.size and dy.size):
         yield zeros(dw)
     elif _is_depthwise(op.groups, dw):
@@ -90,7 +90,7 @@ def _chunks(context: Context, window: Window, x: Tensor, y: Tensor) -> Iterator[
         yield x.narrowed(start, count), columns.narrowed(0, count), y.narrowed(start, count)
 
 
-def _products(context: Context, filters: Tensor, operand: Tensor, result: Tensor) -> Iterator[Step]:
+def _products(context: Context, filters: Tensor, operand: Tensor, result: Tensor) -> Iterator[Call]:
     """Multiply each group of each image by that group's filters."""
     groups, rows, depth = filters.shape
     by_group = [1, 0, 2, 3]
@@ -109,7 +109,7 @@ def _planes(images: Tensor) -> Tensor:
     return images.reshaped(images.shape[0] * images.shape[1], *images.shape[2:])
 
 
-def _unfold(window: Window, images: Tensor, columns: Tensor) -> Step:
+def _unfold(window: Window, images: Tensor, columns: Tensor) -> Call:
     source, planes = Source("im2col", images.dtype), _planes(images)
     plane, *position = source.thread_per_position((planes.shape[0], *columns.shape[2 + len(window.kernel) :]))
     source.emit(f"for (int k = 0; k < {source.integer('taps', math.prod(window.kernel))}; ++k) {{")
@@ -120,7 +120,7 @@ def _unfold(window: Window, images: Tensor, columns: Tensor) -> Step:
     return source.launch()
 
 
-def _fold(window: Window, columns: Tensor, images: Tensor) -> Step:
+def _fold(window: Window, columns: Tensor, images: Tensor) -> Call:
     source = Source("col2im", images.dtype)
     plane, *pixel = source.thread_per_position(_planes(images).shape)
     source.emit("T total = 0;")

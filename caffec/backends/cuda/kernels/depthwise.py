@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.reduction import Reduction
 from caffec.backends.cuda.kernels.windows import find_pixel, open_coverers
 from caffec.backends.cuda.source import Source
@@ -16,7 +16,7 @@ def _channel_of(source: Source, output: str, x: Tensor, w: Tensor) -> str:
     return "channel"
 
 
-def forward(window: Window, x: Tensor, w: Tensor, y: Tensor) -> Step:
+def forward(window: Window, x: Tensor, w: Tensor, y: Tensor) -> Call:
     source = Source("depthwise", y.dtype)
     n, output, *position = source.thread_per_position(y.shape)
     channel = _channel_of(source, output, x, w)
@@ -31,7 +31,7 @@ def forward(window: Window, x: Tensor, w: Tensor, y: Tensor) -> Step:
     return source.launch()
 
 
-def data_grad(window: Window, dy: Tensor, w: Tensor, dx: Tensor) -> Step:
+def data_grad(window: Window, dy: Tensor, w: Tensor, dx: Tensor) -> Call:
     source = Source("depthwise_data_grad", dx.dtype)
     n, channel, *pixel = source.thread_per_position(dx.shape)
     source.integer("multiplier", w.shape[0] // dx.shape[1])
@@ -47,7 +47,7 @@ def data_grad(window: Window, dy: Tensor, w: Tensor, dx: Tensor) -> Step:
     return source.launch()
 
 
-def weight_grad(context: Context, window: Window, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Step]:
+def weight_grad(context: Context, window: Window, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Call]:
     source = Source("depthwise_weight_grad", dw.dtype)
     reduction = Reduction(source, "sum", [dw], (dy.shape[0], *dy.shape[2:]))
     (output, _, *tap), (n, *position) = reduction.kept, reduction.folded

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe
 from caffec.backends.cuda.kernels.loops import along, count_lanes, find_loops, in_vectors
 from caffec.backends.cuda.kernels.reduction import Reduction
@@ -91,13 +91,13 @@ def zeros(out: Tensor) -> Launch:
 
 
 @caffe.kernel(opset.Map)
-def map_(context: Context, op: opset.Map, *tensors: Tensor) -> Iterator[Step]:
+def map_(context: Context, op: opset.Map, *tensors: Tensor) -> Iterator[Call]:
     count = len(op.formula.results)
     yield _map(op.formula, tensors[:-count], tensors[-count:])
 
 
 @caffe.kernel(opset.Reduce)
-def reduce(context: Context, op: opset.Reduce, *tensors: Tensor) -> Iterator[Step]:
+def reduce(context: Context, op: opset.Reduce, *tensors: Tensor) -> Iterator[Call]:
     count = len(op.formula.results)
     inputs, outputs = tensors[:-count], tensors[-count:]
     leader = max(inputs, key=_footprint)

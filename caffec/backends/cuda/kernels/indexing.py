@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TypeVar
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import all_packed, caffe, row_major_result
 from caffec.backends.cuda.kernels.formulas import zeros
 from caffec.backends.cuda.source import BLOCK, Source, ceil_div
@@ -30,7 +30,7 @@ def _choose(source: Source, index: str, size: int) -> str:
 
 
 @caffe.kernel(opset.Gather, needs=row_major_result)
-def gather(context: Context, op: opset.Gather, x: Tensor, indices: Tensor, out: Tensor) -> Iterator[Step]:
+def gather(context: Context, op: opset.Gather, x: Tensor, indices: Tensor, out: Tensor) -> Iterator[Call]:
     if not x.size:
         yield zeros(out)
         return
@@ -42,7 +42,7 @@ def gather(context: Context, op: opset.Gather, x: Tensor, indices: Tensor, out: 
 
 
 @caffe.kernel(opset.Scatter, needs=row_major_result)
-def scatter(context: Context, op: opset.Scatter, values: Tensor, indices: Tensor, out: Tensor) -> Iterator[Step]:
+def scatter(context: Context, op: opset.Scatter, values: Tensor, indices: Tensor, out: Tensor) -> Iterator[Call]:
     """One thread adds up each line along the axis, in order: atomic sums would not repeat."""
     yield zeros(out)
     source = Source("scatter", out.dtype)
@@ -56,7 +56,7 @@ def scatter(context: Context, op: opset.Scatter, values: Tensor, indices: Tensor
 
 
 @caffe.kernel(opset.ArgMax, needs=row_major_result)
-def arg_max(context: Context, op: opset.ArgMax, x: Tensor, out: Tensor) -> Iterator[Step]:
+def arg_max(context: Context, op: opset.ArgMax, x: Tensor, out: Tensor) -> Iterator[Call]:
     """A team of neighbouring threads shares each line. For the first of equals, indices are ranked negated."""
     length, lines = x.shape[op.axis], math.prod(out.shape)
     is_shared = x.strides[op.axis] == 1 or lines < _MANY_LINES
@@ -87,7 +87,7 @@ def arg_max(context: Context, op: opset.ArgMax, x: Tensor, out: Tensor) -> Itera
 
 
 @caffe.kernel(opset.TopK, needs=row_major_result)
-def top_k(context: Context, op: opset.TopK, x: Tensor, out: Tensor) -> Iterator[Step]:
+def top_k(context: Context, op: opset.TopK, x: Tensor, out: Tensor) -> Iterator[Call]:
     """Each element counts those that beat it, nearest first, so that most give up after a few."""
     source = Source("top_k", x.dtype)
     place = source.thread_per_position(x.shape)
@@ -117,7 +117,7 @@ def top_k(context: Context, op: opset.TopK, x: Tensor, out: Tensor) -> Iterator[
 
 
 @caffe.kernel(opset.Uniform, needs=all_packed)
-def uniform(context: Context, op: opset.Uniform, key: Tensor, out: Tensor) -> Iterator[Step]:
+def uniform(context: Context, op: opset.Uniform, key: Tensor, out: Tensor) -> Iterator[Call]:
     """The same bits as `ir.random`. The key is read from memory, so a captured graph draws afresh on each run."""
     source = Source("uniform", out.dtype)
     source.thread_per_position((out.size,))

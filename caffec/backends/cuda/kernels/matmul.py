@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe
 from caffec.backends.cuda.kernels.formulas import zeros
 from caffec.backends.cuda.tensor import Tensor
@@ -17,7 +17,7 @@ def _needs(node: Node) -> Needs:
 
 
 @caffe.kernel(opset.Matmul, needs=_needs)
-def matmul(context: Context, op: opset.Matmul, a: Tensor, b: Tensor, out: Tensor) -> Iterator[Step]:
+def matmul(context: Context, op: opset.Matmul, a: Tensor, b: Tensor, out: Tensor) -> Iterator[Call]:
     yield context.product(a, b, out) if a.size else zeros(out)
 
 
@@ -33,5 +33,5 @@ def _batched_needs(node: Node) -> Needs:
 
 
 @caffe.kernel(vision.BatchedMatmul, needs=_batched_needs)
-def batched_matmul(context: Context, op: vision.BatchedMatmul, a: Tensor, b: Tensor, out: Tensor) -> Iterator[Step]:
+def batched_matmul(context: Context, op: vision.BatchedMatmul, a: Tensor, b: Tensor, out: Tensor) -> Iterator[Call]:
     yield context.product(a, b, out)

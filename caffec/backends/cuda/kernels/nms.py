@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe, row_major_result
 from caffec.backends.cuda.source import Source
 from caffec.backends.cuda.tensor import Tensor
@@ -12,7 +12,7 @@ _SUPPRESSING_THREADS = 64
 
 
 @caffe.kernel(NMS, needs=row_major_result)
-def nms(context: Context, op: NMS, boxes: Tensor, scores: Tensor, out: Tensor) -> Iterator[Step]:
+def nms(context: Context, op: NMS, boxes: Tensor, scores: Tensor, out: Tensor) -> Iterator[Call]:
     ranked = context.scratch((*scores.shape[:2], op.top_k), "int32")
     yield _clear(ranked, scores.dtype)
     yield _clear(out, scores.dtype)
@@ -20,14 +20,14 @@ def nms(context: Context, op: NMS, boxes: Tensor, scores: Tensor, out: Tensor) -
     yield _suppress(op, boxes, ranked, out)
 
 
-def _clear(indices: Tensor, dtype: str) -> Step:
+def _clear(indices: Tensor, dtype: str) -> Call:
     source = Source("nms_clear", dtype)
     place = source.thread_per_position(indices.shape)
     source.emit(f"{source.element('indices', indices, place)} = -1;")
     return source.launch()
 
 
-def _rank(op: NMS, scores: Tensor, ranked: Tensor) -> Step:
+def _rank(op: NMS, scores: Tensor, ranked: Tensor) -> Call:
     """Each score above the threshold counts those that beat it."""
     source = Source("nms_rank", scores.dtype)
     image, label, own = source.thread_per_position(scores.shape)
@@ -45,7 +45,7 @@ def _rank(op: NMS, scores: Tensor, ranked: Tensor) -> Step:
     return source.launch()
 
 
-def _suppress(op: NMS, boxes: Tensor, ranked: Tensor, out: Tensor) -> Step:
+def _suppress(op: NMS, boxes: Tensor, ranked: Tensor, out: Tensor) -> Call:
     """The threads of a block share out the kept boxes with which each candidate is compared."""
     source = Source("nms_suppress", boxes.dtype)
     image, label = source.unravel("blockIdx.x", "i", out.shape[:2])

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe, row_major_result
 from caffec.backends.cuda.kernels.formulas import reduce
 from caffec.backends.cuda.kernels.windows import open_coverers, open_taps
@@ -14,7 +14,7 @@ from caffec.ir.types import Shape
 
 
 @caffe.kernel(opset.MaxPool, needs=row_major_result)
-def max_pool(context: Context, op: opset.MaxPool, x: Tensor, *outputs: Tensor) -> Iterator[Step]:
+def max_pool(context: Context, op: opset.MaxPool, x: Tensor, *outputs: Tensor) -> Iterator[Call]:
     source = Source("max_pool", x.dtype)
     n, c, *position = source.thread_per_position(outputs[0].shape)
     source.real("lowest", opset.MAX_POOL_FLOOR)
@@ -34,7 +34,7 @@ def max_pool(context: Context, op: opset.MaxPool, x: Tensor, *outputs: Tensor) -
 
 
 @caffe.kernel(opset.MaxPoolGrad, needs=row_major_result)
-def max_pool_grad(context: Context, op: opset.MaxPoolGrad, dy: Tensor, places: Tensor, dx: Tensor) -> Iterator[Step]:
+def max_pool_grad(context: Context, op: opset.MaxPoolGrad, dy: Tensor, places: Tensor, dx: Tensor) -> Iterator[Call]:
     source = Source("max_pool_grad", dx.dtype)
     n, c, row, column = source.thread_per_position(dx.shape)
     source.emit(f"const int place = {row} * {source.integer('width', dx.shape[3])} + {column};", "T total = 0;")
@@ -58,7 +58,7 @@ def _area(source: Source, size: Shape, op: opset.Pool, position: Sequence[str]) 
 
 
 @caffe.kernel(opset.AvePool, needs=row_major_result)
-def ave_pool(context: Context, op: opset.AvePool, x: Tensor, y: Tensor) -> Iterator[Step]:
+def ave_pool(context: Context, op: opset.AvePool, x: Tensor, y: Tensor) -> Iterator[Call]:
     if op.window.kernel == x.shape[2:] and op.size == (1, 1) and not any(op.window.pad):
         yield from _global_average(context, x, y)
         return
@@ -72,7 +72,7 @@ def ave_pool(context: Context, op: opset.AvePool, x: Tensor, y: Tensor) -> Itera
     yield source.launch()
 
 
-def _global_average(context: Context, x: Tensor, y: Tensor) -> Iterator[Step]:
+def _global_average(context: Context, x: Tensor, y: Tensor) -> Iterator[Call]:
     """A whole plane is too much for one thread."""
     builder: FormulaBuilder[str] = FormulaBuilder()
     share = builder.apply("div", [builder.operand("x"), builder.constant(x.shape[2] * x.shape[3])])
@@ -80,7 +80,7 @@ def _global_average(context: Context, x: Tensor, y: Tensor) -> Iterator[Step]:
 
 
 @caffe.kernel(opset.AvePoolGrad, needs=row_major_result)
-def ave_pool_grad(context: Context, op: opset.AvePoolGrad, dy: Tensor, dx: Tensor) -> Iterator[Step]:
+def ave_pool_grad(context: Context, op: opset.AvePoolGrad, dy: Tensor, dx: Tensor) -> Iterator[Call]:
     source = Source("ave_pool_grad", dx.dtype)
     n, c, *pixel = source.thread_per_position(dx.shape)
     source.emit("T total = 0;")

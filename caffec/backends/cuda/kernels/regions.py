@@ -5,7 +5,7 @@ Atomic sums would not repeat, so a thread of a gradient owns one row of one plan
 
 from collections.abc import Iterator, Sequence
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe, row_major_result
 from caffec.backends.cuda.kernels.formulas import zeros
 from caffec.backends.cuda.source import Source
@@ -43,7 +43,7 @@ def _open(source: Source, counter: str, count: int) -> str:
 
 
 @caffe.kernel(vision.RegionMaxPool, needs=row_major_result)
-def region_max_pool(context: Context, op: vision.RegionMaxPool, x: Tensor, *tensors: Tensor) -> Iterator[Step]:
+def region_max_pool(context: Context, op: vision.RegionMaxPool, x: Tensor, *tensors: Tensor) -> Iterator[Call]:
     source, bins, outputs = Source("region_max_pool", x.dtype), tensors[:5], tensors[5:]
     region, c, i, j = source.thread_per_position(outputs[0].shape)
     _declare_images(source, x.shape)
@@ -67,7 +67,7 @@ def region_max_pool(context: Context, op: vision.RegionMaxPool, x: Tensor, *tens
 @caffe.kernel(vision.RegionMaxPoolGrad, needs=row_major_result)
 def region_max_pool_grad(
     context: Context, op: vision.RegionMaxPoolGrad, dy: Tensor, places: Tensor, dx: Tensor
-) -> Iterator[Step]:
+) -> Iterator[Call]:
     yield zeros(dx)
     source = Source("region_max_pool_grad", dx.dtype)
     n, c, row = source.thread_per_position(dx.shape[:3])
@@ -93,7 +93,7 @@ def _plane(source: Source, grid: Shape, c: str, i: str, j: str) -> str:
 @caffe.kernel(vision.PositionSensitivePool, needs=row_major_result)
 def position_sensitive_pool(
     context: Context, op: vision.PositionSensitivePool, x: Tensor, *tensors: Tensor
-) -> Iterator[Step]:
+) -> Iterator[Call]:
     source, (*bins, y) = Source("position_sensitive_pool", x.dtype), tensors
     region, c, i, j = source.thread_per_position(y.shape)
     _declare_images(source, x.shape)
@@ -114,7 +114,7 @@ def position_sensitive_pool(
 @caffe.kernel(vision.PositionSensitivePoolGrad, needs=row_major_result)
 def position_sensitive_pool_grad(
     context: Context, op: vision.PositionSensitivePoolGrad, dy: Tensor, *tensors: Tensor
-) -> Iterator[Step]:
+) -> Iterator[Call]:
     source, (*bins, dx) = Source("position_sensitive_pool_grad", dy.dtype), tensors
     yield zeros(dx)
     n, c, i, j, row = source.thread_per_position((dx.shape[0], *dy.shape[1:], dx.shape[2]))
@@ -162,7 +162,7 @@ def _open_taps(source: Source, axis: str, number: str, size: str) -> tuple[str, 
 
 
 @caffe.kernel(vision.RegionAlign, needs=row_major_result)
-def region_align(context: Context, op: vision.RegionAlign, x: Tensor, regions: Tensor, y: Tensor) -> Iterator[Step]:
+def region_align(context: Context, op: vision.RegionAlign, x: Tensor, regions: Tensor, y: Tensor) -> Iterator[Call]:
     source = Source("region_align", y.dtype)
     region, c, i, j = source.thread_per_position(y.shape)
     _declare_images(source, x.shape)
@@ -178,7 +178,7 @@ def region_align(context: Context, op: vision.RegionAlign, x: Tensor, regions: T
 @caffe.kernel(vision.RegionAlignGrad, needs=row_major_result)
 def region_align_grad(
     context: Context, op: vision.RegionAlignGrad, dy: Tensor, regions: Tensor, dx: Tensor
-) -> Iterator[Step]:
+) -> Iterator[Call]:
     yield zeros(dx)
     source = Source("region_align_grad", dx.dtype)
     # Neighbouring threads have the same row, and so skip the same samples.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe, row_major_result
 from caffec.backends.cuda.source import Source
 from caffec.backends.cuda.tensor import Tensor
@@ -20,7 +20,7 @@ def _declare_taps(source: Source, axis: int, before: int, after: int) -> None:
 
 
 @caffe.kernel(vision.Resize, needs=row_major_result)
-def resize(context: Context, op: vision.Resize, x: Tensor, y: Tensor) -> Iterator[Step]:
+def resize(context: Context, op: vision.Resize, x: Tensor, y: Tensor) -> Iterator[Call]:
     source = Source("resize", y.dtype)
     n, c, i, j = source.thread_per_position(y.shape)
     for axis in (2, 3):
@@ -49,7 +49,7 @@ def _open_readers(source: Source, axis: int, pixel: str, size: int) -> tuple[str
 
 
 @caffe.kernel(vision.ResizeGrad, needs=row_major_result)
-def resize_grad(context: Context, op: vision.ResizeGrad, dy: Tensor, dx: Tensor) -> Iterator[Step]:
+def resize_grad(context: Context, op: vision.ResizeGrad, dy: Tensor, dx: Tensor) -> Iterator[Call]:
     source = Source("resize_grad", dx.dtype)
     place = source.thread_per_position(dx.shape)
     for axis in (2, 3):

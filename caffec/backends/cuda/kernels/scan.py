@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe
 from caffec.backends.cuda.kernels.formulas import map_
 from caffec.backends.cuda.tensor import Tensor
@@ -23,7 +23,7 @@ def _columns(matrix: Tensor, start: int, count: int) -> Tensor:
 
 
 @caffe.kernel(Scan, needs=_needs)
-def scan(context: Context, op: Scan, *tensors: Tensor) -> Iterator[Step]:
+def scan(context: Context, op: Scan, *tensors: Tensor) -> Iterator[Call]:
     count = len(op.body.results)
     (weights, initial, sequences), results = op.split(tensors[:-count]), tensors[-count:]
     steps, streams, size = sequences[0].shape

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Iterator
 
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.kernels.engines import all_packed, nccl
 from caffec.backends.cuda.tensor import Tensor
@@ -12,12 +12,12 @@ from caffec.ir.opset import AwaitSum, StartSum
 
 
 @nccl.kernel(StartSum, needs=all_packed)
-def start_sum(context: Context, op: StartSum, x: Tensor, pending: Tensor) -> Iterator[Step]:
+def start_sum(context: Context, op: StartSum, x: Tensor, pending: Tensor) -> Iterator[Call]:
     yield functools.partial(_exchange(context).start, op.bucket, x, pending)
 
 
 @nccl.kernel(AwaitSum, needs=all_packed)
-def await_sum(context: Context, op: AwaitSum, *tensors: Tensor) -> Iterator[Step]:
+def await_sum(context: Context, op: AwaitSum, *tensors: Tensor) -> Iterator[Call]:
     yield functools.partial(_exchange(context).wait, op.bucket)
 
 

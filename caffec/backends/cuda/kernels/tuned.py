@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 
 from caffec.backends.cache import cached
-from caffec.backends.cuda.context import Context, Step
+from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.gpu import Gpu
 from caffec.backends.cuda.kernels.engines import all_packed, caffe, cudnn
 from caffec.backends.cuda.libraries.cudnn import REPEATABLE, Convolution, Direction
@@ -35,7 +35,7 @@ def _accepts(node: Node) -> bool:
 
 
 @cudnn.kernel(*_DIRECTIONS, accepts=_accepts, needs=all_packed)
-def convolve(context: Context, op: opset.Convolution, first: Tensor, second: Tensor, result: Tensor) -> Iterator[Step]:
+def convolve(context: Context, op: opset.Convolution, first: Tensor, second: Tensor, result: Tensor) -> Iterator[Call]:
     gpu, direction = context.gpu, _DIRECTIONS[type(op)]
     tensors = (second, first, result) if direction is Direction.DATA else (first, second, result)
     # A slice of a batch can start anywhere, and cuDNN's kernels load whole vectors.
