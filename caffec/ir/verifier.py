@@ -153,6 +153,8 @@ def _verify_calls(nodes: list[Node[Any]], unit: Unit, info: NetInfo) -> None:
         _require(call.layer in seen and set(call.rereads) <= {*layer.bottoms, *layer.tops}, "has no forward", node)
         bottoms, tops = seen[call.layer]
         wanted = tuple(shape for shape, wants in zip(bottoms, info.backward.bottoms[call.layer], strict=True) if wants)
+        _require(set(call.edits) <= set(layer.bottoms), "edits no bottom", node)
+        wanted += tuple(bottoms[layer.bottoms.index(name)] for name in call.edits)
         fits = operands[: len(tops)] == tops and len(operands) == len(tops) + len(call.rereads)
         _require(fits and call.shapes == wanted, "has other gradients than its layer", node)
 

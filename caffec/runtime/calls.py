@@ -11,6 +11,7 @@ from caffec.ir.types import Array
 from caffec.ir.unit import Edit
 from caffec.runtime.hosts import Hosts, Mirror, Reply
 from caffec.runtime.run import Abandoned, Run
+from caffec.runtime.tape import felt_backward_edits
 from caffec.runtime.variables import note_changes
 from caffec.runtime.weights import Weights
 
@@ -29,6 +30,7 @@ class Calls:
         self._info = info
         self._hosts = hosts
         self._weights = weights
+        self._felt = felt_backward_edits(info, hosts.layers)
         self._mirrors = [
             (Mirror(array), find, use.param)
             for index, host in hosts.layers.items()
@@ -63,8 +65,8 @@ class Calls:
         index = call.layer
         if call.backward:
             diffs, edits = self._once(run, index, Section.BACKWARD, lambda: self._backward(call, operands))
-            if edits and not edits.keys() <= set(call.edits):
-                raise Misprediction((), backward_edits=[(index, name) for name in edits])
+            if edits and (news := self._felt & {(index, name) for name in edits if name not in call.edits}):
+                raise Misprediction((), backward_edits=news)
             return [*diffs, *(edits.get(name, self._hosts.bottom(index, name)) for name in call.edits)]
         tops, edits = self.forward(index, operands, run)
         if edits or tuple(top.shape for top in tops) != call.shapes:

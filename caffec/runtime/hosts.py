@@ -65,6 +65,10 @@ class Hosts:
     def seed(self) -> int:
         return self._context.seed
 
+    @property
+    def ranks(self) -> int:
+        return self._context.ranks
+
     def probe(self, index: int, bottoms: Sequence[Shape]) -> tuple[Sequence[Shape], Sequence[Shape]]:
         """Set a layer up, once, and give the shapes of its tops and params."""
         if index not in self._probed:

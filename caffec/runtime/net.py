@@ -25,7 +25,7 @@ from caffec.runtime.hosts import Hosts
 from caffec.runtime.programs import Programs
 from caffec.runtime.run import Abandoned, Feed, Result, Run
 from caffec.runtime.segments import Segment
-from caffec.runtime.tape import Rereads, Tape, find_rereads
+from caffec.runtime.tape import Rereads, Tape, felt_backward_edits, find_rereads
 from caffec.runtime.weights import Scope, Weights
 
 _MAX_ROUTES = 4096
@@ -71,7 +71,8 @@ class Net:
         # Host layers that a program does not call, because their tops' shapes vary or they edit their bottoms.
         self._apart = {index for index, host in hosts.layers.items() if layer_types.get(host.layer.type).resizes}
         self._edits: set[Edit] = set()
-        self._backward_edits: tuple[Edit, ...] = ()
+        # Ranks cannot start a backward pass again once they have begun to exchange it, so they expect the worst.
+        self._backward_edits = tuple(sorted(felt_backward_edits(info, hosts.layers if hosts.ranks > 1 else ())))
         self._routes: dict[_Request, _Route] = {}
 
     @property

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from caffec.ir.description import NetInfo
 from caffec.ir.types import Array
-from caffec.ir.unit import Recorded
+from caffec.ir.unit import Edit, Recorded
 from caffec.layers import layer_types
 
 Rereads = dict[int, tuple[str, ...]]
@@ -41,7 +41,7 @@ class Tape:
         return tuple(self._layers[index][0] for index in needed)
 
 
-def find_rereads(info: NetInfo, hosts: Collection[int], edits: Iterable[tuple[int, str]]) -> Rereads:
+def find_rereads(info: NetInfo, hosts: Collection[int], edits: Iterable[Edit]) -> Rereads:
     """The layers whose backward pass in Caffe finds other numbers in its blobs than its forward pass left.
 
     A host layer does if a later layer overwrites one of them in place. Any layer does if a later host layer edits one;
@@ -59,3 +59,17 @@ def find_rereads(info: NetInfo, hosts: Collection[int], edits: Iterable[tuple[in
         if any(last.get(name, -1) > index for name in names) and info.backward.layers[index]:
             found[index] = names
     return found
+
+
+def felt_backward_edits(info: NetInfo, hosts: Iterable[int]) -> set[Edit]:
+    """The bottoms of host layers that an earlier layer would read if they were changed going backward."""
+    net, first_readers = info.net, {}
+    for index, layer in reversed(list(enumerate(net.layers))):
+        for name in layer_types.get(layer.type).backward_reads(layer) if info.backward.layers[index] else ():
+            first_readers.update(dict.fromkeys(net.sharing.get(name, [name]), index))
+    return {
+        (index, name)
+        for index in hosts
+        for name in net.layers[index].bottoms
+        if info.backward.layers[index] and name not in net.layers[index].tops and first_readers.get(name, index) < index
+    }

@@ -74,3 +74,13 @@ def test_a_misprediction_moves_the_statistics_once():
         net.accumulate_gradients(feed)
     assert_close(*map(gradients, nets))
     assert_close(*({param.key: net.weights.data(param).copy() for param in net.info.params} for net in nets))
+
+
+def test_an_earlier_layer_reads_a_bottom_that_was_edited_going_backward(units):
+    net = with_middle(layer("squashed", "Sigmoid", "scores") + python("scratching", "Scratching", "squashed", "last"))
+    for passes in (1, 2, 3):
+        net.clear_gradients()
+        y = net.accumulate_gradients(FEED, ["last"]).blobs["last"]
+        slope = y * (1 - y) if passes == 1 else 0.25
+        np.testing.assert_allclose(gradients(net)["scores/1"], ((y - FEED["target"]) / 4 * slope).sum(0), rtol=1e-4)
+    assert Through.calls == {"forward": 3, "backward": 3}

@@ -128,3 +128,12 @@ class Positive:
     def backward(self, top, propagate_down, bottom):
         bottom[0].diff[...] = 0
         bottom[0].diff[self.rows] = top[0].diff
+
+
+class Scratching(Through):
+    """From its second pass on, it uses its bottom as scratch space going backward."""
+
+    def backward(self, top, propagate_down, bottom):
+        super().backward(top, propagate_down, bottom)
+        if self.calls["backward"] > 1:
+            bottom[0].data[...] = 0.5

@@ -18,6 +18,7 @@ from caffec.runtime.ranks.group import FailedElsewhere, Group
 
 # Machines may keep their files in different places.
 _LOCAL_FIELDS = ("net", "train_net", "test_net", "net_param", "train_net_param", "snapshot_prefix", "weights")
+_ALONE = contextlib.nullcontext()
 
 
 def connect(group: Group, net: Net, solver: Message) -> None:
@@ -50,19 +51,20 @@ def copy_state(group: Group, state: SolverSnapshot) -> SolverSnapshot:
     return dataclasses.replace(rest, history=[group.broadcast(array) for array in arrays])
 
 
+def exchanging(group: Group, net: Net) -> contextlib.AbstractContextManager[None]:
+    """Around a step. If it raises, the buckets that it has not sent are sent all the same, and say that it has failed."""
+    return _ALONE if group.size == 1 else _exchanging(group, net)
+
+
 @contextlib.contextmanager
-def exchanging(group: Group, net: Net) -> Iterator[None]:
-    """Around a step. If it raises, the buckets that it still owes are sent all the same, and say that it has failed."""
-    if group.size == 1:
-        yield
-        return
+def _exchanging(group: Group, net: Net) -> Iterator[None]:
     before = net.device.sums_started
     try:
         yield
     except BaseException as error:
-        owed = bucket_sizes(net.info)[net.device.sums_started - before :]
+        unsent = bucket_sizes(net.info)[net.device.sums_started - before :]
         try:
-            net.device.finish_sums(np.ones(size, net.options.dtype) for size in owed)
+            net.device.finish_sums(np.ones(size, net.options.dtype) for size in unsent)
         except Exception:
             if not group.lost:
                 # The device is broken, so the others wait for a sum that will never come.
