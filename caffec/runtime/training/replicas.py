@@ -52,7 +52,7 @@ def copy_state(group: Group, state: SolverSnapshot) -> SolverSnapshot:
 
 
 def exchanging(group: Group, net: Net) -> contextlib.AbstractContextManager[None]:
-    """Around a step. If it raises, the buckets that it has not sent are sent all the same, and say that it has failed."""
+    """Around a step. If it raises, its remaining buckets are sent all the same, and say that it has failed."""
     return _ALONE if group.size == 1 else _exchanging(group, net)
 
 
