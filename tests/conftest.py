@@ -1,6 +1,7 @@
 """Settings that find the optional outside references."""
 
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,12 @@ import pytest
 def pytest_addoption(parser):
     parser.addoption("--full-corpus", action="store_true", help="run every corpus net at its declared size")
     parser.addoption("--random-nets", type=int, default=12, help="how many nets the differential test draws")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _ctrl_c_interrupts():
+    """A shell starts its background jobs with SIGINT ignored."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _folder_from(setting, what):

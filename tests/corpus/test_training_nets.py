@@ -9,12 +9,12 @@ import pytest
 from PIL import Image
 
 from caffec import proto
+from caffec.api.nets import open_solver
 from caffec.api.planning import default_solver
 from caffec.ir.options import Options
 from caffec.runtime.data.writer import create_database
 from caffec.runtime.opening import read_net, read_solver
 from caffec.runtime.training import Settings
-from caffec.runtime.training.solver import Solver
 from tests.corpus.manifest import for_each_row, is_deploy_net
 from tests.formats.samples import blob_bytes
 
@@ -96,7 +96,7 @@ def take_a_step(settings):
             for field, block in layer.ListFields():
                 if field.name.endswith("data_param") and hasattr(block, "batch_size"):
                     block.batch_size = 2
-    solver = Solver(settings, Options(), seed=1)
+    solver = open_solver(settings, Options(), seed=1)
 
     def last_weights_and_bias():
         learned = [param for param in solver.net.info.params if param.lr_mult]
