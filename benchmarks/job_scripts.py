@@ -4,7 +4,7 @@ Real Caffe's Python 3.8 runs this file too. Each job sets itself up in the worki
 """
 
 import json
-import resource
+import re
 import statistics
 import sys
 import time
@@ -233,7 +233,9 @@ def main(job, variant, corpus):
         start = time.perf_counter()
         timed()
         seconds.append(time.perf_counter() - start)
-    print(json.dumps([statistics.median(seconds[1:]), resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10]))
+    # Not getrusage, whose peak starts at the parent's.
+    peak = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) >> 10
+    print(json.dumps([statistics.median(seconds[1:]), peak]))
 
 
 if __name__ == "__main__":
