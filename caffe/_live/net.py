@@ -4,6 +4,7 @@ import contextlib
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Callable, Collection, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeVar
@@ -28,6 +29,8 @@ from caffec.runtime.weights import Scope, Weights
 
 _WEIGHTS_PER_BLOB = 2
 _FEW_WEIGHTS = 1 << 20
+
+_is_watched = operator.attrgetter("is_watched")
 
 T = TypeVar("T")
 # A pass that runs in parts. It stops before each host layer, and names it.
@@ -202,7 +205,7 @@ class LiveNet:
             return False
         if self._is_mostly_weights and self._is_seen:
             return False
-        if any(slot.is_watched for slot in use.computed) or self._seeds(layers):
+        if any(map(_is_watched, use.computed)) or self._seeds(layers):
             return False
         # A Python layer may use a view that was taken earlier, which nothing tells us of.
         return not (self._has_python and any(slot.is_held for slot in self._slots_near_calls))
@@ -276,14 +279,16 @@ class LiveNet:
         given = [x for slot, x in use.computed.items() if x in observe or slot in use.fed_slots or slot.is_watched]
         taped = blobs.backward_use(layers).layers
         replays = scope is not None and (len(given) < len(use.computed) or bool(taped))
-        arrays = {name: blobs[name].peek() for name in use.fed if name not in feed}
-        if replays or self._calls:
-            arrays = {name: array.copy() for name, array in arrays.items()}
-        arrays.update((name, np.array(numbers, np.float32)) for name, numbers in feed.items())
+        arrays, is_kept = {}, replays or self._calls
+        for name in use.fed:
+            if name not in feed:
+                arrays[name] = blobs[name].peek().copy() if is_kept else blobs[name].peek()
+        for name, numbers in feed.items():
+            arrays[name] = np.array(numbers, np.float32)
         self._edits.note_forward(layers)
         with Using(self.net):
             replay = ForwardReplay(self.net, layers, arrays, run, scope) if scope and replays else None
-            result = execute(arrays, [*given, *(name for name in observe if name not in given)])
+            result = execute(arrays, dict.fromkeys([*given, *observe]))
             blobs.resize(result.shapes)
             for index, place, name in use.sources:
                 blobs[name].data_slot.defer(functools.partial(_given, run.tops[index].arrays[place]), name)

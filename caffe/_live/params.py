@@ -101,11 +101,11 @@ class Using:
         try:
             notice_edits(self._net)
         except BaseException:
-            self._signals.__exit__()
+            self._signals.__exit__(None, None, None)
             raise
 
     def __exit__(self, *_: object) -> None:
         try:
             show_changes(self._net)
         finally:
-            self._signals.__exit__()
+            self._signals.__exit__(None, None, None)

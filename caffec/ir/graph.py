@@ -231,8 +231,8 @@ class Node(Generic[OpT]):
     def infer(self) -> list[tuple[Shape, str]]:
         """The shape and type that each output must have."""
         op: Op = self.op
-        taken = len(self.operands)
-        shapes, dtypes = [x.shape for x in self.inputs[:taken]], [x.dtype for x in self.inputs[:taken]]
+        operands = self.operands
+        shapes, dtypes, taken = [x.shape for x in operands], [x.dtype for x in operands], len(operands)
         for member in self.tail:
             shapes, dtypes = op.infer(shapes), op.infer_types(dtypes)
             more = self.inputs[taken : taken + member.inputs]
@@ -281,6 +281,12 @@ class Graph:
         node.outputs = [Value(self, shape, dtype, node, invariant) for shape, dtype in node.infer()]
         self.nodes.append(node)
         return node.outputs
+
+    def clear(self) -> None:
+        """Undo its cycles, so that it is freed without the cycle collector."""
+        for node in self.nodes:
+            node.outputs = []
+        self.nodes, self.inputs, self.outputs = [], {}, {}
 
     def cast(self, value: Value, dtype: str) -> Value:
         return value if value.dtype == dtype else self.add(Cast(dtype), value)[0]

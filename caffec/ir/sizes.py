@@ -8,6 +8,7 @@ right once its sizes have been worked out anew. Whatever needs the plain number 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -66,22 +67,30 @@ class SizeRule:
 
     def evaluate(self, inputs: Sequence[int]) -> list[Number] | None:
         """The value of each term, or None if the program does not suit these sizes."""
-        values: list[Any] = []
         try:
-            for name, a, b in self.terms:
-                if name == "constant":
-                    values.append(a)
-                elif name == "input":
-                    values.append(inputs[int(a)])
-                else:
-                    values.append(_ARITHMETIC[name](values[int(a)], values[b]))
-                    if not abs(values[-1]) < _MAX_MAGNITUDE:
-                        return None
+            start, steps = self._plan
+            values = start.copy()
+            for place, function, a, b in steps:
+                value = values[place] = function(values[a], values[b]) if function else inputs[a]
+                if not -_MAX_MAGNITUDE < value < _MAX_MAGNITUDE:
+                    return None
         except (ArithmeticError, ValueError):
             # A guard kept the compiler from getting this far at such sizes.
             return None
-        fits = all(_RELATIONS[relation](values[a], values[b]) == holds for relation, a, b, holds in self.guards)
-        return values if fits else None
+        for relation, a, b, holds in self.guards:
+            if _RELATIONS[relation](values[a], values[b]) != holds:
+                return None
+        return values
+
+    @functools.cached_property
+    def _plan(self) -> tuple[list[Any], list[tuple[int, Callable[[Any, Any], Number] | None, int, int]]]:
+        """The constants in their places, and how to fill the others."""
+        steps = [
+            (place, None if name == "input" else _ARITHMETIC[name], int(a), b)
+            for place, (name, a, b) in enumerate(self.terms)
+            if name != "constant"
+        ]
+        return [a if name == "constant" else None for name, a, _ in self.terms], steps
 
 
 class SizeTrace:

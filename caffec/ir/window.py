@@ -1,6 +1,6 @@
 """The geometry that convolution and pooling share."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from caffec.ir.types import Shape
 
@@ -21,7 +21,7 @@ class Window:
 
     @property
     def unpadded(self) -> "Window":
-        return replace(self, pad=(0,) * len(self.pad))
+        return Window(self.kernel, self.stride, (0,) * len(self.pad), self.dilation)
 
     @property
     def extent(self) -> Shape:

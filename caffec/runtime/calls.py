@@ -51,10 +51,9 @@ class Calls:
     def run_source(self, index: int, blobs: dict[str, Array], run: Run) -> None:
         """Put its tops in `blobs`, but for those that are there already."""
         names = self._info.net.layers[index].tops
-        if names and all(name in blobs for name in names):
-            run.tops[index] = Reply([blobs[name] for name in names], {})
-            return
-        arrays = [blobs.setdefault(name, x) for name, x in zip(names, self.forward(index, [], run).arrays, strict=True)]
+        arrays = [blobs[name] for name in names if name in blobs]
+        if not names or len(arrays) < len(names):
+            arrays = list(map(blobs.setdefault, names, self.forward(index, [], run).arrays))
         run.tops[index] = Reply(arrays, {})
 
     def forward(self, index: int, bottoms: Sequence[Array], run: Run) -> Reply:

@@ -26,6 +26,9 @@ from caffec.runtime.weights import Weights
 # What linked programs may hold: all of them; and beyond the size of the arena, those that a later size has superseded.
 _MAX_BYTES = 256 << 20
 _MAX_SUPERSEDED_BYTES = 4 << 20
+# Most new sizes never come again, and keeping them slows the cycle collector. One is kept once it has come twice.
+_MAX_NEWCOMERS = 2
+_MAX_NOTED = 1024
 # Of Python's objects.
 _BYTES_PER_NODE = 1500
 
@@ -59,6 +62,9 @@ class Executor:
         self._entries: OrderedDict[Unit, _Entry] = OrderedDict()
         self._families: dict[Unit, int] = {}
         self._has_grown = False
+        # By program, the units that it has last been linked for, for the first time; and those that came before.
+        self._newcomers: weakref.WeakKeyDictionary[Program, list[Unit]] = weakref.WeakKeyDictionary()
+        self._noted: dict[Unit, None] = {}
         self._preparations: weakref.WeakValueDictionary[Program, Preparation] = weakref.WeakValueDictionary()
         # Named by content, so that programs share them; they go with the last program that uses them.
         self._by_content: weakref.WeakValueDictionary[Port, Variable] = weakref.WeakValueDictionary()
@@ -96,6 +102,8 @@ class Executor:
             self._verify(program, graph, lambda: verify_interface(graph, shapes, unit, self._info))
             family = self._families.setdefault(unit.structure, len(self._families))
             self._entries[unit], self._has_grown = _Entry(family, program, graph, shapes, {}), True
+            if unit not in self._noted:
+                self._newcomers.setdefault(program, []).append(unit)
         entry = self._entries[unit]
         with (
             self._programs.distrusting(entry.program),
@@ -109,6 +117,7 @@ class Executor:
         if not self._has_grown:
             return
         self._has_grown = False
+        self._drop_newcomers()
         latest = {entry.family: entry for entry in self._entries.values()}
         superseded = [(unit, entry) for unit, entry in self._entries.items() if latest[entry.family] is not entry]
         for entries, budget in (superseded, _MAX_SUPERSEDED_BYTES + self._arena.size), (None, _MAX_BYTES):
@@ -118,6 +127,15 @@ class Executor:
                 if excess > 0:
                     excess -= entry.nbytes
                     del self._entries[unit]
+
+    def _drop_newcomers(self) -> None:
+        for units in self._newcomers.values():
+            while len(units) > _MAX_NEWCOMERS:
+                self._noted[units[0]] = None
+                if entry := self._entries.pop(units.pop(0), None):
+                    entry.graph.clear()
+        while len(self._noted) > _MAX_NOTED:
+            del self._noted[next(iter(self._noted))]
 
     def _verify(self, program: Program, graph: Graph, verify_ports: Callable[[], None]) -> None:
         if self._programs.options.verify_passes or self._programs.is_stored(program):

@@ -5,6 +5,7 @@ their handlers wait until the block ends. A signal mask would not do: it only se
 """
 
 import _signal  # What `signal` wraps. The wrappers' enums would cost a tenth of a tiny net's step.
+import contextlib
 import inspect
 import math
 import signal
@@ -27,6 +28,7 @@ class _State(threading.local):
 _state = _State()
 _handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
 _waiting: list[int] = []
+_ALREADY_HELD = contextlib.nullcontext()
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
@@ -96,8 +98,8 @@ def _is_main_thread() -> bool:
     return threading.get_ident() == threading.main_thread().ident
 
 
-def held() -> _Block:
-    return _Block(math.inf)
+def held() -> contextlib.AbstractContextManager[None]:
+    return _ALREADY_HELD if _state.patience == math.inf else _Block(math.inf)
 
 
 def held_once() -> _Block:

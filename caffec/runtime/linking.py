@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -131,17 +132,18 @@ class Preparation(_Linked):
         super().__init__(graph, variables, device.allocate(0))
         self.graph = graph
         self._device = device
-        self._fresh_at = -1
+        self._fresh_until: float = -1
+        self._is_constant = all(port.kind is Kind.CONSTANT for port in graph.inputs)
         self._stretches: list[tuple[Executable, list[Variable]]] = []
 
     def is_stale(self) -> bool:
         """Whether anything that it reads is newer than what it writes."""
         now = Clock.latest
-        if self._fresh_at == now:
+        if now <= self._fresh_until:
             return False
         if min(each.changed_at for each in self._writes) <= max((each.changed_at for each in self._reads), default=0):
             return True
-        self._fresh_at = now
+        self._fresh_until = math.inf if self._is_constant else now
         return False
 
     def link(self, arena: Memory) -> None:

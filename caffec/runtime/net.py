@@ -29,6 +29,7 @@ from caffec.runtime.tape import Rereads, Tape, felt_backward_edits, find_rereads
 from caffec.runtime.weights import Scope, Weights
 
 _MAX_ROUTES = 4096
+_blob_port = functools.lru_cache(_MAX_ROUTES)(functools.partial(Port, Kind.BLOB))
 
 
 class _Request(NamedTuple):
@@ -348,18 +349,20 @@ class Net:
             if segment.on_host:
                 loss += self._call_apart(unit, blobs, run)
                 continue
-            names = [name for name in (*segment.reads, *segment.aliases) if name in blobs]
-            named = tuple([(name, blobs[name].shape) for name in names])
+            named, inputs = [], controls.copy()
+            for name in segment.reads + segment.aliases:
+                if name in blobs:
+                    inputs[_blob_port(name)] = array = blobs[name]
+                    named.append((name, array.shape))
             if segment.calls and any(shape != self.info.blob_shapes[name] for name, shape in named):
                 raise Misprediction(segment.calls)
-            unit = Unit(unit[0], unit[1], named, *unit[3:])
-            inputs = controls | {Port(Kind.BLOB, name): blobs[name] for name in names}
+            unit = Unit(unit[0], unit[1], tuple(named), *unit[3:])
             if unit.earlier:
                 unit, inputs[LOSS], loss = unit._replace(recorded=self.tape.recorded(unit.earlier)), loss, 0.0
             outputs, found = self._execute(unit, inputs, run, bool(segment.sources))
             for name in unit.observe:
-                if (array := outputs.get(Port(Kind.BLOB, name))) is not None:
-                    blobs[name] = array
+                if _blob_port(name) in outputs:
+                    blobs[name] = outputs[_blob_port(name)]
             if unit.taped:
                 self.tape.add(found.recorded, run)
             shapes.update(found.blobs)
@@ -368,10 +371,10 @@ class Net:
             self.tape.blobs.update((name, blobs[name].copy()) for name in route.reread if name in blobs)
         if len(route.legs) > 1 or not shapes:
             shapes.update((name, array.shape) for name, array in blobs.items())
-        if any(name not in blobs for name in request.observe):
+        observed = {name: blobs[name] for name in request.observe if name in blobs}
+        if len(observed) < len(request.observe):
             self._require(request.observe, blobs)
-        committed = bool(outputs.get(COMMITTED, True))
-        return Result({name: blobs[name] for name in request.observe}, loss, shapes, committed), outputs
+        return Result(observed, loss, shapes, bool(outputs.get(COMMITTED, True))), outputs
 
     def _call_apart(self, unit: Unit, blobs: dict[str, Array], run: Run) -> float:
         """Gives the layer's loss."""

@@ -157,7 +157,7 @@ class Checkpoint:
         """Both are the net's own tables, so variables that it makes later are covered too."""
         self._ports = ports
         self._variables = variables
-        self._saved: dict[Port, Saved] = {}
+        self._saved: dict[Variable, tuple[Port, Saved]] = {}
         # The list that `protect` was last given, all of which is saved. A program gives the same list in each run.
         self._done: Sequence[Variable] = ()
         self._held.add(weakref.ref(self, self._held.discard))
@@ -171,15 +171,17 @@ class Checkpoint:
                 continue
             ports, saved, checkpoint._done = checkpoint._ports, checkpoint._saved, variables
             for variable in variables:
-                if (port := ports.get(variable)) and port not in saved:
-                    if (copy := copies.get(variable)) is None:
-                        copy = copies[variable] = variable.memory.save()
-                    saved[port] = copy
+                if variable in ports and variable not in saved:
+                    if variable not in copies:
+                        copies[variable] = variable.memory.save()
+                    saved[variable] = ports[variable], copies[variable]
 
     def restore(self) -> None:
-        variables = [self._variables[port] for port in self._saved]
+        # A port may have got another variable since. What it held first counts.
+        saved = dict(reversed(self._saved.values()))
+        variables = [self._variables[port] for port in saved]
         if variables:
             self.protect(variables)
-            for variable, contents in zip(variables, self._saved.values(), strict=True):
+            for variable, contents in zip(variables, saved.values(), strict=True):
                 variable.memory.restore(contents)
             note_changes(variables)

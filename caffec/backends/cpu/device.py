@@ -84,9 +84,11 @@ class CpuDevice(Device):
         return Scratch(self.threads, self._slabs.allocate)
 
     def _link(self, nodes: Sequence[Node], locate: Locator) -> Call:
-        from caffec.backends.cpu.native.loader import Linked, make_schedule
+        from caffec.backends.cpu.native.loader import Linked, load_alternatives, make_schedule
 
-        return Linked(make_schedule(nodes, self._target, self.threads), locate, self._scratch)
+        schedule = make_schedule(nodes, self._target, self.threads)
+        load_alternatives(schedule, self._target, self.options.dtype)
+        return Linked(schedule, locate, self._scratch)
 
     def _calls(self, locate: Locator, nodes: Sequence[Node]) -> list[Call]:
         """Each stretch of native nodes is one call."""

@@ -21,7 +21,11 @@ class Requests:
     def pooled(self, group: Group) -> "Requests":
         """What any rank has been asked so far. Unlike `self`, no signal can change it, so all ranks act alike."""
         flags = [self.stop, self.snapshot, self.terminated]
-        return Requests(*(group.any(flags) if group.size > 1 else flags))
+        flags = group.any(flags) if group.size > 1 else flags
+        return Requests(*flags) if any(flags) else _NOTHING
+
+
+_NOTHING = Requests()
 
 
 @contextlib.contextmanager

@@ -16,7 +16,7 @@ from caffec.backends.cpu.native import (
     winograd_gradient,
 )
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.epilogue import epilogue_code
+from caffec.backends.cpu.native.epilogue import EpilogueCode, epilogue_code
 from caffec.backends.cpu.native.launch import Binder
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import panel_width
@@ -94,18 +94,21 @@ def _best_tile(op: Convolution, x: Value, w: Value, shape: Shape, target: Target
     return min((0, *tiles), key=cost)
 
 
+def _load_algorithms(binder: Binder, kernel: int, width: int, epilogue: EpilogueCode) -> None:
+    winograd.load_functions(binder, kernel, width, epilogue)
+    product.product_function(binder, True, width, epilogue)
+    packing.pack_function(binder)
+    margins.repair_function(binder)
+
+
 def _precompile_alternatives(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, Binder], list[Launch]]:
     """Another image size may bring padding, or favour another algorithm, and must not have to wait for LLVM."""
 
     def bind_all(node: Node[direct.DirectConv], binder: Binder) -> list[Launch]:
         op = node.op
-        elementwise.load_copies(binder)
+        binder.foresee(elementwise.load_copies)
         if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.outputs, op.groups):
-            width = node.inputs[1].shape[-1]
-            winograd.load_functions(binder, op.window.kernel[0], width, epilogue_code(node))
-            product.product_function(binder, True, width, epilogue_code(node))
-            packing.pack_function(binder)
-            margins.repair_function(binder)
+            binder.foresee(_load_algorithms, op.window.kernel[0], node.inputs[1].shape[-1], epilogue_code(node))
         return bind(node, binder)
 
     return bind_all

@@ -39,14 +39,16 @@ class Binder:
         self.lanes = target.lanes(dtype)
         self.itemsize = ITEMSIZES[dtype]
         self._buffers: dict[Buffer, int] = {buffer: number for number, buffer in enumerate(Own)}
-        self._tables: list[memoryview | bytes] = []
+        self._tables: list[tuple[int, Array]] = []
         self._table_bytes = 0
         self._table_addresses: list[int] = []
         self._zeros = 0
+        self._alternatives: dict[tuple[Callable[..., None], tuple[Hashable, ...]], None] = {}
         self._shared: dict[Hashable, int] = {}
 
     def schedule(self, launches: Sequence[Launch]) -> Schedule:
-        return Schedule(launches, list(self._buffers), b"".join(self._tables), self._table_addresses, self._zeros)
+        tables = self._tables, self._table_bytes, self._table_addresses
+        return Schedule(launches, list(self._buffers), *tables, self._zeros, self._alternatives)
 
     def address(self, value: Value) -> int:
         return self._start_of(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
@@ -54,10 +56,14 @@ class Binder:
     def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3) -> int:
         return self._start_of(jit.Code(generator, parameters, self.target, self.dtype, arity))
 
+    def foresee(self, add_code: Callable[..., None], *arguments: Hashable) -> None:
+        """Another size may need the functions of `add_code(binder, *arguments)`, and is not to wait for LLVM."""
+        self._alternatives[add_code, arguments] = None
+
     def table(self, numbers: ArrayLike, dtype: str = "int32") -> int:
         """Numbers that kernels only read. An "int64" table may hold addresses."""
-        array, start = np.ascontiguousarray(numbers, dtype), self._table_bytes
-        self._tables += [array.data, bytes(-array.nbytes % LINE_BYTES)]
+        array, start = np.asarray(numbers, dtype), self._table_bytes
+        self._tables.append((start, array))
         self._table_bytes += round_up(array.nbytes, LINE_BYTES)
         if dtype == "int64":
             self._table_addresses += range(start // 8, start // 8 + array.size)
@@ -127,11 +133,15 @@ def task_table(fields: Sequence[Word]) -> Array:
 
 def offsets(sizes: Sequence[int], strides: Sequence[int]) -> Array:
     """The offset of every index of a strided array, in row-major order."""
-    result = np.zeros(1, np.int32)
+    # Axes that follow each other in memory are one.
+    runs: list[tuple[int, int]] = []
     for size, stride in zip(sizes, strides, strict=True):
-        if size != 1:
-            result = np.add.outer(result, (np.arange(size) * stride).astype(np.int32)).ravel()
-    return result
+        if runs and runs[-1][1] == size * stride:
+            runs[-1] = runs[-1][0] * size, stride
+        elif size != 1:
+            runs.append((size, stride))
+    ramps = [np.arange(size, dtype=np.int32) * np.int32(stride) for size, stride in runs or [(1, 0)]]
+    return functools.reduce(np.add.outer, ramps).ravel()
 
 
 @functools.lru_cache(REMEMBERED_CUTS)

@@ -1,6 +1,7 @@
 """Links schedules into this process, and runs them."""
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -22,6 +23,20 @@ def make_schedule(nodes: Sequence[Node], target: Target, threads: int) -> Schedu
     binder = Binder(target, nodes[0].outputs[0].graph.dtype, threads)
     kernels = native.kernels.loaded()
     return binder.schedule([launch for node in nodes for launch in kernels[node.pattern].bind(node, binder)])
+
+
+def load_alternatives(schedule: Schedule, target: Target, dtype: str) -> None:
+    for add_code, arguments in schedule.alternatives:
+        _load_code(add_code, arguments, target, dtype)
+
+
+@functools.cache
+def _load_code(add_code: Callable[..., None], arguments: tuple[Hashable, ...], target: Target, dtype: str) -> None:
+    binder = Binder(target, dtype, 1)
+    add_code(binder, *arguments)
+    for buffer in binder.schedule([]).buffers:
+        if isinstance(buffer, jit.Code):
+            jit.address_of(buffer)
 
 
 class Scratch:
@@ -50,7 +65,7 @@ class Linked:
     def __init__(self, schedule: Schedule, locate: Locator, scratch: Scratch) -> None:
         launches, threads = schedule.launches, scratch.threads
         scratch.reserve(max(launch.scratch_bytes for launch in launches))
-        own = {Own.TABLES: HostMemory(round_up(len(schedule.tables), 8)), Own.ZEROS: HostMemory(schedule.zero_bytes)}
+        own = {Own.TABLES: HostMemory(schedule.table_bytes), Own.ZEROS: HostMemory(schedule.zero_bytes)}
         # Generated code holds only their addresses.
         self._kept: list[object] = [scratch, own]
         starts = []
@@ -61,12 +76,13 @@ class Linked:
                 starts.append(memory.address + offset)
             else:
                 starts.append(own[buffer].address if isinstance(buffer, Own) else jit.address_of(buffer))
-        own[Own.TABLES].write(0, np.frombuffer(schedule.tables, np.uint8))
+        for start, table in schedule.tables:
+            own[Own.TABLES].write(start, table)
         tables, places = own[Own.TABLES].bytes.view(np.int64), list(schedule.table_addresses)
-        tables[places] = relocate(tables[places], starts)
+        tables[places] = relocate(tables[places], np.array(starts))
 
         arguments = np.array([word for each in launches for word in (each.function, *each.arguments)], np.int64)
-        words = relocate(np.concatenate([arguments, *(each.tasks.ravel() for each in launches)]), starts)
+        words = relocate(np.concatenate([arguments, *(each.tasks.ravel() for each in launches)]), np.array(starts))
         calls = self._calls(schedule, words, len(arguments))
         self._counters = HostMemory(len(launches) * (threads + 1) * LINE_BYTES)
         job = scheduler.Job(calls.ctypes.data, len(launches), threads, self._counters.address, scratch.address)
@@ -74,7 +90,7 @@ class Linked:
         self._address: int = self._job.ctypes.data
         self._kept += [words, calls]
         self._threads = useful_threads(schedule, threads)
-        self.nbytes: int = words.nbytes + len(schedule.tables) + schedule.zero_bytes + self._counters.size
+        self.nbytes: int = words.nbytes + schedule.table_bytes + schedule.zero_bytes + self._counters.size
 
     def __call__(self) -> None:
         self._counters.bytes.fill(0)

@@ -4,7 +4,7 @@ Such a pair is one word, with the buffer's number above the offset. Sizes, strid
 binders do plain arithmetic on addresses, and linking needs no list of where they are.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -40,10 +40,14 @@ class Launch(NamedTuple):
 class Schedule(NamedTuple):
     launches: Sequence[Launch]
     buffers: Sequence[Buffer]
-    tables: bytes
+    # Each with the byte at which it starts.
+    tables: Sequence[tuple[int, Array]]
+    table_bytes: int
     # Which words of the tables may be addresses.
     table_addresses: Sequence[int]
     zero_bytes: int
+    # Functions that add to a binder the code that other sizes may need, with their further arguments.
+    alternatives: Collection[tuple[Callable[..., None], tuple[Hashable, ...]]]
 
 
 def address(buffer: int) -> int:
@@ -51,8 +55,8 @@ def address(buffer: int) -> int:
     return (buffer + 1) << _OFFSET_BITS
 
 
-def relocate(words: Array, starts: Sequence[int]) -> Array:
+def relocate(words: Array, starts: Array) -> Array:
     """The words, with a pointer for each address, given where each buffer starts."""
-    shifts = np.array([0, *(start - address(number) for number, start in enumerate(starts))], np.int64)
+    shifts = np.concatenate([[0], starts - (np.arange(1, len(starts) + 1) << _OFFSET_BITS)])
     relocated: Array = words + shifts[np.maximum(words, 0) >> _OFFSET_BITS]
     return relocated
