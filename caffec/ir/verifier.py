@@ -235,7 +235,13 @@ def _verify_window(node: Node, window: Window) -> None:
     _require(min(window.pad, default=0) >= 0, "has a negative pad", node)
     _require(max(window.stride + window.dilation, default=0) <= MAX_ELEMENTS, "has too long a stride", node)
     widths = window.padding(image.shape[2:], response.shape[2:])
-    _verify_shape((*image.shape[:2], *(size + sum(width) for size, width in zip(image.shape[2:], widths, strict=True))))
+    padded = [size + sum(width) for size, width in zip(image.shape[2:], widths, strict=True)]
+    _require(max(padded, default=0) <= MAX_ELEMENTS, "has windows too far from the image", node)
+    if isinstance(node.op, Pool):
+        # A window that lies past the image is never stored.
+        axes = zip(padded, image.shape[2:], window.pad, window.kernel, strict=True)
+        padded = [min(reach, size + 2 * pad + kernel) for reach, size, pad, kernel in axes]
+    _verify_shape((*image.shape[:2], *padded))
 
 
 def _end_in_bytes(value: Value) -> int:

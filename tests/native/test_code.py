@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from caffec.backends import cache
-from caffec.backends.cpu.native import scheduler
+from caffec.backends.cpu.native import loader, scheduler
 from caffec.backends.cpu.native.codegen import jit
 from caffec.ir.graph import Section
 from caffec.ir.kernels import needs_kernel
@@ -49,6 +49,7 @@ SHAPES = [(1, 3, 6, 6), (1, 3, 61, 90), (7, 3, 16, 9), (40, 3, 30, 30), (1, 3, 2
 def test_a_new_size_needs_no_new_kernel(layers, phase, monkeypatch):
     asked, load = set(), jit.address_of
     monkeypatch.setattr(jit, "address_of", lambda code: asked.add(code) or load(code))
+    loader._load_code.cache_clear()
     net, first = make_net(layers, SHAPES[0], phase), None
     for shape in SHAPES:
         if phase == "TEST":
