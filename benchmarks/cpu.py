@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+import caffec
 from benchmarks import machine
 from benchmarks.cpu_nets import NETS, Case, write_case
 
@@ -42,7 +43,8 @@ class Run(NamedTuple):
 def run_peer(args: argparse.Namespace, program: str, task: str, case: Case, seconds: float, **variables: str) -> Run:
     python = [str(args.caffe / "bin/python"), "-I"] if program == "Caffe" else [sys.executable, "-P"]
     threads = str(args.threads)
-    environment = {"OPENBLAS_NUM_THREADS": threads, "GLOG_minloglevel": "2", "PYTHONPATH": str(_ROOT), **variables}
+    environment = {"OPENBLAS_NUM_THREADS": threads, "GLOG_minloglevel": "2", **variables}
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
     command = [*python, str(_ROOT / "benchmarks/peer.py"), program, task, threads, str(seconds)]
     done = subprocess.run(command, cwd=case.folder, env=os.environ | environment, capture_output=True, text=True)
     if done.returncode:
@@ -89,17 +91,22 @@ def compare(args: argparse.Namespace, cases: dict[str, Case]) -> None:
 
 def start(args: argparse.Namespace, cases: dict[str, Case]) -> None:
     """A whole process, from files to the first result."""
-    print("| Net | Empty code cache, s | Warm cache, s |\n|---|---|---|")
+    print("| Net | Empty code cache, s | Warm cache, s | From a plan, s (MiB) |\n|---|---|---|---|")
     for name, case in cases.items():
         cold: list[float] = []
         warm: list[float] = []
+        planned: list[float] = []
+        caffec.compile(case.folder / "net.prototxt", weights=case.folder / "weights.caffemodel", phase="TEST").save(
+            case.folder / "net.plan"
+        )
         for _ in range(args.rounds):
             with tempfile.TemporaryDirectory() as cache:
-                for times in (cold, warm):
+                for times, program in ((cold, "caffec"), (warm, "caffec"), (planned, "plan")):
                     began = time.perf_counter()
-                    run_peer(args, "caffec", "infer", case, 0, XDG_CACHE_HOME=cache)
+                    run = run_peer(args, program, "infer", case, 0, XDG_CACHE_HOME=cache)
                     times.append(time.perf_counter() - began)
-        print(f"| {name} | {statistics.median(cold):.2f} | {statistics.median(warm):.2f} |", flush=True)
+        cells = " | ".join(f"{statistics.median(times):.2f}" for times in (cold, warm, planned))
+        print(f"| {name} | {cells} ({run.peak_bytes >> 20}) |", flush=True)
 
 
 def share(args: argparse.Namespace, cases: dict[str, Case]) -> None:

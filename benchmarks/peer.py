@@ -48,6 +48,13 @@ def caffec(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]
     return lambda: net.step(net.programs.compiler.solver.base_lr, 0, inputs).loss
 
 
+def plan(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+    from caffec import load
+
+    model = load("net.plan", threads=threads)
+    return lambda: model.run(inputs)[model.outputs[0]]
+
+
 def real_caffe(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
     import caffe
 
@@ -129,6 +136,7 @@ def pytorch(task: str, inputs: dict[str, Any], threads: int, channels_last: bool
 
 PROGRAMS: dict[str, Callable[[str, dict[str, Any], int], Callable[[], Any]]] = {
     "caffec": caffec,
+    "plan": plan,
     "Caffe": real_caffe,
     "OpenCV": opencv,
     "ONNX Runtime": onnx_runtime,

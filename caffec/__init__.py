@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from caffec.garbage import collection_paused
 from caffec.version import VERSION as __version__
 
 if TYPE_CHECKING:
@@ -29,4 +30,5 @@ def __getattr__(name: str) -> Any:
         return importlib.import_module("caffec.dnn")
     if name not in _HOMES:
         raise AttributeError(f"module 'caffec' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    with collection_paused():
+        return getattr(importlib.import_module(_HOMES[name]), name)

@@ -1,4 +1,4 @@
-"""Keeps Python's cycle collector out of compiling."""
+"""Keeps Python's cycle collector out of compiling and loading."""
 
 import contextlib
 import gc
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 @contextlib.contextmanager
 def collection_paused() -> Iterator[None]:
-    """Compiling makes many objects that live on. Walking them again and again took a third of a deep net's time."""
+    """Both make many objects that live on. Walking them again and again took a third of a deep net's time."""
     if not gc.isenabled():
         yield
         return

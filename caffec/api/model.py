@@ -16,6 +16,7 @@ from caffec.api.planning import draft_plan, read_plan
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.formats.files import FilePath
 from caffec.formats.plan import Plan, is_plan
+from caffec.garbage import collection_paused
 from caffec.ir.net import TEST, NetState
 from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape, shape_text
@@ -124,6 +125,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_renew_locks)
 
 
+@collection_paused()
 def load(
     source: FilePath | Plan,
     *,

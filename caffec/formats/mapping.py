@@ -4,6 +4,7 @@ import mmap
 import os
 import weakref
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.types import Array
 
 _CHUNK_BYTES = 256 << 10
+_THREADS = 2
 
 
 class MappedFile(mmap.mmap):
@@ -33,11 +35,19 @@ class MappedFile(mmap.mmap):
         return file
 
     def array(self, start: int, size: int, checksum: int) -> Array:
-        """So many bytes, which must have this CRC-32."""
-        if start + size > len(self) or self._checksum(start, size) != checksum:
-            raise ValueError(f"the {size} bytes at {start} have the wrong checksum")
+        """So many bytes, which are to have this CRC-32. Ask `is_intact` before reading them."""
         self._arrays.append((start, size, checksum))
         return np.frombuffer(self, np.uint8, size, start)
+
+    def is_intact(self) -> bool:
+        """Whether all arrays that it has given out have their checksums."""
+
+        def check(arrays: list[tuple[int, int, int]]) -> bool:
+            return all(self._checksum(start, size) == crc for start, size, crc in arrays)
+
+        by_size = sorted(self._arrays, key=lambda array: array[1])
+        with ThreadPoolExecutor(_THREADS) as pool:
+            return all(pool.map(check, (by_size[first::_THREADS] for first in range(_THREADS))))
 
     def check_unchanged(self) -> None:
         """Renaming or deleting the file does no harm, but copying another over it does.
@@ -47,7 +57,7 @@ class MappedFile(mmap.mmap):
         stamp = _stamp(self._descriptor)
         if stamp == self._stamp:
             return
-        if stamp[0] != len(self) or any(self._checksum(start, size) != crc for start, size, crc in self._arrays):
+        if stamp[0] != len(self) or not self.is_intact():
             message = f"{quoted(self._name)} was overwritten while its weights were in use"
             raise Diagnostic("changed-file", message, help="load it again; to replace a file in use, use `mv`")
         self._stamp = stamp

@@ -168,7 +168,11 @@ def read_plan(path: FilePath, parse: Parser) -> Plan:
         raise Diagnostic("not-a-plan", f"{label} is not a plan", help="make one with `caffec compile NET`")
     try:
         with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
-            return _Reader(archive, MappedFile.open(file.fileno(), os.fspath(path)), os.fspath(path), parse).plan()
+            mapped = MappedFile.open(file.fileno(), os.fspath(path))
+            plan = _Reader(archive, mapped, os.fspath(path), parse).plan()
+            if not mapped.is_intact():
+                raise ValueError("its weights have the wrong checksum")
+            return plan
     except Diagnostic:
         raise
     except (*_ZIP_ERRORS, *_CONTENT_ERRORS) as error:
