@@ -11,13 +11,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from caffe._live.blobs import Blobs
+from caffe._live.blobs import Blobs, ForwardUse
 from caffe._live.edits import Edits
 from caffe._live.params import Using, holds_gradient
 from caffe._live.replay import NO_GRADIENT, BackwardReplay, ForwardReplay, complete_tape
 from caffe._live.slots import ReadHistory, Session, Slot
 from caffec.ir.description import ParamUse
-from caffec.ir.graph import Port, Role, Section
+from caffec.ir.graph import Kind, Port, Role, Section
 from caffec.ir.types import Array
 from caffec.layers import layer_types
 from caffec.layers.python import PythonLayer
@@ -29,6 +29,7 @@ from caffec.runtime.weights import Scope, Weights
 
 _WEIGHTS_PER_BLOB = 2
 _FEW_WEIGHTS = 1 << 20
+_LARGE_BLOB = 1 << 18
 
 _is_watched = operator.attrgetter("is_watched")
 
@@ -288,7 +289,11 @@ class LiveNet:
         self._edits.note_forward(layers)
         with Using(self.net):
             replay = ForwardReplay(self.net, layers, arrays, run, scope) if scope and replays else None
-            result = execute(arrays, dict.fromkeys([*given, *observe]))
+            run.destinations = {} if self._calls else self._destinations(use, given)
+            try:
+                result = execute(arrays, dict.fromkeys([*given, *observe]))
+            finally:
+                run.destinations = {}
             blobs.resize(result.shapes)
             for index, place, name in use.sources:
                 blobs[name].data_slot.defer(functools.partial(_given, run.tops[index].arrays[place]), name)
@@ -301,6 +306,15 @@ class LiveNet:
             if replay and taped:
                 self._forwards.update(dict.fromkeys(taped, replay))
         return Result({name: result.blobs[name] for name in observe}, result.loss, {}, result.committed), replay
+
+    def _destinations(self, use: ForwardUse, names: list[str]) -> dict[Port, Array]:
+        """NumPy then skips the copy in `put`, which is of an array onto itself."""
+        slots = ((name, self.blobs[name].data_slot) for name in names if self.blobs[name].count >= _LARGE_BLOB)
+        return {
+            Port(Kind.BLOB, name): slot.array
+            for name, slot in slots
+            if slot.array is not None and slot not in use.fed_slots
+        }
 
     def _cut(self, layers: range) -> list[range]:
         """Each host layer that may look at the net is a range of its own."""

@@ -89,6 +89,11 @@ class Slot(ReadHistory):
     def is_watched(self) -> bool:
         return self._session.passes <= self._until or (self._views is not None and self._views.are_held)
 
+    @property
+    def array(self) -> Array | None:
+        """Its memory, if it has any yet."""
+        return self._views.array if self._views else None
+
     def reserve(self, count: int) -> None:
         if count > self._capacity:
             self._capacity, self._views, self._deferred, self._shadow = count, None, None, None

@@ -107,12 +107,13 @@ class Compiler:
         program = Program(
             graph.dtype,
             trace.rule(),
-            Function.of(graph),
-            Function.of(prepare),
+            Function.of(graph, bool(free)),
+            Function.of(prepare, bool(free)),
             graph.constants | prepare.constants,
             symbolic(tuple(graph.checks.items())),
             symbolic(Shapes(tuple((name, x.shape) for name, x in job.blobs.items()), recorded_layers(graph, job))),
             self.options.optimize,
+            bool(free),
         )
         self.observe(update_in_place.name, lambda: listing(program, unit, title))
         return program

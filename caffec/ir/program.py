@@ -7,7 +7,7 @@ all those out.
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from caffec.ir.graph import Graph, IndexCheck, Member, Port, Role
 from caffec.ir.layout import Order
@@ -24,6 +24,9 @@ MAX_INTEGER = 2**32
 
 class IntegerSymbol(Symbol):
     """A symbol that a file has where an integer belongs. Whether it is one shows only once it has a value."""
+
+
+T = TypeVar("T")
 
 
 class Argument(NamedTuple):
@@ -51,14 +54,18 @@ class Function:
     results: tuple[tuple[Port, int], ...]
 
     @classmethod
-    def of(cls, graph: Graph) -> "Function":
+    def of(cls, graph: Graph, is_traced: bool) -> "Function":
         """From a graph whose layouts are assigned."""
+
+        def plain(thing: T) -> T:
+            return symbolic(thing) if is_traced else thing
+
         values = [*graph.inputs.values(), *(value for node in graph.nodes for value in node.outputs)]
         numbers = {value: number for number, value in enumerate(values)}
-        arguments = [Argument(port, symbolic(x.shape), x.dtype, x.layout.order) for port, x in graph.inputs.items()]
+        arguments = [Argument(port, plain(x.shape), x.dtype, x.layout.order) for port, x in graph.inputs.items()]
         instructions = [
             Instruction(
-                *symbolic((node.op, node.tail)),
+                *plain((node.op, node.tail)),
                 tuple(numbers[value] for value in node.inputs),
                 tuple(value.layout.order for value in node.outputs),
                 node.engine,
@@ -100,6 +107,8 @@ class Program:
     shapes: Shapes
     # Whether a result may take over the memory of an operand that dies with it.
     reuses_operands: bool
+    # Whether it may hold symbols. Looking for them is a tenth of compiling.
+    is_traced: bool = True
 
     @functools.cached_property
     def facts(self) -> Template | None:

@@ -1,5 +1,6 @@
 """From a program and the sizes of its inputs to a graph with every shape, stride and offset."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,25 +31,25 @@ def specialise(program: Program, sizes: Sequence[int]) -> Specialised | None:
         return value
 
     checks, shapes = program.facts(resolve) if program.facts else (program.checks, program.shapes)
-    graph = _build(program, program.main, resolve)
+    graph = _build(program, program.main, resolve if program.is_traced else None)
     graph.checks = dict(checks)
     return Specialised(graph, shapes)
 
 
 def preparation(program: Program) -> Graph:
-    return _build(program, program.prepare, lambda symbol: symbol)
+    return _build(program, program.prepare, None)
 
 
-def _build(program: Program, function: Function, resolve: Callable[[Symbol], Any]) -> Graph:
+def _build(program: Program, function: Function, resolve: Callable[[Symbol], Any] | None) -> Graph:
     graph, values = Graph(program.dtype), []
     graph.constants = program.constants
-    shapes, ops = function.templates
-    for (port, shape, dtype, order), fill in zip(function.arguments, shapes, strict=True):
-        value = graph.inputs[port] = graph.value(fill(resolve) if fill else shape, dtype)
+    shapes, ops = function.templates if resolve else (itertools.repeat(None), itertools.repeat(None))
+    for (port, shape, dtype, order), fill in zip(function.arguments, shapes, strict=False):
+        value = graph.inputs[port] = graph.value(fill(resolve) if fill and resolve else shape, dtype)
         value.layout = Layout.packed(value.shape, order)
         values.append(value)
-    for (op, tail, inputs, orders, engine, role), fill in zip(function.instructions, ops, strict=True):
-        if fill:
+    for (op, tail, inputs, orders, engine, role), fill in zip(function.instructions, ops, strict=False):
+        if fill and resolve:
             op, tail = fill(resolve)
         results = graph.append(Node(op, [values[number] for number in inputs], [], role, engine, tail))
         if not isinstance(op, View):

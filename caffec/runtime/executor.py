@@ -72,9 +72,14 @@ class Executor:
         self._arena = device.allocate(0)
 
     def run(
-        self, unit: Unit, inputs: Mapping[Port, ArrayLike], call: Caller, meanwhile: Callable[[], None] | None = None
+        self,
+        unit: Unit,
+        inputs: Mapping[Port, ArrayLike],
+        call: Caller,
+        meanwhile: Callable[[], None] | None,
+        destinations: Mapping[Port, Array],
     ) -> tuple[dict[Port, Array], Graph, Shapes]:
-        """Gives the outputs that are not variables, as new arrays.
+        """Gives the outputs that are not variables: in their `destinations` if they fit, or else as new arrays.
 
         `meanwhile` is called once the device has its work, before the wait for the results.
         """
@@ -92,7 +97,7 @@ class Executor:
         main.start(inputs, call, self.timings)
         if meanwhile:
             meanwhile()
-        return main.results(), entry.graph, entry.shapes
+        return main.results(destinations), entry.graph, entry.shapes
 
     @collection_paused()
     def link(self, unit: Unit) -> _Entry:

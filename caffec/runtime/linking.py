@@ -36,10 +36,13 @@ class _Transfer:
         else:
             self._view[...] = numbers
 
-    def read(self) -> Array:
-        if self._view is not None:
+    def read(self, destination: Array | None = None) -> Array:
+        if destination is not None and math.prod(self._shape) <= destination.size:
+            array = destination[: math.prod(self._shape)].reshape(self._shape)
+        elif self._view is not None:
             return self._view.copy()
-        array = np.empty(self._shape, self._dtype)
+        else:
+            array = np.empty(self._shape, self._dtype)
         self._memory.read(self._offset, array)
         return array
 
@@ -96,9 +99,9 @@ class Main(_Linked):
             if self._protected:
                 note_changes(self._protected)
 
-    def results(self) -> dict[Port, Array]:
-        """The outputs that are not variables, as new arrays."""
-        return {port: transfer.read() for port, transfer in self._outputs}
+    def results(self, destinations: Mapping[Port, Array]) -> dict[Port, Array]:
+        """The outputs that are not variables."""
+        return {port: transfer.read(destinations.get(port)) for port, transfer in self._outputs}
 
     def _transfer(self, value: Value) -> _Transfer:
         return _Transfer(value, *self._locate(value.storage))

@@ -399,7 +399,8 @@ class Net:
         calls = self.calls
         calls.push_params()
         meanwhile = self._stage_next_batch if reads_data and self.device.stages_inputs else None
-        outputs, graph, shapes = self.executor.run(unit, inputs, functools.partial(calls.serve, run), meanwhile)
+        serve = functools.partial(calls.serve, run)
+        outputs, graph, shapes = self.executor.run(unit, inputs, serve, meanwhile, run.destinations)
         calls.pull_params()
         for port, check in graph.checks.items():
             if outputs[port] > -np.inf:

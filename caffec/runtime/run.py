@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 from numpy.typing import ArrayLike
 
 from caffec.ir.description import NetInfo
-from caffec.ir.graph import Role
+from caffec.ir.graph import Port, Role
 from caffec.ir.types import Array, Shape
 from caffec.runtime.hosts import Reply
 from caffec.runtime.weights import Weights
@@ -24,6 +24,8 @@ class Run:
     # By layer, what host layers have given going forward, or were fed, and what they have given going backward.
     tops: dict[int, Reply] = field(default_factory=dict)
     diffs: dict[int, Reply] = field(default_factory=dict)
+    # Flat arrays of the caller's. A blob that fits one is given out in it, which spares a large one its allocation.
+    destinations: Mapping[Port, Array] = field(default_factory=dict)
     # The host layer that is running now.
     calling: Role | None = None
     # Set it during a call to have the pass end with `Abandoned` when the call returns.

@@ -226,3 +226,15 @@ def test_a_seed_reaches_the_layers_of_a_net_that_exists():
     first, other, again = draws(1), draws(2), draws(1)
     assert first == again
     assert len({str(each) for each in first + other}) == 4
+
+
+def test_a_large_output_is_written_where_the_blob_is():
+    net = open_net(NET.replace("dim: 3", "dim: 70000"), caffe.TEST)
+    addresses = []
+    for rows in (70000, 70000, 68000, 71000):
+        net.blobs["x"].reshape(rows, 4)
+        net.blobs["x"].data[...] = x = np.random.default_rng(len(addresses)).normal(size=(rows, 4))
+        net.forward(end="a")
+        np.testing.assert_allclose(net.blobs["a"].data, x @ net.params["a"][0].data.T, atol=1e-5)
+        addresses.append(net.blobs["a"].data.ctypes.data)
+    assert addresses[0] == addresses[1] == addresses[2]
