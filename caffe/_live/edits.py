@@ -51,5 +51,5 @@ class Edits:
 
     def _notice(self) -> None:
         for slot, readers in self._readers.items():
-            if slot.take_edit():
+            if slot.shadow is not None and slot.take_edit():
                 self._affected.update(readers)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from caffe._live.blobs import Blobs, ForwardUse
+from caffe._live.blobs import BackwardUse, Blobs, ForwardUse
 from caffe._live.edits import Edits
 from caffe._live.params import Using, holds_gradient
 from caffe._live.replay import NO_GRADIENT, BackwardReplay, ForwardReplay, complete_tape
@@ -36,6 +36,7 @@ _is_watched = operator.attrgetter("is_watched")
 T = TypeVar("T")
 # A pass that runs in parts. It stops before each host layer, and names it.
 Parts = Generator[Role, None, T]
+Execute = Callable[[Feed, Collection[str], Run], Result]
 
 
 @dataclass
@@ -73,6 +74,7 @@ class LiveNet:
         # So many steps are sure to be followed by another before the script can look.
         self.hidden_steps = 0
         self._edits = Edits(net.info, self.blobs)
+        self._whole_backward = self.blobs.backward_use(net.all_layers)
         self._calls = [x for x, host in net.hosts.layers.items() if not layer_types.get(host.layer.type).is_source]
         self._has_python = any(isinstance(host, PythonLayer) for host in net.hosts.layers.values())
         self._was_peeked_at = False
@@ -155,7 +157,7 @@ class LiveNet:
         run = run or self.begin()
         if self._calls or not self._can_run_whole:
             return _finish(self._gradient_parts(run))
-        return self._whole_pass(functools.partial(self.net.accumulate_gradients, run=run), run, Scope.FORWARD)[0]
+        return self._whole_pass(self.net.accumulate_gradients, run, Scope.FORWARD)[0]
 
     def update(self, rate: float, iteration: int, update_frozen: bool = False) -> bool:
         with self.using():
@@ -196,17 +198,19 @@ class LiveNet:
     @property
     def _is_seen(self) -> bool:
         """Whether anybody can look at the results of the pass that is to come."""
-        return self.hidden_steps <= 0 or bool(self._calls or self.forward_callbacks or self.backward_callbacks)
+        return self.hidden_steps <= 0 or bool(self._calls) or self._has_callbacks
+
+    @property
+    def _has_callbacks(self) -> bool:
+        forward, backward = self.forward_callbacks, self.backward_callbacks
+        return bool(forward.before or forward.after or backward.before or backward.after)
 
     @property
     def _can_run_whole(self) -> bool:
         """Whether forward and backward may be one program: it gives out no diffs, and takes none."""
-        use, layers = self.blobs.backward_use(self.net.all_layers), self.net.all_layers
-        if self._was_peeked_at or self.forward_callbacks or self.backward_callbacks:
+        if self._was_peeked_at or self._has_callbacks or (self._is_mostly_weights and self._is_seen):
             return False
-        if self._is_mostly_weights and self._is_seen:
-            return False
-        if any(map(_is_watched, use.computed)) or self._seeds(layers):
+        if any(map(_is_watched, self._whole_backward.computed)) or self._seeds(self._whole_backward):
             return False
         # A Python layer may use a view that was taken earlier, which nothing tells us of.
         return not (self._has_python and any(slot.is_held for slot in self._slots_near_calls))
@@ -237,7 +241,7 @@ class LiveNet:
     def _fused_step(self, rate: float, iteration: int, run: Run) -> Result:
         # Only a step that the script can follow with a look at a param's diff needs the history from before it.
         scope = Scope.STEP if self.hidden_steps <= 0 else Scope.FORWARD
-        result, replay = self._whole_pass(functools.partial(self.net.step, rate, iteration, run=run), run, scope)
+        result, replay = self._whole_pass(functools.partial(self.net.step, rate, iteration), run, scope)
         if result.committed:
             self._deferred_updates = (
                 functools.partial(replay.updates, rate, iteration) if replay and scope is Scope.STEP else None
@@ -245,29 +249,27 @@ class LiveNet:
             self.hidden_steps -= 1
         return result
 
-    def _whole_pass(
-        self, execute: Callable[[Feed, Collection[str]], Result], run: Run, scope: Scope
-    ) -> tuple[Result, ForwardReplay | None]:
+    def _whole_pass(self, execute: Execute, run: Run, scope: Scope) -> tuple[Result, ForwardReplay | None]:
         """Forward and backward."""
         layers = self.net.all_layers
         result, replay = self._pass(execute, {}, layers, self.info.net.outputs, run, scope if self._is_seen else None)
         if replay:
-            for slot, name in self.blobs.backward_use(layers).computed.items():
-                slot.defer(replay.diff, name)
-            self._show_edits(run.diffs, layers, ())
+            Slot.defer(self._whole_backward.computed, replay.diff)
+            if self._calls:
+                self._show_edits(run.diffs, layers, ())
         return result, replay
 
     def _forward_part(
         self, feed: Feed, layers: range, observe: Collection[str], record: bool, run: Run, scope: Scope
     ) -> Result:
-        def execute(feed: Feed, observe: Collection[str]) -> Result:
+        def execute(feed: Feed, observe: Collection[str], run: Run) -> Result:
             return self.net.forward(feed, layers, observe, record, run)
 
         return self._pass(execute, feed, layers, observe, run, scope)[0]
 
     def _pass(
         self,
-        execute: Callable[[Feed, Collection[str]], Result],
+        execute: Execute,
         feed: Feed,
         layers: range,
         observe: Collection[str],
@@ -291,30 +293,36 @@ class LiveNet:
             replay = ForwardReplay(self.net, layers, arrays, run, scope) if scope and replays else None
             run.destinations = {} if self._calls else self._destinations(use, given)
             try:
-                result = execute(arrays, dict.fromkeys([*given, *observe]))
+                result = execute(arrays, dict.fromkeys([*given, *observe]), run)
             finally:
                 run.destinations = {}
             blobs.resize(result.shapes)
             for index, place, name in use.sources:
-                blobs[name].data_slot.defer(functools.partial(_given, run.tops[index].arrays[place]), name)
+                Slot.defer({blobs[name].data_slot: name}, {name: run.tops[index].arrays[place]}.__getitem__)
+            hidden = {}
             for slot, name in use.computed.items():
                 if name in result.blobs:
                     slot.put(result.blobs[name], is_own=not self._calls)
-                elif replay:
-                    slot.defer(replay.data, name)
-            self._show_edits(run.tops, layers, use.computed)
+                else:
+                    hidden[slot] = name
+            if replay:
+                Slot.defer(hidden, replay.data)
+            if self._calls:
+                self._show_edits(run.tops, layers, use.computed)
             if replay and taped:
                 self._forwards.update(dict.fromkeys(taped, replay))
-        return Result({name: result.blobs[name] for name in observe}, result.loss, {}, result.committed), replay
+        if len(result.blobs) > len(observe):
+            result = result._replace(blobs={name: result.blobs[name] for name in observe})
+        return result, replay
 
     def _destinations(self, use: ForwardUse, names: list[str]) -> dict[Port, Array]:
         """NumPy then skips the copy in `put`, which is of an array onto itself."""
-        slots = ((name, self.blobs[name].data_slot) for name in names if self.blobs[name].count >= _LARGE_BLOB)
-        return {
-            Port(Kind.BLOB, name): slot.array
-            for name, slot in slots
-            if slot.array is not None and slot not in use.fed_slots
-        }
+        found = {}
+        for name in names:
+            slot = self.blobs[name].data_slot
+            if (array := slot.array) is not None and array.size >= _LARGE_BLOB and slot not in use.fed_slots:
+                found[Port(Kind.BLOB, name)] = array
+        return found
 
     def _cut(self, layers: range) -> list[range]:
         """Each host layer that may look at the net is a range of its own."""
@@ -351,7 +359,9 @@ class LiveNet:
             if part.start in self._calls:
                 yield Role(self.info.net.layers[part.start], Section.BACKWARD)
             members = [self.info.net.layers[index] for index in part]
-            seeds = {name: seed for name, seed in self._seeds(part).items() if name not in taken}
+            seeds = {
+                name: seed for name, seed in self._seeds(self.blobs.backward_use(part)).items() if name not in taken
+            }
             shared = [name for layer in members for name in layer.written[len(layer.tops) :] if name in found]
             seeds.update((name, found[name]) for name in shared if name not in taken)
             taken.update(shared)
@@ -392,8 +402,7 @@ class LiveNet:
             for slot, name in use.computed.items():
                 if name in wanted:
                     slot.put(found.get(name, NO_GRADIENT))
-                else:
-                    slot.defer(replay.diff, name)
+            Slot.defer({slot: name for slot, name in use.computed.items() if name not in wanted}, replay.diff)
             self._show_edits(run.diffs, layers, ())
         return found
 
@@ -418,18 +427,14 @@ class LiveNet:
         shapes = dict(zip([*layer.bottoms, *layer.tops], [*recorded.bottoms, *recorded.tops], strict=True))
         return all(self.blobs[name].shape == shape for name, shape in shapes.items())
 
-    def _seeds(self, layers: range) -> dict[str, Array]:
+    def _seeds(self, use: BackwardUse) -> dict[str, Array]:
         """Caffe keeps a loss weight in the blob's diff, and the runtime adds it by itself."""
         seeds = {}
-        for name in self.blobs.backward_use(layers).seeds:
+        for name in use.seeds:
             blob = self.blobs[name]
             if not blob.diff_slot.is_blank and (seed := blob.diff_slot.peek(blob.shape) - blob.diff_slot.fill).any():
                 seeds[name] = seed
         return seeds
-
-
-def _given(array: Array, name: str) -> Array:
-    return array
 
 
 def _finish(parts: Parts[T]) -> T:

@@ -32,9 +32,10 @@ class ParamBlob(Blob):
 
     def _view(self, name: str) -> Array:
         variable = self._find(self._use, name)
-        if variable not in _loans:
-            _loans[variable] = _Loan(variable)
-        return _loans[variable].take(self.shape)
+        key = weakref.ref(variable, _loans.pop)
+        if key not in _loans:
+            _loans[key] = _Loan(variable)
+        return _loans[key].take(self.shape)
 
 
 class _Loan(Views):
@@ -48,45 +49,42 @@ class _Loan(Views):
         self.renewed_at = variable.changed_at
 
 
-# Nets share variables, so a view that is taken through one matters to all.
-_loans: "weakref.WeakKeyDictionary[Variable, _Loan]" = weakref.WeakKeyDictionary()
+# Nets share variables, so a view that is taken through one matters to all. Every pass asks whether there are any, and a
+# WeakKeyDictionary is slow to tell.
+_loans: dict["weakref.ref[Variable]", _Loan] = {}
 
 
 def _loans_of(net: Net) -> list[tuple[Variable, _Loan]]:
-    references = _loans.keyrefs()
-    if not references:
-        return []
-    variables = [variable for reference in references if (variable := reference()) and variable in net.weights]
-    return [(variable, _loans[variable]) for variable in variables]
+    living = ((reference(), loan) for reference, loan in list(_loans.items()))
+    return [(variable, loan) for variable, loan in living if variable and variable in net.weights]
 
 
 def notice_edits(net: Net) -> None:
     """Make the script's edits to the net's params count."""
     net.calls.push_params()
-    for variable, loan in _loans_of(net):
+    for variable, loan in _loans_of(net) if _loans else ():
         is_held = loan.are_held
         if not same_bits(variable.read(), loan.shadow):
             Checkpoint.protect([variable], loan.shadow.reshape(-1).view("uint8"))
             variable.commit()
             loan.renew(variable)
         if not is_held:
-            del _loans[variable]
+            del _loans[weakref.ref(variable)]
 
 
 def show_changes(net: Net) -> None:
     """Bring the script's views up to date with what the net has done to its params."""
     net.calls.pull_params()
-    for variable, loan in _loans_of(net):
+    for variable, loan in _loans_of(net) if _loans else ():
         if loan.renewed_at != variable.changed_at:
             loan.renew(variable)
 
 
 def holds_gradient(net: Net) -> bool:
-    loans = _loans_of(net)
-    if not loans:
+    if not _loans:
         return False
     gradients = set(net.weights.of_kind(Kind.GRADIENT).values())
-    return any(loan.are_held and variable in gradients for variable, loan in loans)
+    return any(loan.are_held and variable in gradients for variable, loan in _loans_of(net))
 
 
 class Using:
@@ -94,18 +92,21 @@ class Using:
 
     def __init__(self, net: Net) -> None:
         self._net = net
-        self._signals = interrupts.held()
+        self._signals = None if interrupts.are_held() else interrupts.held()
 
     def __enter__(self) -> None:
-        self._signals.__enter__()
+        if self._signals:
+            self._signals.__enter__()
         try:
             notice_edits(self._net)
         except BaseException:
-            self._signals.__exit__(None, None, None)
+            if self._signals:
+                self._signals.__exit__(None, None, None)
             raise
 
     def __exit__(self, *_: object) -> None:
         try:
             show_changes(self._net)
         finally:
-            self._signals.__exit__(None, None, None)
+            if self._signals:
+                self._signals.__exit__(None, None, None)

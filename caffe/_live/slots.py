@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
@@ -10,6 +10,8 @@ from caffec.ir.types import Array, Shape
 from caffec.layers.blob import same_bits
 
 _MEMORY_GROWTH = 8
+# Fewer numbers are quicker to copy.
+_MIN_ADOPTED = 4096
 
 
 class Views:
@@ -18,6 +20,13 @@ class Views:
     def __init__(self, array: Array) -> None:
         self.array = array
         self._root: weakref.ref[Array] | None = None
+        self._shaped = array
+
+    def peek(self, shape: Shape) -> Array:
+        """A view that does not count as held."""
+        if self._shaped.shape != shape:
+            self._shaped = self.array[: math.prod(shape)].reshape(shape)
+        return self._shaped
 
     def take(self, shape: Shape) -> Array:
         root = self._root() if self._root else None
@@ -71,7 +80,7 @@ class Slot(ReadHistory):
         self.fill = fill
         self.tracks_edits = False
         # If edits are tracked, the contents from before the script could change them.
-        self._shadow: Array | None = None
+        self.shadow: Array | None = None
         self._capacity = 1
         self._views: Views | None = None
         # What gives the contents, and the name to ask it for.
@@ -96,7 +105,7 @@ class Slot(ReadHistory):
 
     def reserve(self, count: int) -> None:
         if count > self._capacity:
-            self._capacity, self._views, self._deferred, self._shadow = count, None, None, None
+            self._capacity, self._views, self._deferred, self.shadow = count, None, None, None
 
     def view(self, shape: Shape) -> Array:
         """For the script, which may keep it and write to it."""
@@ -104,19 +113,21 @@ class Slot(ReadHistory):
             self._session.before_access()
         self.note_read(missed=self._deferred is not None)
         views = self._contents()
-        if self.tracks_edits and self._shadow is None:
-            self._shadow = views.array.copy()
+        if self.tracks_edits and self.shadow is None:
+            self.shadow = views.array.copy()
         return views.take(shape)
 
     def peek(self, shape: Shape) -> Array:
         """For a pass, which only reads it."""
         if self._deferred:
             self.note_read(missed=True)
-        return self._contents().array[: math.prod(shape)].reshape(shape)
+        elif self._views:
+            return self._views.peek(shape)
+        return self._contents().peek(shape)
 
     def take_edit(self) -> bool:
         """Whether the script has changed the contents since the last call or `put`."""
-        before = self._shadow
+        before = self.shadow
         if before is None:
             return False
         self._renew_shadow()
@@ -124,21 +135,25 @@ class Slot(ReadHistory):
 
     def put(self, array: Array, is_own: bool = False) -> None:
         """An array that `is_own` is used by nothing else, and so need not be copied. One of no axes fills the slot."""
-        self.reserve(array.size)
-        if is_own and array.size == self._capacity and array.base is None and not self.is_held:
+        if array.size > self._capacity:
+            self.reserve(array.size)
+        if is_own and _MIN_ADOPTED <= array.size == self._capacity and array.base is None and not self.is_held:
             self._views = Views(array.reshape(-1))
         else:
-            self._allocated().array[: array.size if array.ndim else None] = array.reshape(-1)
+            views = self._views or self._allocated()
+            (views.peek(array.shape) if array.ndim else views.array)[...] = array
         self._deferred = None
         if self.tracks_edits:
             self._renew_shadow()
 
-    def defer(self, compute: Callable[[str], Array], name: str) -> None:
-        """The contents are `compute(name)`. It is called only if somebody can see them."""
-        if self._views is not None and self._views.are_held:
-            self.put(compute(name))
-        else:
-            self._deferred, self._shadow = (compute, name), None
+    @staticmethod
+    def defer(names: Mapping["Slot", str], compute: Callable[[str], Array]) -> None:
+        """The contents of each slot are `compute(name)`. It is called only if somebody can see them."""
+        for slot, name in names.items():
+            if slot._views is not None and slot._views.are_held:
+                slot.put(compute(name))
+            else:
+                slot._deferred, slot.shadow = (compute, name), None
 
     def _contents(self) -> Views:
         if self._deferred:
@@ -147,7 +162,7 @@ class Slot(ReadHistory):
         return self._allocated()
 
     def _renew_shadow(self) -> None:
-        self._shadow = self._allocated().array.copy() if self.is_held else None
+        self.shadow = self._allocated().array.copy() if self.is_held else None
 
     def _allocated(self) -> Views:
         if self._views is None:

@@ -94,6 +94,10 @@ class Device(ABC):
         """A contiguous array as memory that kernels may read, if they can where it is."""
         return None
 
+    def joiner(self, memories: Sequence[Memory]) -> Callable[[], bytes] | None:
+        """What gives their contents one after another, if that is quicker than a `save` of each."""
+        return None
+
     @abstractmethod
     def load(self, nodes: Sequence[Node], locate: Locator) -> Executable: ...
 

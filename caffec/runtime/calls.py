@@ -51,7 +51,10 @@ class Calls:
     def run_source(self, index: int, blobs: dict[str, Array], run: Run) -> None:
         """Put its tops in `blobs`, but for those that are there already."""
         names = self._info.net.layers[index].tops
-        arrays = [blobs[name] for name in names if name in blobs]
+        arrays = []
+        for name in names:
+            if name in blobs:
+                arrays.append(blobs[name])
         if not names or len(arrays) < len(names):
             arrays = list(map(blobs.setdefault, names, self.forward(index, [], run).arrays))
         run.tops[index] = Reply(arrays, {})

@@ -8,6 +8,7 @@ import _signal  # What `signal` wraps. The wrappers' enums would cost a tenth of
 import contextlib
 import inspect
 import math
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -24,11 +25,18 @@ class _State(threading.local):
     # What a handler has raised while signals were released.
     raised: BaseException | None = None
 
+    def __init__(self) -> None:
+        # Python lets only the main thread handle signals.
+        self.is_main = threading.current_thread() is threading.main_thread()
+
 
 _state = _State()
 _handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
 _waiting: list[int] = []
 _ALREADY_HELD = contextlib.nullcontext()
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=lambda: setattr(_state, "is_main", True))
 
 
 def _handle(number: int, frame: FrameType | None) -> None:
@@ -61,7 +69,7 @@ class _Block:
     def __enter__(self) -> None:
         self._outer = _state.patience
         self._taken: list[int] = []
-        if not self._outer and _is_main_thread():
+        if not self._outer and _state.is_main:
             for number in _SIGNALS:
                 if callable(handler := _signal.getsignal(number)) and handler is not _handle:
                     _handlers[number] = handler
@@ -69,7 +77,7 @@ class _Block:
                     self._taken.append(number)
         try:
             _state.patience = self._patience
-            if len(_waiting) > self._patience and _is_main_thread():
+            if len(_waiting) > self._patience and _state.is_main:
                 _deliver()
         except BaseException:
             self.__exit__(BaseException)
@@ -80,7 +88,7 @@ class _Block:
         for number in self._taken:
             if _signal.getsignal(number) is _handle:
                 _signal.signal(number, _handlers[number])
-        if len(_waiting) > (self._outer or 0) and _is_main_thread():
+        if len(_waiting) > (self._outer or 0) and _state.is_main:
             _deliver()
 
 
@@ -92,10 +100,6 @@ class _Release(_Block):
         super().__exit__()
         if raised and kind is None:
             raise raised
-
-
-def _is_main_thread() -> bool:
-    return threading.get_ident() == threading.main_thread().ident
 
 
 def held() -> contextlib.AbstractContextManager[None]:
@@ -110,6 +114,10 @@ def held_once() -> _Block:
 def released() -> _Block:
     """For long work that changes nothing, such as compiling."""
     return _Release(0)
+
+
+def are_held() -> bool:
+    return _state.patience == math.inf
 
 
 def are_released() -> bool:

@@ -14,7 +14,7 @@ from caffec.backends import Device, Executable, Memory
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
 from caffec.ir.opset import HostCall
 from caffec.ir.types import ITEMSIZES, Array, numpy_type
-from caffec.runtime.variables import Checkpoint, Clock, Variable, note_changes
+from caffec.runtime.variables import Checkpoint, Clock, Variable, Writes, note_changes
 
 # Given a host call and its operands, gives its results but the last.
 Caller = Callable[[HostCall, list[Array]], Sequence[Array]]
@@ -71,7 +71,8 @@ class Main(_Linked):
         super().__init__(graph, variables, arena)
         self._inputs = [(port, self._transfer(x)) for port, x in graph.inputs.items() if not port.is_variable]
         self._outputs = [(port, self._transfer(x)) for port, x in graph.outputs.items() if not port.is_variable]
-        self._protected = [variables[port] for port in graph.outputs if port.is_variable and port.kind is not Kind.TAPE]
+        protected = [variables[port] for port in graph.outputs if port.is_variable and port.kind is not Kind.TAPE]
+        self._protected = Writes(protected, device) if protected else None
         self._parts: list[Executable | tuple[Node[HostCall], list[_Transfer], list[_Transfer]]] = []
         for are_calls, group in itertools.groupby(graph.nodes, key=lambda node: isinstance(node.op, HostCall)):
             nodes: list[Node[HostCall]] = list(group)  # type: ignore[arg-type]
@@ -86,7 +87,7 @@ class Main(_Linked):
         for port, transfer in self._inputs:
             transfer.write(inputs[port])
         if self._protected:
-            Checkpoint.protect(self._protected)
+            Checkpoint.protect_writes(self._protected)
         try:
             for part in self._parts:
                 if isinstance(part, tuple):
@@ -97,7 +98,7 @@ class Main(_Linked):
                     _add_timings(timings, part.run_timed().items())
         finally:
             if self._protected:
-                note_changes(self._protected)
+                note_changes(self._protected.variables)
 
     def results(self, destinations: Mapping[Port, Array]) -> dict[Port, Array]:
         """The outputs that are not variables."""

@@ -29,7 +29,6 @@ from caffec.runtime.tape import Rereads, Tape, felt_backward_edits, find_rereads
 from caffec.runtime.weights import Scope, Weights
 
 _MAX_ROUTES = 4096
-_blob_port = functools.lru_cache(_MAX_ROUTES)(functools.partial(Port, Kind.BLOB))
 
 
 class _Request(NamedTuple):
@@ -41,10 +40,22 @@ class _Request(NamedTuple):
     observe_diffs: tuple[str, ...] = ()
 
 
-class _Route(NamedTuple):
-    """How a request is run: its segments, each with its unit but for the shapes."""
+class _Leg:
+    """A segment, with its unit but for the shapes."""
 
-    legs: list[tuple[Segment, Unit]]
+    def __init__(self, segment: Segment, unit: Unit) -> None:
+        self.segment = segment
+        self.unit = unit
+        self.inputs = [(name, Port(Kind.BLOB, name)) for name in segment.reads + segment.aliases]
+        self.outputs = [(name, Port(Kind.BLOB, name)) for name in unit.observe]
+        # With the shapes that it last ran on.
+        self.latest = unit
+
+
+class _Route(NamedTuple):
+    """How a request is run."""
+
+    legs: list[_Leg]
     rereads: Rereads
     # The blobs that those name.
     reread: tuple[str, ...]
@@ -69,6 +80,7 @@ class Net:
         self.gradient_norm = 0.0
         self.tape = Tape(info)
         self._outputs = tuple(info.net.outputs)
+        self._dtype = np.dtype(programs.options.dtype)
         # Host layers that a program does not call, because their tops' shapes vary or they edit their bottoms.
         self._apart = {index for index, host in hosts.layers.items() if layer_types.get(host.layer.type).resizes}
         self._edits: set[Edit] = set()
@@ -229,7 +241,8 @@ class Net:
         """The units of a whole pass in which every blob has its declared shape."""
         shapes: dict[str, Shape] = {}
         recorded: list[Recorded] = []
-        for segment, unit in self._route(_Request(mode, self.all_layers, self._outputs)).legs:
+        for leg in self._route(_Request(mode, self.all_layers, self._outputs)).legs:
+            segment, unit = leg.segment, leg.unit
             for index in segment.sources:
                 shapes.update(zip(self.graph.layers[index].tops, self.info.top_shapes[index], strict=True))
             unit = unit._replace(inputs=segment.inputs(shapes), recorded=tuple(recorded) if unit.earlier else ())
@@ -294,14 +307,14 @@ class Net:
             needs = [] if mode is Mode.FORWARD else [x for x in segment.layers if self.info.backward.layers[x]]
             needs = needs if taped is None else [index for index in needs if index in taped]
             unit = Unit(Mode.RECORD if needs else Mode.FORWARD, segment.layers, (), segment.results, tuple(needs))
-            legs.append((segment, unit))
+            legs.append(_Leg(segment, unit))
         if trains:
             last = cut[-1]
             last = dataclasses.replace(last, aliases=tuple(sorted({*last.aliases, *reread} - {*last.reads})))
             results = tuple(name for name in last.results if name in observe)
             unit = Unit(mode, last.layers, (), results, (), range(layers.start, last.layers.start))
             unit = unit._replace(rereads=tuple(rereads.items()), backward_edits=self._backward_edits)
-            legs.append((last, unit._replace(observe_diffs=observe_diffs)))
+            legs.append(_Leg(last, unit._replace(observe_diffs=observe_diffs)))
         return _Route(legs, rereads, reread)
 
     def _run(
@@ -340,29 +353,31 @@ class Net:
         loss = 0.0
         outputs: dict[Port, Array] = {}
         shapes: dict[str, Shape] = {}
-        for segment, unit in route.legs:
+        for leg in route.legs:
+            segment, unit = leg.segment, leg.latest
             for index in segment.sources:
                 self.calls.run_source(index, blobs, run)
-            for name in segment.reads:
-                if name not in blobs:
-                    self._require([name], blobs)
             if segment.on_host:
+                self._require(segment.reads, blobs)
                 loss += self._call_apart(unit, blobs, run)
                 continue
             named, inputs = [], controls.copy()
-            for name in segment.reads + segment.aliases:
+            for name, port in leg.inputs:
                 if name in blobs:
-                    inputs[_blob_port(name)] = array = blobs[name]
+                    inputs[port] = array = blobs[name]
                     named.append((name, array.shape))
+                elif name in segment.reads:
+                    self._require([name], blobs)
             if segment.calls and any(shape != self.info.blob_shapes[name] for name, shape in named):
                 raise Misprediction(segment.calls)
-            unit = Unit(unit[0], unit[1], tuple(named), *unit[3:])
+            if unit.inputs != tuple(named):
+                unit = leg.latest = unit._replace(inputs=tuple(named))
             if unit.earlier:
                 unit, inputs[LOSS], loss = unit._replace(recorded=self.tape.recorded(unit.earlier)), loss, 0.0
             outputs, found = self._execute(unit, inputs, run, bool(segment.sources))
-            for name in unit.observe:
-                if _blob_port(name) in outputs:
-                    blobs[name] = outputs[_blob_port(name)]
+            for name, port in leg.outputs:
+                if port in outputs:
+                    blobs[name] = outputs[port]
             if unit.taped:
                 self.tape.add(found.recorded, run)
             shapes.update(found.blobs)
@@ -371,9 +386,11 @@ class Net:
             self.tape.blobs.update((name, blobs[name].copy()) for name in route.reread if name in blobs)
         if len(route.legs) > 1 or not shapes:
             shapes.update((name, array.shape) for name, array in blobs.items())
-        observed = {name: blobs[name] for name in request.observe if name in blobs}
-        if len(observed) < len(request.observe):
-            self._require(request.observe, blobs)
+        observed = {}
+        for name in request.observe:
+            if name not in blobs:
+                self._require(request.observe, blobs)
+            observed[name] = blobs[name]
         return Result(observed, loss, shapes, bool(outputs.get(COMMITTED, True))), outputs
 
     def _call_apart(self, unit: Unit, blobs: dict[str, Array], run: Run) -> float:
@@ -418,15 +435,17 @@ class Net:
     def _arrays(self, feed: Feed | None) -> dict[str, Array]:
         if not feed:
             return {}
-        if not feed.keys() <= self.info.blob_shapes.keys():
-            self._require(feed, ())
-        dtype = self.programs.options.dtype
-        return {name: np.asarray(numbers, dtype) for name, numbers in feed.items()}
+        arrays = {}
+        for name, numbers in feed.items():
+            if name not in self.info.blob_shapes:
+                self._require([name], ())
+            arrays[name] = np.asarray(numbers, self._dtype)
+        return arrays
 
     def _require(self, names: Collection[str], available: Collection[str]) -> None:
-        for name in sorted(names, key=self.info.blob_shapes.__contains__):
+        absent = [name for name in names if name not in available]
+        for name in sorted(absent, key=self.info.blob_shapes.__contains__):
             if name not in self.info.blob_shapes:
                 advice = suggest(name, self.info.blob_shapes)
                 raise Diagnostic("unknown-blob", f"the net has no blob {quoted(name)}", help=advice)
-            if name not in available:
-                raise Diagnostic("missing-blob", f"blob {quoted(name)} is neither given nor made by the layers run")
+            raise Diagnostic("missing-blob", f"blob {quoted(name)} is neither given nor made by the layers run")

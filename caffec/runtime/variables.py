@@ -147,19 +147,33 @@ def note_changes(variables: Iterable[Variable]) -> None:
         variable.changed_at, variable._mirror_is_stale = now, True
 
 
+class Writes:
+    """The variables that a program changes in each run."""
+
+    def __init__(self, variables: Sequence[Variable], device: Device) -> None:
+        self.variables = variables
+        self.join = device.joiner([variable.memory for variable in variables])
+        self._sizes = [variable.memory.size for variable in variables]
+
+    def split(self, joined: bytes) -> dict[Variable, Saved]:
+        parts = np.split(np.frombuffer(joined, np.uint8), list(itertools.accumulate(self._sizes[:-1])))
+        return dict(zip(self.variables, parts, strict=True))
+
+
 class Checkpoint:
     """Some of a net's variables as they are now. One is copied only if it is about to change while this is held."""
 
     # Not a WeakSet, which would cost a twentieth of a tiny net's step.
     _held: ClassVar[set[weakref.ref[Checkpoint]]] = set()
+    # The program whose variables are all saved; and if they have not been sorted into `_saved` yet, their contents.
+    _done: Writes | None = None
+    _joined: bytes | None = None
 
     def __init__(self, ports: Mapping[Variable, Port], variables: Mapping[Port, Variable]) -> None:
         """Both are the net's own tables, so variables that it makes later are covered too."""
         self._ports = ports
         self._variables = variables
         self._saved: dict[Variable, tuple[Port, Saved]] = {}
-        # The list that `protect` was last given, all of which is saved. A program gives the same list in each run.
-        self._done: Sequence[Variable] = ()
         self._held.add(weakref.ref(self, self._held.discard))
 
     @classmethod
@@ -167,16 +181,24 @@ class Checkpoint:
         """Call it before they change; or after, for a single one, with what it held."""
         copies: dict[Variable, Saved] = {} if contents is None else {variables[0]: contents}
         for reference in list(cls._held):
-            if (checkpoint := reference()) is None or checkpoint._done is variables:
+            if checkpoint := reference():
+                checkpoint._save(variables, copies)
+
+    @classmethod
+    def protect_writes(cls, writes: Writes) -> None:
+        """Most checkpoints see one run and are never restored, so the copies of a small net stay in one piece."""
+        copies: dict[Variable, Saved] = {}
+        for reference in list(cls._held):
+            if (checkpoint := reference()) is None or checkpoint._done is writes:
                 continue
-            ports, saved, checkpoint._done = checkpoint._ports, checkpoint._saved, variables
-            for variable in variables:
-                if variable in ports and variable not in saved:
-                    if variable not in copies:
-                        copies[variable] = variable.memory.save()
-                    saved[variable] = ports[variable], copies[variable]
+            if writes.join and not checkpoint._done:
+                checkpoint._joined = writes.join()
+            else:
+                checkpoint._save(writes.variables, copies)
+            checkpoint._done = writes
 
     def restore(self) -> None:
+        self._sort_joined()
         # A port may have got another variable since. What it held first counts.
         saved = dict(reversed(self._saved.values()))
         variables = [self._variables[port] for port in saved]
@@ -185,3 +207,17 @@ class Checkpoint:
             for variable, contents in zip(variables, saved.values(), strict=True):
                 variable.memory.restore(contents)
             note_changes(variables)
+
+    def _save(self, variables: Iterable[Variable], copies: dict[Variable, Saved]) -> None:
+        """`copies` are shared with other checkpoints."""
+        self._sort_joined()
+        for variable in variables:
+            if variable in self._ports and variable not in self._saved:
+                if variable not in copies:
+                    copies[variable] = variable.memory.save()
+                self._saved[variable] = self._ports[variable], copies[variable]
+
+    def _sort_joined(self) -> None:
+        if self._done and self._joined is not None:
+            copies, self._joined = self._done.split(self._joined), None
+            self._save(copies, copies)

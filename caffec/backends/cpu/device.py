@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from caffec.backends.cpu.native.loader import Scratch
 
 _MAX_THREADS = 1024
+# Up to so many bytes, copying costs less than making an array for each copy.
+_MAX_JOINED = 256 << 10
 
 Call = Callable[[], None]
 
@@ -44,6 +46,11 @@ class CpuDevice(Device):
     def borrow(self, array: Array) -> Memory | None:
         is_aligned = array.ctypes.data % ALIGNMENT == 0
         return HostMemory(array.nbytes, array.reshape(-1).view("uint8")) if is_aligned else None
+
+    def joiner(self, memories: Sequence[Memory]) -> Callable[[], bytes] | None:
+        blocks = [memory.bytes.data for memory in memories if isinstance(memory, HostMemory)]
+        is_small = len(blocks) == len(memories) and sum(map(len, blocks)) <= _MAX_JOINED
+        return functools.partial(b"".join, blocks) if is_small else None
 
     def load(self, nodes: Sequence[Node], locate: Locator) -> Executable:
         nodes = [node for node in nodes if needs_kernel(node) and node.outputs[0].size]

@@ -286,8 +286,7 @@ class Solver:
         except BaseException as error:
             mark.rewind(runs if isinstance(error, KeyboardInterrupt) else ())
             raise
-        self._show(result)
-        self._finish_iteration()
+        self._finish_iteration(result)
 
     def _accumulate_gradients(self, runner: Runner, runs: list[Run]) -> Result:
         """The blobs of the last of the `iter_size` passes, and the mean loss of them all."""
@@ -322,14 +321,14 @@ class Solver:
                 return
             yield tracing.traced_forward(runner) if self.message.debug_info else runner.forward()
 
-    def _show(self, result: Result) -> None:
-        self._display.losses.append(result.loss)
-        if self._is_due(self.message.display):
+    def _finish_iteration(self, result: Result | None = None) -> None:
+        is_shown = self._is_due(self.message.display)
+        if result:
+            self._display.losses.append(result.loss)
+        if result and is_shown:
             self._display.log_speed_and_loss(self.iter)
             log_outputs("Train", self.net.graph, result.blobs)
-
-    def _finish_iteration(self) -> None:
-        self._display.log_update(self.iter, self.net.gradient_norm, with_rate=self._is_due(self.message.display))
+        self._display.log_update(self.iter, self.net.gradient_norm, is_shown)
         self.iter += 1
 
 
