@@ -1,36 +1,56 @@
-"""caffec beside other programs on the CPU: `python -m benchmarks.cpu infer|train|start|share --corpus DIR --caffe DIR`.
+"""caffec beside other programs on the CPU: `python -m benchmarks.cpu TASK --corpus DIR`.
 
-Each program runs in a process of its own, in turn, over several rounds. Outputs are held to real Caffe's.
+Each program runs in a process of its own, in turn, over several rounds. Outputs are held to real Caffe's if it runs,
+and otherwise to those of the reference engine in float64.
 """
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-import caffec
-from benchmarks import machine
-from benchmarks.cpu_nets import NETS, Case, write_case
+from benchmarks import cpu_files, machine
+from benchmarks.cpu_nets import CLASSICS, DEPLOYED, Case
+from caffec.ir.types import Array
 
 _ROOT = Path(__file__).resolve().parents[1]
 _TOLERANCE = 1e-4
 # Enough to show that a peer runs the same net.
 _PEER_TOLERANCE = 1e-3
-_PEERS = {"infer": ["OpenVINO", "ONNX Runtime", "OpenCV"], "train": ["PyTorch", "PyTorch channels-last"]}
-_DEFAULT_NETS = {
-    "infer": ["AlexNet", "GoogLeNet", "ResNet-50", "VGG-16", "SqueezeNet-1.1", "MobileNet-v1"],
-    "train": ["AlexNet", "GoogLeNet", "ResNet-50", "SqueezeNet-1.1", "MobileNet-v1"],
-    "start": ["ResNet-50", "ResNet-152"],
-    "share": ["SqueezeNet-1.1", "ResNet-50"],
+# caffec's own contenders, and the program of peer.py that runs each.
+_OURS = {"caffec": "caffec", "caffec int8": "plan", "baseline": "caffec"}
+
+
+class Task(NamedTuple):
+    # The TASK of peer.py.
+    mode: str
+    nets: list[str]
+    # The first is compared with the others.
+    programs: list[str]
+    seconds: float = 1
+
+
+_ENGINES = ["caffec", "OpenVINO", "ONNX Runtime", "MNN", "OpenCV"]
+_TASKS = {
+    "infer": Task("infer", CLASSICS, _ENGINES),
+    "deployed": Task("infer", list(DEPLOYED), _ENGINES, 0.5),
+    "int8": Task("int8", CLASSICS[1:], ["caffec int8", "caffec", "OpenVINO", "ONNX Runtime"]),
+    "train": Task(
+        "train", [name for name in CLASSICS if name != "VGG-16"], ["caffec", "PyTorch", "PyTorch channels-last"]
+    ),
+    "start": Task("infer", ["ResNet-50", "ResNet-152"], ["caffec"]),
+    "share": Task("infer", ["SqueezeNet-1.1", "ResNet-50"], ["caffec"]),
 }
 
 
@@ -40,53 +60,132 @@ class Run(NamedTuple):
     peak_bytes: int
 
 
-def run_peer(args: argparse.Namespace, program: str, task: str, case: Case, seconds: float, **variables: str) -> Run:
+@dataclass
+class Result:
+    outputs: list[Array]
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def seconds(self) -> float:
+        return statistics.median(run.seconds for run in self.runs)
+
+
+class ProgramError(Exception):
+    pass
+
+
+def run_peer(args: argparse.Namespace, program: str, mode: str, case: Case, seconds: float, **variables: str) -> Run:
     python = [str(args.caffe / "bin/python"), "-I"] if program == "Caffe" else [sys.executable, "-P"]
-    threads = str(args.threads)
+    threads, checkout = str(args.threads), args.baseline if program == "baseline" else _ROOT
     environment = {"OPENBLAS_NUM_THREADS": threads, "GLOG_minloglevel": "2", **variables}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_ROOT), os.environ.get("PYTHONPATH")]))
-    command = [*python, str(_ROOT / "benchmarks/peer.py"), program, task, threads, str(seconds)]
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
+    arguments = [_OURS.get(program, program), mode, threads, str(seconds), str(args.scratch)]
+    command = [*python, str(_ROOT / "benchmarks/peer.py"), *arguments]
     done = subprocess.run(command, cwd=case.folder, env=os.environ | environment, capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{program} failed:\n{done.stderr}")
-    return Run(**json.loads(done.stdout.splitlines()[-1]))
+        raise ProgramError(f"{program} failed on {case.folder.name} with status {done.returncode}:\n{done.stderr}")
+    # MNN prints after it, as the process ends.
+    return Run(**json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"seconds"'))))
 
 
-def measure(args: argparse.Namespace, programs: list[str], case: Case) -> tuple[dict[str, list[Run]], float]:
-    """Each program's runs, and caffec's error against Caffe, which is the last program."""
-    runs: dict[str, list[Run]] = {program: [] for program in programs}
-    outputs = {}
-    for program in programs:
-        runs[program].append(run_peer(args, program, args.task, case, args.seconds))
-        if args.task == "train":
-            run_peer(args, program, "loss", case, 0)
-        outputs[program] = np.load(case.folder / "output.npy").ravel()
-    expected = outputs[programs[-1]]
-    errors = {program: np.abs(got - expected).max() / np.abs(expected).max() for program, got in outputs.items()}
-    if not errors["caffec"] <= _TOLERANCE or not all(error <= _PEER_TOLERANCE for error in errors.values()):
-        raise SystemExit(f"outputs on {case.folder.name} differ from Caffe's: {errors}")
+def reference_outputs(args: argparse.Namespace, case: Case) -> list[Array]:
+    path = case.folder / "reference.npz"
+    if not path.exists():
+        run_peer(args, "reference", "loss" if args.mode == "train" else args.mode, case, 0)
+        with cpu_files.writing(path) as partial:
+            shutil.copy(args.scratch / "outputs.npz", partial)
+    return list(np.load(path).values())
+
+
+def measure(args: argparse.Namespace, case: Case, problems: list[str]) -> dict[str, Result]:
+    """A program that fails has no result."""
+    results = {}
+    for program in args.programs:
+        try:
+            if program == "caffec int8":
+                # Apart, so that the peak memory is not that of calibrating.
+                run_peer(args, "compile", args.mode, case, 0)
+            run = run_peer(args, program, args.mode, case, args.seconds)
+            if args.mode == "train":
+                run_peer(args, program, "loss", case, 0)
+            results[program] = Result(list(np.load(args.scratch / "outputs.npz").values()), [run])
+        except ProgramError as error:
+            problems.append(str(error))
     for _ in range(args.rounds - 1):
-        # Caffe is far behind and slow to time, so it runs only once.
-        for program in programs[:-1]:
-            runs[program].append(run_peer(args, program, args.task, case, args.seconds))
-    return runs, float(errors["caffec"])
+        for program, result in results.items():
+            # Caffe is far behind and slow to time, so it runs only once.
+            if program != "Caffe":
+                result.runs.append(run_peer(args, program, args.mode, case, args.seconds))
+    return results
+
+
+def _error(outputs: list[Array], expected: list[Array], mode: str) -> float:
+    """That of the worst output, relative to its norm."""
+    order = 2 if mode == "int8" else np.inf
+    pairs = zip(outputs, expected, strict=True)
+    return float(np.max([np.linalg.norm(got - want, order) / np.linalg.norm(want, order) for got, want in pairs]))
+
+
+def _ratios(args: argparse.Namespace, results: dict[str, Result], errors: dict[str, float]) -> dict[str, float]:
+    """How the first program compares, by column."""
+    first, *others = args.programs
+    ratios: dict[str, float] = {}
+    if first not in results:
+        return ratios
+    if peers := [program for program in others if program in results and program not in _OURS]:
+        best = min(peers, key=lambda peer: results[peer].seconds)
+        ratios["Speed against the best peer"] = results[best].seconds / results[first].seconds
+        if args.mode == "int8":
+            ratios["Error against that peer's"] = errors[first] / errors[best]
+    if "baseline" in results:
+        ratios["Speed against the baseline"] = results["baseline"].seconds / results[first].seconds
+    return ratios
+
+
+def _cell(result: Result, error: float, mode: str) -> str:
+    shown = f"{error:.2%}" if mode == "int8" else f"{error:.0e}"
+    milliseconds = np.format_float_positional(1e3 * result.seconds, 3, fractional=False, trim="-")
+    return f"{milliseconds} ({max(run.peak_bytes for run in result.runs) >> 20}; {shown})"
 
 
 def compare(args: argparse.Namespace, cases: dict[str, Case]) -> None:
-    peers, peak = _PEERS[args.task], machine.peak_flops(args.threads)
-    programs = ["caffec", *peers, "Caffe"]
-    print(f"Peak {peak / 1e9:.0f} GFLOP/s. Median ms, and peak MiB in brackets.\n")
-    header = ["Net", *programs, "Speed against the best peer", "Share of peak", "Error against Caffe"]
-    print("| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
-    ratios = []
+    peak, first = machine.peak_flops(args.threads), args.programs[0]
+    print(f"Peak {peak / 1e9:.0f} GFLOP/s in float32. Median ms; in brackets peak MiB, and the error against ", end="")
+    print("Caffe." if "Caffe" in args.programs else "the reference.")
+    columns: dict[str, list[float]] = {}
+    if set(args.programs[1:]) - set(_OURS):
+        columns["Speed against the best peer"] = []
+        if args.mode == "int8":
+            columns["Error against that peer's"] = []
+    if args.baseline:
+        columns["Speed against the baseline"] = []
+    if args.mode == "int8":
+        blobs = ", ".join(f"{' and '.join(case.outputs)} of {name}" for name, case in cases.items())
+        print(f"Errors are relative L2 over held-out inputs, before any Softmax: {blobs}. `caffec` is in float32.")
+    header = ["Net", *args.programs, *columns, "Share of peak"]
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    problems: list[str] = []
     for name, case in cases.items():
-        runs, error = measure(args, programs, case)
-        times = {program: statistics.median(run.seconds for run in each) for program, each in runs.items()}
-        ratios.append(min(times[peer] for peer in peers) / times["caffec"])
-        cells = [f"{1e3 * times[p]:.1f} ({max(run.peak_bytes for run in runs[p]) >> 20})" for p in programs]
-        figures = [f"{ratios[-1]:.2f}", f"{case.flops / times['caffec'] / peak:.0%}", f"{error:.0e}"]
-        print("| " + " | ".join([name, *cells, *figures]) + " |", flush=True)
-    print(f"\nGeometric mean of the speed against the best peer: {statistics.geometric_mean(ratios):.2f}")
+        results = measure(args, case, problems)
+        expected = results["Caffe"].outputs if "Caffe" in results else reference_outputs(args, case)
+        errors = {program: _error(result.outputs, expected, args.mode) for program, result in results.items()}
+        for program, error in errors.items():
+            is_quantised = args.mode == "int8" and program not in ("caffec", "baseline")
+            if not is_quantised and not error <= (_TOLERANCE if program in _OURS else _PEER_TOLERANCE):
+                problems.append(f"{program} is wrong on {name}, by {error:.1e}")
+        ratios = _ratios(args, results, errors)
+        for column, ratio in ratios.items():
+            columns[column].append(ratio)
+        cells = [_cell(results[p], errors[p], args.mode) if p in results else "fails" for p in args.programs]
+        cells += [f"{ratios[column]:.2f}" if column in ratios else "" for column in columns]
+        cells.append(f"{case.flops / results[first].seconds / peak:.0%}" if first in results else "")
+        print("| " + " | ".join([name, *cells]) + " |", flush=True)
+    for column, figures in columns.items():
+        if figures:
+            spread = f"from {min(figures):.2f} to {max(figures):.2f}"
+            print(f"\n{column}: geometric mean {statistics.geometric_mean(figures):.2f} of {len(figures)}, {spread}.")
+    if problems:
+        raise SystemExit("\n".join(problems))
 
 
 def start(args: argparse.Namespace, cases: dict[str, Case]) -> None:
@@ -96,9 +195,7 @@ def start(args: argparse.Namespace, cases: dict[str, Case]) -> None:
         cold: list[float] = []
         warm: list[float] = []
         planned: list[float] = []
-        caffec.compile(case.folder / "net.prototxt", weights=case.folder / "weights.caffemodel", phase="TEST").save(
-            case.folder / "net.plan"
-        )
+        run_peer(args, "compile", "infer", case, 0)
         for _ in range(args.rounds):
             with tempfile.TemporaryDirectory() as cache:
                 for times, program in ((cold, "caffec"), (warm, "caffec"), (planned, "plan")):
@@ -123,27 +220,48 @@ def share(args: argparse.Namespace, cases: dict[str, Case]) -> None:
         print(f"| {name} | {1e3 * alone:.1f} | {1e3 * shared:.1f} | {shared / alone:.2f} |", flush=True)
 
 
-def main() -> None:
+def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=_DEFAULT_NETS)
-    parser.add_argument("--corpus", type=Path, required=True, help="the folder of published models")
-    parser.add_argument("--caffe", type=Path, required=True, help="the folder of a real Caffe installation")
-    parser.add_argument("--nets", nargs="+", choices=NETS)
+    parser.add_argument("task", choices=_TASKS)
+    cpu_files.add_arguments(parser)
+    parser.add_argument("--caffe", type=cpu_files.absolute, help="the folder of a real Caffe, to run it too")
+    parser.add_argument("--baseline", type=cpu_files.absolute, help="another checkout of caffec, to run it too")
+    parser.add_argument("--programs", nargs="+", help="some of the task's; the first is compared with the others")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1, help="how long each program is timed in a round")
+    parser.add_argument("--rounds", type=int, default=3, help="0 only prepares the files")
+    parser.add_argument("--seconds", type=float, help="how long each program is timed in a round")
     args = parser.parse_args()
-    args.caffe = args.caffe.resolve()
-    training = args.task == "train"
-    print(f"{machine.cpu_name()}, {args.threads} threads, float32, {args.rounds} rounds.")
-    with tempfile.TemporaryDirectory() as folder:
+    task = _TASKS[args.task]
+    if unknown := set(args.programs or ()) - set(task.programs):
+        parser.error(f"{args.task} has no program {min(unknown)!r}: choose from {task.programs}")
+    if args.baseline and not (args.baseline / "caffec/__init__.py").exists():
+        parser.error(f"{args.baseline} is not a checkout of caffec")
+    if args.caffe and args.task == "int8":
+        parser.error("Caffe has no int8")
+    if args.seconds is not None and args.seconds <= 0:
+        parser.error("--seconds must be positive")
+    extras = [program for program, folder in (("baseline", args.baseline), ("Caffe", args.caffe)) if folder]
+    args.programs = [*(args.programs or task.programs), *extras]
+    args.mode, args.nets, args.seconds = task.mode, args.nets or task.nets, args.seconds or task.seconds
+    return args
+
+
+def main() -> None:
+    args = _parse_arguments()
+    # For this process, which quantises, and for those that it starts.
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    print(f"{machine.cpu_name()}, {args.threads} threads, {args.task}, {args.rounds} rounds.")
+    with tempfile.TemporaryDirectory() as scratch:
+        args.scratch = Path(scratch)
         cases = {
-            name: write_case(
-                args.corpus / NETS[name], Path(folder, name), training, 16 if training else 1, args.task == "infer"
-            )
-            for name in args.nets or _DEFAULT_NETS[args.task]
+            name: cpu_files.prepare(args.corpus, args.files or args.scratch, name, args.mode, args.programs)
+            for name in args.nets
         }
-        {"start": start, "share": share}.get(args.task, compare)(args, cases)
+        if args.rounds:
+            {"start": start, "share": share}.get(args.task, compare)(args, cases)
+        else:
+            for case in cases.values():
+                reference_outputs(args, case)
 
 
 if __name__ == "__main__":

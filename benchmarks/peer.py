@@ -1,7 +1,8 @@
-"""Runs one program on the case in the working directory: `peer.py PROGRAM TASK THREADS SECONDS`.
+"""Runs one program on the case in the working directory: `peer.py PROGRAM TASK THREADS SECONDS SCRATCH`.
 
-It saves the output in output.npy, and prints the median and mean times and the peak memory as JSON. TASK is `infer`,
-`train`, or `loss` for the loss of the training net without dropout. Real Caffe's Python 3.8 runs this file too.
+It saves the outputs in SCRATCH/outputs.npz, and prints the median and mean times and the peak memory as JSON. TASK is
+`infer`, `int8`, `train`, or `loss` for the loss of the training net without dropout. Real Caffe's Python 3.8 runs this
+file too.
 """
 
 from __future__ import annotations
@@ -11,13 +12,23 @@ import json
 import statistics
 import sys
 import time
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable, NamedTuple, Sequence  # noqa: UP035 (Python 3.8 can subscript only these)
 
 import numpy as np
 
-NET, WEIGHTS, ONNX, SOLVER = "net.prototxt", "weights.caffemodel", "net.onnx", "solver.prototxt"
+NET, WEIGHTS, SOLVER = "net.prototxt", "weights.caffemodel", "solver.prototxt"
+ONNX, MNN_MODEL, SAMPLES, HELD_OUT = "net.onnx", "net.mnn", "samples.npz", "held_out.npz"
+Runner = Callable[[], Sequence[Any]]
+
+
+class Job(NamedTuple):
+    task: str
+    # A run reads what these arrays hold at the time.
+    inputs: dict[str, Any]
+    outputs: list[str]
+    threads: int
+    scratch: Path
 
 
 def _training_net(task: str) -> str:
@@ -38,26 +49,53 @@ def _caffec_net(task: str, **options: Any) -> Any:
     return net
 
 
-def caffec(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
-    if task == "infer":
-        from caffec import load
-
-        model = load(NET, weights=WEIGHTS, threads=threads)
-        return lambda: model.run(inputs)[model.outputs[0]]
-    net = _caffec_net(task, threads=threads)
-    return lambda: net.step(net.programs.compiler.solver.base_lr, 0, inputs).loss
-
-
-def plan(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def caffec(job: Job) -> Runner:
     from caffec import load
 
-    model = load("net.plan", threads=threads)
-    return lambda: model.run(inputs)[model.outputs[0]]
+    if job.task in ("infer", "int8"):
+        return _model_runner(load(NET, weights=WEIGHTS, threads=job.threads), job)
+    net = _caffec_net(job.task, threads=job.threads)
+    return lambda: [net.step(net.programs.compiler.solver.base_lr, 0, job.inputs).loss]
 
 
-def real_caffe(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def plan(job: Job) -> Runner:
+    """Runs what `compile_plan` left."""
+    from caffec import load
+
+    return _model_runner(load(job.scratch / "net.plan", threads=job.threads), job)
+
+
+def compile_plan(job: Job) -> Runner:
+    from caffec import compile
+
+    options = {"precision": "int8", "calibrate": dict(np.load(SAMPLES))} if job.task == "int8" else {}
+    compile(NET, weights=WEIGHTS, phase="TEST", **options).save(job.scratch / "net.plan")
+    return plan(job)
+
+
+def reference(job: Job) -> Runner:
+    """The net as it is written, on the reference engine, in float64."""
+    options = {"optimize": False, "dtype": "float64"}
+    if job.task == "loss":
+        net = _caffec_net(job.task, **options)
+        return lambda: [net.forward(job.inputs).loss]
+    from caffec import compile, load
+
+    return _model_runner(load(compile(NET, weights=WEIGHTS, phase="TEST", **options)), job)
+
+
+def _model_runner(model: Any, job: Job) -> Runner:
+    def run() -> list[Any]:
+        blobs = model.run(job.inputs)
+        return [blobs[name] for name in job.outputs]
+
+    return run
+
+
+def real_caffe(job: Job) -> Runner:
     import caffe
 
+    task = job.task
     if task == "train":
         solver = caffe.SGDSolver(SOLVER)
         net = solver.net
@@ -65,82 +103,102 @@ def real_caffe(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], 
     else:
         net = caffe.Net(NET if task == "infer" else _training_net(task), int(task == "infer"), weights=WEIGHTS)
 
-    def run() -> Any:
-        for name, array in inputs.items():
+    def run() -> list[Any]:
+        for name, array in job.inputs.items():
             net.blobs[name].data[...] = array
         solver.step(1) if task == "train" else net.forward()
-        return net.blobs[net.outputs[0]].data
+        return [net.blobs[name].data for name in job.outputs]
 
     return run
 
 
-def opencv(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def opencv(job: Job) -> Runner:
     import cv2
 
-    cv2.setNumThreads(threads)
+    cv2.setNumThreads(job.threads)
     net = cv2.dnn.readNetFromCaffe(NET, WEIGHTS)
 
     def run() -> Any:
-        net.setInput(*inputs.values())
-        return net.forward()
+        net.setInput(*job.inputs.values())
+        return net.forward(job.outputs)
 
     return run
 
 
-def onnx_runtime(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def onnx_runtime(job: Job) -> Runner:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    # With the batch fixed, it can plan as much ahead as the others do.
-    options.add_free_dimension_override_by_name("batch", len(next(iter(inputs.values()))))
+    options.intra_op_num_threads = job.threads
     session = onnxruntime.InferenceSession(ONNX, options, providers=["CPUExecutionProvider"])
-    return lambda: session.run(None, inputs)[0]
+    return lambda: session.run(job.outputs, job.inputs)
 
 
-def openvino(task: str, inputs: dict[str, Any], threads: int) -> Callable[[], Any]:
+def openvino(job: Job) -> Runner:
     from openvino import Core
 
-    core = Core()
-    model = core.read_model(ONNX)
-    model.reshape({name: list(array.shape) for name, array in inputs.items()})
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads, "PERFORMANCE_HINT": "LATENCY"}
-    request = core.compile_model(model, "CPU", settings).create_infer_request()
-    return lambda: request.infer(inputs)[0]
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": job.threads, "PERFORMANCE_HINT": "LATENCY"}
+    model = Core().compile_model(ONNX, "CPU", settings)
+    request, ports = model.create_infer_request(), [model.output(name) for name in job.outputs]
+
+    def run() -> list[Any]:
+        results = request.infer(job.inputs)
+        return [results[port] for port in ports]
+
+    return run
 
 
-def pytorch(task: str, inputs: dict[str, Any], threads: int, channels_last: bool) -> Callable[[], Any]:
+def mnn(job: Job) -> Runner:
+    from MNN import expr, nn
+
+    manager = nn.create_runtime_manager(({"backend": 0, "numThread": job.threads, "precision": "high"},))
+    module = nn.load_module_from_file(
+        MNN_MODEL, list(job.inputs), job.outputs, runtime_manager=manager, shape_mutable=False
+    )
+
+    def run() -> list[Any]:
+        results = module.forward([expr.const(array, array.shape, expr.NCHW) for array in job.inputs.values()])
+        # What `read` gives lives only as long as its variable.
+        return [each.read().copy() for each in [expr.convert(result, expr.NCHW) for result in results]]
+
+    return run
+
+
+def pytorch(job: Job, channels_last: bool) -> Runner:
     import torch
 
     from benchmarks.torch_net import TorchNet
 
-    torch.set_num_threads(threads)
-    net = _caffec_net(task, optimize=False)
+    torch.set_num_threads(job.threads)
+    net = _caffec_net(job.task, optimize=False)
     solver, layout = net.programs.compiler.solver, torch.channels_last if channels_last else torch.contiguous_format
     module = TorchNet(net).to(memory_format=layout)
     optimiser = torch.optim.SGD(module.parameters(), solver.base_lr, solver.momentum, 0, solver.weight_decay)
-    tensors = {name: torch.tensor(array) for name, array in inputs.items()}
+    tensors = {name: torch.tensor(array) for name, array in job.inputs.items()}
     tensors = {name: x.to(memory_format=layout) if x.ndim == 4 else x for name, x in tensors.items()}
     del net
     _forget_peak_memory()
 
-    def run() -> Any:
+    def run() -> list[Any]:
         optimiser.zero_grad()
         loss = module.loss(module(tensors))
         loss.backward()
         optimiser.step()
-        return loss.item()
+        return [loss.item()]
 
     return run
 
 
-PROGRAMS: dict[str, Callable[[str, dict[str, Any], int], Callable[[], Any]]] = {
+PROGRAMS: dict[str, Callable[[Job], Runner]] = {
     "caffec": caffec,
+    "compile": compile_plan,
     "plan": plan,
+    "reference": reference,
     "Caffe": real_caffe,
     "OpenCV": opencv,
     "ONNX Runtime": onnx_runtime,
     "OpenVINO": openvino,
+    "MNN": mnn,
     "PyTorch": functools.partial(pytorch, channels_last=False),
     "PyTorch channels-last": functools.partial(pytorch, channels_last=True),
 }
@@ -159,11 +217,26 @@ def _peak_bytes() -> int:
     return 1024 * int(next(line for line in lines if line.startswith("VmHWM")).split()[1])
 
 
-def main(program: str, task: str, threads: str, seconds: str) -> None:
-    run = PROGRAMS[program](task, dict(np.load("inputs.npz")), int(threads))
-    np.save("output.npy", run())
+def _outputs(run: Runner, job: Job) -> list[Any]:
+    """In int8, one array for all the held-out inputs."""
+    if job.task != "int8":
+        return [np.ravel(output) for output in run()]
+    (image,), (held_out,) = job.inputs.values(), np.load(HELD_OUT).values()
+    outputs = []
+    for each in held_out:
+        image[...] = each
+        outputs += [output.flatten() for output in run()]
+    return [np.concatenate(outputs)]
+
+
+def main(program: str, task: str, threads: str, seconds: str, scratch: str) -> None:
+    names = json.loads(Path("case.json").read_text())["outputs"]
+    job = Job(task, dict(np.load("inputs.npz")), names, int(threads), Path(scratch))
+    run = PROGRAMS[program](job)
+    np.savez(job.scratch / "outputs.npz", *_outputs(run, job))
     times: list[float] = []
-    while float(seconds) and (len(times) < 3 or sum(times) < float(seconds)):
+    deadline = time.perf_counter() + float(seconds)
+    while float(seconds) and (len(times) < 3 or time.perf_counter() < deadline):
         start = time.perf_counter()
         run()
         times.append(time.perf_counter() - start)
