@@ -457,6 +457,18 @@ class Softmax(Op):
 
 
 @dataclass(frozen=True)
+class ChannelShuffle(Op):
+    """Takes the channels of an image from each of so many groups in turn."""
+
+    groups: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(shapes) == 1 and len(shapes[0]) == 4, shapes)
+        self.require(self.groups > 0 and shapes[0][1] % self.groups == 0, shapes)
+        return shapes
+
+
+@dataclass(frozen=True)
 class ChannelWindow(Op):
     operands: ClassVar[int] = 1
     size: int

@@ -38,10 +38,11 @@ class Target:
 
 
 _X86 = "x86_64-unknown-linux-gnu"
+_AVX2 = ("avx2", "fma", "bmi", "bmi2", "popcnt")
 # Widest first. The last runs anywhere.
 INSTRUCTION_SETS = {
-    "avx512": Target(_X86, ("avx512f", "avx512vl", "avx512dq", "avx512bw", "avx2", "fma", "bmi2"), 64, 32),
-    "avx2": Target(_X86, ("avx2", "fma"), 32, 16),
+    "avx512": Target(_X86, ("avx512f", "avx512vl", "avx512dq", "avx512bw", *_AVX2), 64, 32),
+    "avx2": Target(_X86, _AVX2, 32, 16),
     "neon": Target("aarch64-unknown-linux-gnu", ("neon",), 16, 32),
     "generic": Target("", (), 16, 16),
 }

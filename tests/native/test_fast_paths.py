@@ -81,6 +81,32 @@ def test_enable_winograd():
     assert reached[0] == reached[2] > reached[1] == 5 * 5
 
 
+def sparse_product(spoil=None):
+    """Of the same pixels, among others that are dense and among others that are mostly zero."""
+    shape, random = (2, 300, 12, 12), np.random.default_rng(0)
+    net = make_net([convolution("num_output: 200 kernel_size: 1")], shape, "TEST", threads=1)
+    if spoil:
+        weights = net.weights.data(net.info.params[0]).copy()
+        weights[150, 70] = spoil
+        net.weights.assign(net.info.params[0], weights)
+    dense = random.standard_normal(shape)
+    sparse = dense * (random.random(shape) < 0.2)
+    sparse[:, 70] = 0
+    dense[1, :, 5, 5] = sparse[1, :, 5, 5]
+    return [net.forward({"x": x}).blobs["y"] for x in (dense, sparse)]
+
+
+def test_skipping_zeros_changes_no_bit():
+    dense, sparse = sparse_product()
+    np.testing.assert_array_equal(dense[1, :, 5, 5], sparse[1, :, 5, 5])
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf])
+def test_a_zero_is_not_skipped_beside_a_weight_that_is_not_finite(weight):
+    _, y = sparse_product(weight)
+    assert np.isnan(y[:, 150]).all() and np.isfinite(np.delete(y, 150, 1)).all()
+
+
 FLAT = np.float32(123.4)
 # About a hundred units in the last place.
 DRIFT = 1e-5

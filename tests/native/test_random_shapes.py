@@ -7,6 +7,7 @@ import pytest
 
 from caffec.backends.cpu.native.host import supported
 from caffec.diagnostics import Diagnostic
+from caffec.ir.unit import Mode
 from tests.native import guarded  # noqa: F401 (registers the backend)
 from tests.native.nets import FILLERS, assert_matches_reference, convolution, make_net
 
@@ -33,21 +34,45 @@ def pointwise_convolution(draw):
 
 def dense_square_convolution(draw):
     """The kind that Winograd's algorithm takes, which is never the first."""
-    kernel, groups = draw.choice([3, 3, 5]), draw.choice([1, 1, 2])
+    kernel, groups = draw.choice([3, 3, 5, 7]), draw.choice([1, 1, 2])
     outputs, channels = (groups * draw.choice([16, 33, 80]) for _ in range(2))
     settings = f"num_output: {outputs} group: {groups} kernel_size: {kernel} pad: {draw.randint(0, kernel)}"
     before = convolution(f"num_output: {channels} kernel_size: 1")
-    return [before, convolution(settings)], (draw.randint(1, 3), 5, draw.randint(5, 40), draw.randint(5, 40))
+    return [before, convolution(settings)], (draw.randint(1, 3), 5, draw.randint(7, 40), draw.randint(7, 40))
 
 
 def depthwise_convolution(draw):
-    channels = draw.choice([3, 16, 70])
+    """Or one with groups of a few channels."""
+    groups, (inputs, outputs) = draw.choice([3, 16, 70]), draw.choice([(1, 1), (1, 1), (1, 1), (1, 2), (3, 1), (4, 4)])
     settings = f"kernel_size: {draw.choice([3, 4])} stride: {draw.randint(1, 2)} pad: {draw.randint(0, 2)}"
     layer = convolution(
-        f"num_output: {channels} group: {channels} dilation: {draw.randint(1, 2)} {settings}",
+        f"num_output: {groups * outputs} group: {groups} dilation: {draw.randint(1, 2)} {settings}",
         draw.choice(["Convolution", "Convolution", "Deconvolution"]),
     )
-    return [layer], (draw.randint(1, 3), channels, draw.randint(3, 30), draw.randint(3, 30))
+    return [layer], (draw.randint(1, 3), groups * inputs, draw.randint(3, 30), draw.randint(3, 30))
+
+
+def few_outputs(draw):
+    window = f"kernel_size: {draw.randint(2, 4)} stride: {draw.randint(1, 2)} pad: {draw.randint(0, 2)}"
+    settings = f"num_output: {draw.choice([1, 2])} dilation: {draw.randint(1, 2)} {window}"
+    layer = convolution(settings, draw.choice(["Convolution", "Deconvolution"]))
+    return [layer], (draw.randint(1, 3), draw.choice([16, 37]), draw.randint(2, 20), draw.randint(2, 20))
+
+
+def convolution_of_zeros(draw):
+    """Most of its input is zero."""
+    window = f"kernel_size: {draw.choice([1, 1, 2])} stride: {draw.randint(1, 2)} pad: {draw.randint(0, 1)}"
+    channels, kind = draw.choice([40, 64, 192, 300]), draw.choice(["Convolution", "Convolution", "Deconvolution"])
+    before = convolution(f"num_output: {channels} kernel_size: 1")
+    layers = [before, ("Power", "power_param { shift: -1 }"), ("ReLU", "")]
+    shape = (draw.randint(1, 2), 3, draw.randint(3, 20), draw.randint(3, 20))
+    return [*layers, convolution(f"num_output: {draw.choice([64, 200])} {window}", kind)], shape
+
+
+def shuffle(draw):
+    groups, members = draw.choice([(2, 58), (3, 3), (3, 40), (20, 12)])
+    shape = (draw.randint(1, 3), groups * members, draw.randint(1, 20), draw.randint(1, 20))
+    return [("ShuffleChannel", f"shuffle_channel_param {{ group: {groups} }}")], shape
 
 
 def inner_product(draw):
@@ -95,6 +120,9 @@ FAMILIES = [
     pointwise_convolution,
     dense_square_convolution,
     depthwise_convolution,
+    few_outputs,
+    convolution_of_zeros,
+    shuffle,
     inner_product,
     one_sparse_row_by_large_weights,
     pooling,
@@ -131,6 +159,23 @@ def test_narrower_instruction_sets(family, instruction_set):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float64(family):
     check(family, 4, dtype="float64")
+
+
+@pytest.mark.parametrize("instruction_set", [WIDEST, *NARROWER])
+@pytest.mark.parametrize(("between", "after"), [([], []), ([("PReLU", "")], [("ReLU", "")])], ids=["bare", "epilogues"])
+def test_a_separable_convolution_is_one_kernel(between, after, instruction_set):
+    draw, bias = random.Random(instruction_set), f"bias_term: {str(bool(between)).lower()}"
+    for channels in 5, 70:
+        window = f"kernel_size: 3 pad: 1 stride: {draw.randint(1, 2)}"
+        first = convolution(f"num_output: {channels} group: {channels} {window} {bias}")
+        layers = [first, *between, convolution(f"num_output: 70 kernel_size: 1 {bias}"), *after]
+        shape = (draw.randint(1, 2), channels, draw.randint(33, 60), draw.randint(33, 60))
+        net = make_net(layers, shape, "TEST", backend="guarded", threads=3, instruction_set=instruction_set)
+        reference = make_net(layers, shape, "TEST", optimize=False, dtype="float64")
+        feed = {"x": np.random.default_rng(0).standard_normal(shape)}
+        np.testing.assert_allclose(net.forward(feed).blobs["y"], reference.forward(feed).blobs["y"], atol=1e-5)
+        (region,) = [node for node in net.graphs(Mode.FORWARD)[0].nodes if "conv" in node.pattern]
+        assert region.op.name == "depthwise"
 
 
 @pytest.mark.parametrize("index", [-1, 7, 1e9, 3e38, -np.inf, np.nan])

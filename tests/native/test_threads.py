@@ -13,13 +13,33 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from caffec.api.nets import open_net
 from caffec.backends.cpu.cores import usable_cores
+from caffec.backends.cpu.device import CpuDevice
 from caffec.backends.cpu.native import threads as pool
+from caffec.backends.cpu.native.dependences import last_dependence
 from caffec.diagnostics import Diagnostic
+from caffec.grammar import parse_text
+from caffec.ir.net import NetState
+from caffec.ir.options import Options
+from caffec.ir.unit import Mode
+from tests.compiler.nets import given, layer
 from tests.native.nets import convolution, make_net, results
+from tests.plans.nets import convolution as named
 
 SHAPE = (4, 16, 40, 40)
 LAYERS = [convolution("num_output: 48 kernel_size: 3"), ("BatchNorm", ""), convolution("num_output: 8 kernel_size: 2")]
+SOLVER = parse_text("momentum: 0.9 weight_decay: 0.1", "SolverParameter").message
+BRANCHES = (
+    given("data", 2, 3, 12, 12)
+    + named("a", "data", "num_output: 8 kernel_size: 3 pad: 1")
+    + "".join(named(f"b{size}", "a", f"num_output: 8 kernel_size: {size} pad: {size // 2}") for size in (1, 3, 5))
+    + named("c", "b3", "num_output: 8 kernel_size: 3 pad: 1")
+    + layer("all", "Concat", "b1 c b5")
+    + layer("norm", "BatchNorm", "all")
+    + named("d", "norm", "num_output: 8 kernel_size: 3 pad: 1")
+    + layer("loss", "EuclideanLoss", "d a")
+)
 
 
 def run(threads):
@@ -30,6 +50,32 @@ def test_results_are_the_same_on_any_number_of_threads():
     expected = run(1)
     for threads in (2, 2, 3, 7):
         np.testing.assert_array_equal(run(threads), expected)
+
+
+@pytest.mark.parametrize("mode", [Mode.FORWARD, Mode.STEP])
+def test_nodes_that_need_no_barrier_may_run_in_any_order(mode, monkeypatch):
+    overtaken = []
+
+    def latest_first(device, nodes, locate):
+        ended, order = [False] * len(nodes), []
+        while len(order) < len(nodes):
+            ready = ended.index(False)
+            chosen = max(i for i in range(len(nodes)) if not ended[i] and last_dependence(nodes, i) < ready)
+            ended[chosen] = True
+            order.append(link(device, [nodes[chosen]], locate))
+            overtaken.append(chosen > ready)
+        return lambda: [call() for call in order]
+
+    def outcome():
+        net = open_net(parse_text(BRANCHES, "NetParameter"), NetState("TRAIN"), Options(), solver=SOLVER, seed=0)
+        feed = {"data": np.random.default_rng(0).standard_normal((2, 3, 12, 12))}
+        losses = [(net.step(0.01, 0, feed) if mode is Mode.STEP else net.forward(feed)).loss for _ in range(2)]
+        return np.concatenate([losses, *(net.weights.data(param).read().ravel() for param in net.info.params)])
+
+    expected, link = outcome(), CpuDevice._link
+    monkeypatch.setattr(CpuDevice, "_link", latest_first)
+    np.testing.assert_array_equal(outcome(), expected)
+    assert sum(overtaken) > 5
 
 
 def test_several_python_threads_at_once():

@@ -40,6 +40,11 @@ CONVOLUTIONS = (
     + convolution("c", "b", "num_output: 32 kernel_size: 2 stride: 2 group: 32")
     + convolution("d", "c", "num_output: 6 kernel_size: 3 stride: 2 group: 2")
     + layer("loss", "Reduction", "d", fields=LOSS)
+    + convolution("wide", "b", "num_output: 32 kernel_size: 3 group: 16")
+    + convolution("point", "wide", "num_output: 16 kernel_size: 1")
+    + layer("mixed", "ShuffleChannel", "point", fields="shuffle_channel_param { group: 2 }")
+    + convolution("few", "mixed", "num_output: 2 kernel_size: 3")
+    + layer("shares", "Softmax", "few", fields=LOSS)
 )
 IMAGES = (
     given("data", 2, 4, 9, 9)

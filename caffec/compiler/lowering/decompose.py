@@ -21,6 +21,11 @@ def _softmax(op: opset.Softmax, x: Value) -> Value:
     return powers / ops.broadcast(ops.sum(powers, [op.axis]), x.shape, others)
 
 
+def _channel_shuffle(op: opset.ChannelShuffle, x: Value) -> Value:
+    table = ops.reshape(x, (x.shape[0], op.groups, x.shape[1] // op.groups, *x.shape[2:]))
+    return ops.reshape(ops.transpose(table, (0, 2, 1, 3, 4)), x.shape)
+
+
 def _neighbour_sum(x: Value, size: int) -> Value:
     padded = ops.pad(x, [(size // 2, size // 2)] + [(0, 0)] * (x.rank - 2))
     return ops.add_all(ops.narrow(padded, 1, start, x.shape[1]) for start in range(size))
@@ -43,6 +48,7 @@ def _lrn_grad(op: opset.LRNGrad, x: Value, dy: Value) -> Value:
 DECOMPOSITIONS: dict[type[opset.Op], Callable[..., Any]] = {
     opset.Pad: _pad,
     opset.Softmax: _softmax,
+    opset.ChannelShuffle: _channel_shuffle,
     opset.LRN: _lrn,
     opset.LRNGrad: _lrn_grad,
 }

@@ -2,6 +2,7 @@
 
 from caffec.backends.cpu.native import (
     cast,
+    channel_shuffle,
     convolution,
     elementwise,
     gather,
@@ -13,6 +14,8 @@ from caffec.backends.cpu.native import (
     regions,
     resize,
     scan,
+    separable,
+    softmax,
     uniform,
 )
 from caffec.backends.cpu.native.engine import engine_for, native
@@ -20,6 +23,7 @@ from caffec.backends.cpu.native.host import host_target
 
 __all__ = [
     "cast",
+    "channel_shuffle",
     "convolution",
     "elementwise",
     "engine_for",
@@ -34,5 +38,7 @@ __all__ = [
     "regions",
     "resize",
     "scan",
+    "separable",
+    "softmax",
     "uniform",
 ]

@@ -10,6 +10,7 @@ from caffec.backends.cpu.native import (
     direct,
     elementwise,
     margins,
+    overlap_add,
     packing,
     product,
     winograd,
@@ -40,8 +41,10 @@ def _is_depthwise(w_shape: Shape, groups: int) -> bool:
 @native.lowering(Conv)
 def lower_conv(node: Node[Conv], target: Target) -> Sequence[Value]:
     op, (x, w), shape = node.op, node.inputs, node.outputs[0].shape
-    if _is_depthwise(w.shape, op.groups):
-        return [depthwise.conv(depthwise.Depthwise(op.window, shape[2:], transposed=False), x, w, target)]
+    if depthwise.suits(x, shape, op.groups, target):
+        return [depthwise.conv(op.window, x, w, shape, op.groups, False, target)]
+    if overlap_add.suits(op.window, x, shape[1], op.groups, False, target):
+        return [overlap_add.conv(op.window, x, w, shape[2:], transposed=False)]
     if tile := _best_tile(op, x, w, shape, target):
         return [winograd.conv(winograd.WinogradConv(op.window, op.groups, shape[1], tile), x, w, False, target)]
     return [direct.conv(op, x, w, target)]
@@ -50,8 +53,10 @@ def lower_conv(node: Node[Conv], target: Target) -> Sequence[Value]:
 @native.lowering(ConvDataGrad)
 def lower_data_grad(node: Node[ConvDataGrad], target: Target) -> Sequence[Value]:
     op, (dy, w), shape = node.op, node.inputs, node.outputs[0].shape
-    if _is_depthwise(w.shape, op.groups):
-        return [depthwise.conv(depthwise.Depthwise(op.window, op.size, transposed=True), dy, w, target)]
+    if depthwise.suits(dy, shape, op.groups, target):
+        return [depthwise.conv(op.window, dy, w, shape, op.groups, True, target)]
+    if overlap_add.suits(op.window, dy, shape[1], op.groups, True, target):
+        return [overlap_add.conv(op.window, dy, w, op.size, transposed=True)]
     if tile := _best_tile(op, dy, w, shape, target):
         # At stride 1 the data gradient is a convolution too, with the filters flipped.
         pad = tuple(taps - 1 - pad for taps, pad in zip(op.window.kernel, op.window.pad, strict=True))

@@ -16,9 +16,9 @@ from caffec.backends.cpu.native.codegen.values import Val
 from caffec.ir.types import Array
 
 # For each size of kernel, the sizes of output tile. Larger ones lose too much precision.
-TILES = {3: (2, 4), 5: (2,)}
+TILES = {3: (2, 4), 5: (2,), 7: (2,)}
 # By the number of products. Points near 1 in size lose less to rounding than the usual 1 and 2.
-_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5)}
+_POINTS = {4: (0, 1, -1), 6: (0, 0.625, -0.625, 1.5, -1.5), 8: (0, 1, -1, 0.5, -0.5, 2, -2)}
 
 
 class Transforms(NamedTuple):

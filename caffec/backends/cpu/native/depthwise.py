@@ -1,4 +1,4 @@
-"""Convolution with one filter for each channel, vectorised across channels."""
+"""Convolution with one filter for each channel, or with groups of a few channels, vectorised across the groups."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,14 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask, Variable
-from caffec.backends.cpu.native.codegen.values import Val, select
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
+from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
-from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_blocks, channel_tail, line_tasks
-from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
+from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_tail, line_tasks, vector_blocks
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, task_table
 from caffec.backends.cpu.native.packing import Pack, filter_matrices, is_packed, require_vectors
 from caffec.backends.cpu.native.schedule import Launch
+from caffec.diagnostics import InternalError
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
@@ -26,6 +27,10 @@ from caffec.ir.window import Window
 
 # Windows with at most so many taps are unrolled.
 MAX_UNROLLED_TAPS = 25
+_MAX_GROUP_INPUTS = 8
+# So many neighbouring pixels are computed together, and share their loads; unless each takes more products than this.
+_RUN_PIXELS = 4
+_MAX_UNROLLED_PRODUCTS = 72
 
 
 @dataclass(frozen=True)
@@ -35,23 +40,39 @@ class Depthwise(Op):
     window: Window
     size: Shape
     transposed: bool
+    # The channels of each group.
+    inputs: int = 1
+    outputs: int = 1
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         x, filters = shapes
         image, response = (self.size, x[2:]) if self.transposed else (x[2:], self.size)
         self.require(len(x) == 4 and self.window.is_valid(2) and response == self.window.convolved(image), shapes)
-        self.require(filters[:2] == (1, 1) and is_packed(filters, 1, (math.prod(self.window.kernel),), x[1]), shapes)
-        return [(*x[:2], *self.size)]
+        self.require(0 < self.inputs <= _MAX_GROUP_INPUTS and x[1] % self.inputs == 0 and self.outputs > 0, shapes)
+        channels, depth = x[1] // self.inputs * self.outputs, math.prod(self.window.kernel) * self.inputs
+        self.require(filters[:2] == (1, 1) and is_packed(filters, 1, (depth,), channels), shapes)
+        return [(x[0], channels, *self.size)]
 
     def flops(self, shapes: list[Shape]) -> int:
-        responses = shapes[0] if self.transposed else self.infer(shapes)[0]
-        return 2 * math.prod(responses) * math.prod(self.window.kernel)
+        products = (
+            math.prod(shapes[0]) * self.outputs if self.transposed else math.prod(self.infer(shapes)[0]) * self.inputs
+        )
+        return 2 * products * math.prod(self.window.kernel)
 
 
-def conv(op: Depthwise, x: Value, w: Value, target: Target) -> Value:
-    width = round_up(w.shape[0], target.lanes(w.dtype))
-    taps = tuple(range(math.prod(op.window.kernel)))
-    return ops.emit(op, x, ops.emit(Pack(width, taps), filter_matrices(w, 1, transposed=False)))
+def suits(x: Value, result: Shape, groups: int, target: Target) -> bool:
+    """Whether groups are so narrow that several fit in a vector."""
+    inputs, outputs, lanes = x.shape[1] // groups, result[1] // groups, target.lanes(x.dtype)
+    return x.rank == 4 and groups > 1 and inputs <= _MAX_GROUP_INPUTS and lanes % (2 * outputs) == 0
+
+
+def conv(window: Window, x: Value, w: Value, result: Shape, groups: int, transposed: bool, target: Target) -> Value:
+    inputs, outputs = x.shape[1] // groups, result[1] // groups
+    if transposed and min(inputs, outputs) > 1:
+        w = ops.transpose(ops.reshape(w, (groups, inputs, outputs, *window.kernel)), (0, 2, 1, 3, 4))
+    matrices = filter_matrices(ops.reshape(w, (result[1], inputs, *window.kernel)), 1, transposed=False)
+    pack = Pack(round_up(result[1], target.lanes(w.dtype)), tuple(range(math.prod(window.kernel))))
+    return ops.emit(Depthwise(window, result[2:], transposed, inputs, outputs), x, ops.emit(pack, matrices))
 
 
 def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
@@ -68,7 +89,7 @@ def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
     return ops.reshape(ops.concat(columns, 1), (x.shape[1], 1, *window.kernel))
 
 
-class _Axis(NamedTuple):
+class Axis(NamedTuple):
     size: Word
     # Tables of, for each position of the result, the first input and tap that reach it, and how many do.
     inputs: Word
@@ -81,32 +102,31 @@ class _Axis(NamedTuple):
     kernel: Word
 
 
-def _steps(op: Depthwise, axis: int) -> tuple[int, int]:
-    stride, dilation = op.window.stride[axis], op.window.dilation[axis]
-    common = math.gcd(stride, dilation)
-    return (-dilation // common, stride // common) if op.transposed else (dilation, 1)
-
-
-def _axis(op: Depthwise, axis: int, input_size: int, strides: tuple[int, int], binder: Binder) -> _Axis:
-    """Offsets count elements: `strides` are those of the input and of the taps along this axis."""
-    stride, pad = op.window.stride[axis], op.window.pad[axis]
-    result, reach = np.arange(op.size[axis])[:, None], np.arange(op.window.kernel[axis]) * op.window.dilation[axis]
-    inputs, remainder = np.divmod(result + pad - reach, stride) if op.transposed else (result * stride - pad + reach, 0)
-    reaches = (remainder == 0) & (inputs >= 0) & (inputs < input_size)
+def bind_axis(
+    window: Window, axis: int, transposed: bool, sizes: tuple[int, int], strides: tuple[int, int], binder: Binder
+) -> Axis:
+    """`sizes` are of the input and the result, and `strides`, in elements, of the input and the taps."""
+    kernel, stride, pad, dilation = (each[axis] for each in (window.kernel, window.stride, window.pad, window.dilation))
+    result, reach = np.arange(sizes[1])[:, None], np.arange(kernel) * dilation
+    inputs, remainder = np.divmod(result + pad - reach, stride) if transposed else (result * stride - pad + reach, 0)
+    reaches = (remainder == 0) & (inputs >= 0) & (inputs < sizes[0])
     first_tap = reaches.argmax(1)
-    first_input = np.take_along_axis(inputs, first_tap[:, None], 1).clip(0, input_size)
+    first_input = inputs[result[:, 0], first_tap].clip(0, sizes[0])
     starts, taps, counts = map(binder.table, (first_input * strides[0], first_tap, reaches.sum(1)))
-    input_step, tap_step = _steps(op, axis)
-    return _Axis(
-        op.size[axis],
-        starts,
-        taps,
-        counts,
-        input_step * strides[0],
-        tap_step * strides[1],
-        strides[1],
-        op.window.kernel[axis],
-    )
+    common = math.gcd(stride, dilation)
+    input_step, tap_step = (-dilation // common, stride // common) if transposed else (dilation, 1)
+    return Axis(sizes[1], starts, taps, counts, input_step * strides[0], tap_step * strides[1], strides[1], kernel)
+
+
+class _Code(NamedTuple):
+    tail: int
+    inputs: int
+    outputs: int
+    transposed: bool
+    # For runs of pixels: the kernel, or nothing if there are none; and how many pixels apart windows and taps lie.
+    kernel: Shape
+    stride: int
+    dilation: int
 
 
 def _needs(node: Node) -> Needs:
@@ -115,71 +135,127 @@ def _needs(node: Node) -> Needs:
 
 @native.kernel(Depthwise, needs=_needs, epilogue=True)
 def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
-    op, (x, filters) = node.op, node.operands
+    op, (x, filters), window, shape = node.op, node.operands, node.op.window, node.outputs[0].shape
     image, width = Image.of(x, binder), filters.shape[3]
     require_vectors(width, binder)
-    rows = _axis(op, 0, image.height, (image.row_stride, op.window.kernel[1] * width), binder)
-    columns = _axis(op, 1, image.width, (image.pixel_stride, width), binder)
-    whole = tuple(math.ceil(taps / _steps(op, axis)[1]) for axis, taps in enumerate(op.window.kernel))
+    if binder.lanes % op.outputs:
+        raise InternalError(f"a vector holds no whole groups of {op.outputs}")
+    tap = width * op.inputs
+    rows = bind_axis(
+        window, 0, op.transposed, (x.shape[2], shape[2]), (image.row_stride, window.kernel[1] * tap), binder
+    )
+    columns = bind_axis(window, 1, op.transposed, (x.shape[3], shape[3]), (image.pixel_stride, tap), binder)
+    code = _Code(channel_tail(shape[1], binder), op.inputs, op.outputs, op.transposed, (), 0, 0)
+    products, span = math.prod(window.kernel) * op.inputs, 0
+    if products <= _MAX_UNROLLED_PRODUCTS and not (op.transposed and max(window.stride) > 1):
+        dilation = -window.dilation[1] if op.transposed else window.dilation[1]
+        code = code._replace(kernel=window.kernel, stride=window.stride[1], dilation=dilation)
+        span = min((_RUN_PIXELS - 1) * code.stride + window.extent[1], x.shape[3])
     epilogue, epilogue_words = bind_epilogue(node, binder)
-    unrolled = whole if math.prod(whole) <= MAX_UNROLLED_TAPS else (0, 0)
-    function = binder.function(_depthwise_kernel, channel_tail(x.shape[1], binder), unrolled, op.transposed, epilogue)
-    words = [image.address, image.image_stride, binder.address(filters), binder.shared_zeros(width), x.shape[1]]
-    words += [*rows, *columns, *epilogue_words]
-    return [binder.launch(function, words, line_tasks(node.outputs[0].shape, math.prod(whole)))]
+    zeros = binder.shared_zeros(span * image.pixel_stride + x.shape[1])
+    words = [*image, binder.address(filters), width, zeros, shape[1], *rows, *columns, *epilogue_words]
+    # A task is a range of pixels, and what to add to the address of the result.
+    tasks = task_table([*line_tasks(shape, products).T * shape[3], 0])
+    return [binder.launch(binder.function(_depthwise_kernel, code, epilogue), words, tasks)]
 
 
-def _depthwise_kernel(
-    k: Emitter, tail: int, unrolled: tuple[int, int], transposed: bool, epilogue_code: EpilogueCode
-) -> None:
-    words, task, _ = kernel_inputs(k)
-    x, image_stride, filters, zeros, channels = words.take(5)
-    rows, columns = words.record(_Axis), words.record(_Axis)
-    epilogue = Epilogue(k, epilogue_code, words)
+class _Line:
+    """One row of one image of the result."""
 
-    def pixel_at(first: Val, i: Index, j: Index) -> Val:
-        return k.advance(first, rows.input_step * i + columns.input_step * j)
+    def __init__(self, k: Emitter, code: _Code, epilogue_code: EpilogueCode) -> None:
+        words, task, _ = kernel_inputs(k)
+        self.first, self.stop, shift = task.take(3)
+        self.k, self.code = k, code
+        self.x = words.record(Image)
+        self.filters, self.width, self.zeros, self.channels = words.take(4)
+        self.rows, self.columns = words.record(Axis), words.record(Axis)
+        self.epilogue = Epilogue(k, epilogue_code, words, shift)
 
-    def weights_at(first: Val, i: Index, j: Index) -> Val:
-        return k.advance(first, rows.tap_step * i + columns.tap_step * j)
+    def compute(self, line: Val) -> None:
+        k, rows, columns = self.k, self.rows, self.columns
+        row, column = line % rows.size, k.variable(maximum(self.first - line * columns.size, 0))
+        stop = minimum(self.stop - line * columns.size, columns.size)
+        self.start = k.advance(self.x.address, line // rows.size * self.x.image_stride + k.offset(rows.inputs, row))
+        self.top, self.height = k.offset(rows.taps, row), k.offset(rows.counts, row)
+        for _ in k.repeat(lambda: column.value < stop):
+            first, in_run = column.value, self._begins_run(column.value, stop)
+            if self.code.kernel:
+                with k.when(in_run):
+                    self._run(line * columns.size + first, first)
+            with k.when(in_run ^ 1):
+                self._pixel(line * columns.size + first, first)
+            column.value += select(in_run, _RUN_PIXELS, 1)
 
-    def add_tap(totals: Sequence[Variable], vectors: Sequence[tuple[Val, Mask]], pixel: Val, weights: Val) -> None:
-        for total, (channel, mask) in zip(totals, vectors, strict=True):
-            total.value = k.fma(k.load(pixel, channel, mask), k.load(weights, channel), total.value)
+    def _begins_run(self, column: Val, stop: Val) -> Val:
+        """Whether all taps along the row lie in the image, for all pixels of a run."""
+        k, columns = self.k, self.columns
+        if not self.code.kernel:
+            return column < 0
+        fits = column + _RUN_PIXELS <= stop
+        for end in column, select(fits, column + (_RUN_PIXELS - 1), column):
+            fits &= k.offset(columns.counts, end).equals(columns.kernel)
+        return fits & self.height.equals(self.rows.kernel) if self.code.transposed else fits
 
-    def every_tap(height: Val, width: Val) -> Iterator[tuple[Val, Val]]:
-        for i in k.range(0, height):
-            for j in k.range(0, width):
-                yield i, j
+    def _run(self, number: Val, column: Val) -> None:
+        k, code, rows = self.k, self.code, self.rows
+        seen = k.advance(self.start, k.offset(self.columns.inputs, column))
+        starts = []
+        for tap in range(code.kernel[0]):
+            row = tap - self.top
+            is_inside = (row >= 0) & (row < self.height)
+            starts.append(select(is_inside, k.advance(seen, rows.input_step * row), self.zeros))
+        for ((channel, count),) in vector_blocks(k, self.channels, code.tail % k.lanes, 1):
+            totals = [k.filled(0)] * _RUN_PIXELS
+            for i, start in enumerate(starts):
+                places = {p * code.stride + j * code.dilation for p, j in np.ndindex(_RUN_PIXELS, code.kernel[1])}
+                loaded = {x: self._load(k.advance(start, self.x.pixel_stride * x), channel, count) for x in places}
+                for member, j in np.ndindex(code.inputs, code.kernel[1]):
+                    weights = k.load(
+                        self.filters, self.width * ((i * code.kernel[1] + j) * code.inputs + member) + channel
+                    )
+                    for p, total in enumerate(totals):
+                        totals[p] = k.fma(loaded[p * code.stride + j * code.dilation][member], weights, total)
+            store = self.epilogue.rows(channel, k.some_lanes(count))
+            for pixel, total in enumerate(totals):
+                store(number + pixel, [total])
 
-    def border_taps(seen: Val, taps: Val, top: Val, left: Val, height: Val, width: Val) -> Iterator[tuple[Val, Val]]:
-        """Going forward, Caffe multiplies the padding too, so a NaN weight reaches every pixel."""
-        if transposed:
-            for i, j in every_tap(height, width):
-                yield pixel_at(seen, i, j), weights_at(taps, i, j)
-            return
-        for tap in np.ndindex(unrolled) if all(unrolled) else every_tap(rows.kernel, columns.kernel):
-            i, j = tap[0] - top, tap[1] - left
-            is_inside = (i >= 0) & (i < height) & (j >= 0) & (j < width)
-            yield select(is_inside, pixel_at(seen, i, j), zeros), weights_at(filters, *tap)
+    def _pixel(self, number: Val, column: Val) -> None:
+        k, store = self.k, self.epilogue.row(number)
+        for vectors in vector_blocks(k, self.channels, self.code.tail):
+            totals = [k.variable(k.filled(0)) for _ in vectors]
+            for pixel, weights in self._taps(column):
+                for total, (channel, count) in zip(totals, vectors, strict=True):
+                    for member, seen in enumerate(self._load(pixel, channel, count)):
+                        total.value = k.fma(seen, k.load(weights, self.width * member + channel), total.value)
+            for total, (channel, count) in zip(totals, vectors, strict=True):
+                store(channel, total.value, k.some_lanes(count))
 
-    for line in k.range(*task.take(2)):
-        row = line % rows.size
-        line_start = k.advance(x, line // rows.size * image_stride + k.offset(rows.inputs, row))
-        top, height = k.offset(rows.taps, row), k.offset(rows.counts, row)
-        for column in k.range(0, columns.size):
-            seen = k.advance(line_start, k.offset(columns.inputs, column))
-            left, width = k.offset(columns.taps, column), k.offset(columns.counts, column)
-            taps = k.advance(filters, top * rows.tap_stride + left * columns.tap_stride)
-            is_whole = height.equals(unrolled[0] or -1) & width.equals(unrolled[1])
-            store = epilogue.row(line * columns.size + column)
-            for vectors in channel_blocks(k, channels, tail):
-                totals = [k.variable(k.filled(0)) for _ in vectors]
-                with k.when(is_whole):
-                    for tap in np.ndindex(unrolled):
-                        add_tap(totals, vectors, pixel_at(seen, *tap), weights_at(taps, *tap))
-                with k.when(is_whole ^ 1):
-                    for pixel, weights in border_taps(seen, taps, top, left, height, width):
-                        add_tap(totals, vectors, pixel, weights)
-                for total, (channel, mask) in zip(totals, vectors, strict=True):
-                    store(channel, total.value, mask)
+    def _taps(self, column: Val) -> Iterator[tuple[Val, Val]]:
+        """The address of each pixel and of its weights. Going forward Caffe multiplies the padding too, NaN or not."""
+        k, rows, columns = self.k, self.rows, self.columns
+        seen = k.advance(self.start, k.offset(columns.inputs, column))
+        left, width = k.offset(columns.taps, column), k.offset(columns.counts, column)
+        taps = k.advance(self.filters, self.top * rows.tap_stride + left * columns.tap_stride)
+        down: Sequence[Index] = (0, self.height) if self.code.transposed else (-self.top, rows.kernel - self.top)
+        across: Sequence[Index] = (0, width) if self.code.transposed else (-left, columns.kernel - left)
+        for i in k.range(*down):
+            for j in k.range(*across):
+                pixel = k.advance(seen, rows.input_step * i + columns.input_step * j)
+                is_inside = (i >= 0) & (i < self.height) & (j >= 0) & (j < width)
+                yield select(is_inside, pixel, self.zeros), k.advance(taps, rows.tap_step * i + columns.tap_step * j)
+
+    def _load(self, pixel: Val, channel: Val, count: int) -> list[Val]:
+        """For each input of a group, a vector that has it in the lanes of the `count` outputs from `channel` on."""
+        k, inputs, outputs = self.k, self.code.inputs, self.code.outputs
+        first = channel * inputs // outputs if inputs != outputs else channel
+        loaded = k.load_some(pixel, first, count * inputs // outputs)
+        if inputs == outputs == 1:
+            return [loaded]
+        groups = [min(lane, count - 1) // outputs * inputs for lane in range(k.lanes)]
+        return [k.shuffle(loaded, loaded, [group + member for group in groups]) for member in range(inputs)]
+
+
+def _depthwise_kernel(k: Emitter, code: _Code, epilogue_code: EpilogueCode) -> None:
+    lines = _Line(k, code, epilogue_code)
+    for line in k.range(lines.first // lines.columns.size, (lines.stop - 1) // lines.columns.size + 1):
+        lines.compute(line)

@@ -166,11 +166,15 @@ def _group_stride(x: Value, groups: int) -> int:
     return x.shape[1] // groups * x.layout.strides[1]
 
 
-def bind_conv(node: Node[DirectConv], binder: Binder) -> list[Launch]:
+def _run(x: Value, groups: int) -> int:
+    return x.shape[1] // groups if x.layout.strides[1] == 1 else 1
+
+
+def bind_conv(node: Node[DirectConv], binder: Binder, producer: Launch | None = None) -> list[Launch]:
     op, (x, packed) = node.op, node.operands
     shape = node.outputs[0].shape
     starts, taps = _window_tables(op, x, shape[2:], binder)
-    left = Left(x, starts, binder.table(taps), _group_stride(x, op.groups))
+    left = Left(x, starts, binder.table(taps), _group_stride(x, op.groups), run=_run(x, op.groups), producer=producer)
     part = Part(0, math.prod(shape) // shape[1], 0, len(taps))
     return [launch_product(node, binder, left, Right(packed), [part], op.groups)]
 
@@ -232,8 +236,7 @@ def bind_data_grad(node: Node[DirectDataGrad], binder: Binder) -> list[Launch]:
         parts.append(Part(row, pixels.size, first_taps.get(phase, 0) * len(channels), taps * len(channels)))
         row += pixels.size
     margins = bind_margins(binder, dy, _margins(window), op.groups)
-    left = Left(
-        dy, binder.table(np.concatenate(starts)), binder.table(steps), _group_stride(dy, op.groups), margins=margins
-    )
+    tables = binder.table(np.concatenate(starts)), binder.table(steps)
+    left = Left(dy, *tables, _group_stride(dy, op.groups), margins=margins, run=_run(dy, op.groups))
     order = np.concatenate(row_order) if len(parts) > 1 else None
     return [launch_product(node, binder, left, Right(packed), parts, op.groups, order)]

@@ -4,7 +4,7 @@ A result is seen as rows (pixels, or rows of a matrix) of contiguous columns (ch
 of where its rows start, so it may be a broadcast, a part of a Concat or the inside of a padded image.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
@@ -15,6 +15,9 @@ from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import Array
+
+# Takes a column, a vector of results and its mask.
+Store = Callable[[Index, Val, Mask], None]
 
 
 class Operand(NamedTuple):
@@ -58,46 +61,82 @@ def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) ->
 
 
 class Epilogue:
-    def __init__(self, k: Emitter, code: EpilogueCode, arguments: Words) -> None:
+    def __init__(self, k: Emitter, code: EpilogueCode, arguments: Words, shift: Index = 0) -> None:
+        """The last result lies `shift` bytes from where the arguments say."""
         constants = arguments.next()
         self._k, self._formula = k, code.formula
         self._operands: Sequence[Operand] = [*code.operands, *[Operand(True, True)] * len(code.formula.results)]
         self._constants = constants
         self._words = [arguments.take(2) for _ in self._operands]
+        self._words[-1][0] += shift
 
-    def row(self, row: Val, first_column: Index = 0) -> Callable[[Index, Val, Mask], None]:
-        """A function `store(column, result, mask)` for this row, with columns counted from `first_column`."""
-        k, addresses = self._k, self._addresses(row, first_column)
-        split = len(addresses) - len(self._formula.results)
-        constants = [k.splat(k.scalar(self._constants, index)) for index in range(len(self._formula.constants))]
+    def row(self, row: Val, first_column: Index = 0) -> Store:
+        """What stores the results of this row, with columns counted from `first_column`."""
+        addresses, constants = self._addresses(row, first_column), self._load_constants()
+        return lambda column, result, mask: self._store(addresses, constants, {}, column, result, mask)
 
-        def store(column: Index, result: Val, mask: Mask) -> None:
-            inputs = [
-                k.load(address, column, mask) if operand.varies_by_column else k.splat(k.scalar(address))
-                for address, operand in zip(addresses[:split], self._operands, strict=False)
-            ]
-            results = render(k, self._formula, [result, *inputs], constants)
-            for address, value in zip(addresses[split:], results, strict=True):
-                k.store(address, column, value, mask)
+    def rows(self, first_column: Index, mask: Mask, vectors: int = 1) -> Callable[[Val, Sequence[Val]], None]:
+        """What stores so many vectors of any row. The operands that all rows share are loaded now, and only once."""
+        k, constants = self._k, self._load_constants()
+        starts = self._addresses(k.integer(0), first_column)
+        shared = [
+            {
+                place: self._load(operand, address, vector * k.lanes, mask)
+                for place, (operand, address) in enumerate(zip(self._operands, starts, strict=True))
+                if not operand.varies_by_row
+            }
+            for vector in range(vectors)
+        ]
+
+        def store(row: Val, results: Sequence[Val]) -> None:
+            addresses = self._addresses(row, first_column)
+            for vector, (loaded, result) in enumerate(zip(shared, results, strict=True)):
+                self._store(addresses, constants, loaded, vector * k.lanes, result, mask)
 
         return store
 
-    def store_row(self, row: Val, first_column: Val, source: Val, columns: Val, usual: int) -> None:
-        """Store `columns` results that lie at `source`. For the `usual` number, the loop is unrolled."""
-        k, store = self._k, self.row(row, first_column)
-        with k.when(columns.equals(usual)):
-            for start in range(0, usual, k.lanes):
-                store(start, k.load(source, start), None)
-        with k.when(columns.differs(usual)):
-            for column, mask in k.vectors(columns):
-                store(column, k.load(source, column), mask)
+    def store_tile(self, first_row: Val, rows: Val, first_column: Val, columns: Val, source: Val, width: int) -> None:
+        """Store results that lie at `source`, in rows of `width`. For so many columns, the loop is unrolled."""
+        k = self._k
+
+        def store_columns(start: Index, mask: Mask, vectors: int) -> None:
+            store = self.rows(first_column + start, mask, vectors)
+            for row in k.range(0, rows):
+                line = k.advance(source, row * width + start)
+                store(first_row + row, [k.load(line, vector * k.lanes) for vector in range(vectors)])
+
+        with k.when(columns.equals(width)):
+            store_columns(0, None, width // k.lanes)
+        with k.when(columns.differs(width)):
+            for start, mask in k.vectors(columns):
+                store_columns(start, mask, 1)
 
     def prefetch_row(self, row: Val, first_column: Val, columns: int) -> None:
-        """Start fetching what `store_row` will read and write, to overlap with computing the results."""
+        """Start fetching what `store_tile` will read and write, to overlap with computing the results."""
         for address, operand in zip(self._addresses(row, first_column), self._operands, strict=True):
             if operand.varies_by_row and operand.varies_by_column:
                 for offset in range(0, columns * self._k.itemsize, LINE_BYTES):
                     self._k.prefetch(address + offset, level=2)
+
+    def _load_constants(self) -> list[Val]:
+        return [self._k.splat(self._k.scalar(self._constants, index)) for index in range(len(self._formula.constants))]
+
+    def _load(self, operand: Operand, address: Val, column: Index, mask: Mask) -> Val:
+        k = self._k
+        return k.load(address, column, mask) if operand.varies_by_column else k.splat(k.scalar(address))
+
+    def _store(
+        self, addresses: list[Val], constants: list[Val], loaded: Mapping[int, Val], column: Index, x: Val, mask: Mask
+    ) -> None:
+        split = len(addresses) - len(self._formula.results)
+        inputs = [
+            loaded[place] if place in loaded else self._load(self._operands[place], address, column, mask)
+            for place, address in enumerate(addresses[:split])
+        ]
+        for address, value in zip(
+            addresses[split:], render(self._k, self._formula, [x, *inputs], constants), strict=True
+        ):
+            self._k.store(address, column, value, mask)
 
     def _addresses(self, row: Val, column: Index) -> list[Val]:
         k = self._k

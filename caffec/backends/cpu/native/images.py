@@ -56,11 +56,18 @@ def channel_tail(channels: int, binder: Binder) -> int:
     return channels % (_BLOCK_VECTORS * binder.lanes)
 
 
+def vector_blocks(
+    k: Emitter, channels: Val, tail: int, vectors: int = _BLOCK_VECTORS
+) -> Iterator[list[tuple[Val, int]]]:
+    """For each block, the first channel of each of its vectors, and how many that holds."""
+    whole = channels - tail
+    for first in k.range(0, whole, vectors * k.lanes):
+        yield [(first + vector * k.lanes, k.lanes) for vector in range(vectors)]
+    if tail:
+        yield [(whole + start, min(tail - start, k.lanes)) for start in range(0, tail, k.lanes)]
+
+
 def channel_blocks(k: Emitter, channels: Val, tail: int) -> Iterator[list[tuple[Val, Mask]]]:
     """For each block, the first channel and the mask of each of its vectors."""
-    whole = channels - tail
-    for first in k.range(0, whole, _BLOCK_VECTORS * k.lanes):
-        yield [(first + vector * k.lanes, None) for vector in range(_BLOCK_VECTORS)]
-    if tail:
-        starts = range(0, tail, k.lanes)
-        yield [(whole + start, k.first_lanes(tail - start) if tail - start < k.lanes else None) for start in starts]
+    for block in vector_blocks(k, channels, tail):
+        yield [(channel, k.some_lanes(count)) for channel, count in block]

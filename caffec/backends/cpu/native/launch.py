@@ -46,11 +46,14 @@ class Binder:
         self._alternatives: dict[tuple[Callable[..., None], tuple[Hashable, ...]], None] = {}
         self._shared: dict[Hashable, int] = {}
 
-    def schedule(self, launches: Sequence[Launch]) -> Schedule:
+    def schedule(self, launches: Sequence[Launch], prerequisites: Sequence[int]) -> Schedule:
         tables = self._tables, self._table_bytes, self._table_addresses
-        return Schedule(launches, list(self._buffers), *tables, self._zeros, self._alternatives)
+        return Schedule(launches, prerequisites, list(self._buffers), *tables, self._zeros, self._alternatives)
 
     def address(self, value: Value) -> int:
+        """It is 0 for a value inside a region, which has no storage."""
+        if not hasattr(value, "storage"):
+            return 0
         return self._start_of(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
 
     def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3) -> int:

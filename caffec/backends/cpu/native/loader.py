@@ -9,9 +9,10 @@ from caffec.backends.base import Locator
 from caffec.backends.cpu.memory import HostMemory, place_of
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
+from caffec.backends.cpu.native.dependences import last_dependence
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder
-from caffec.backends.cpu.native.schedule import Own, Schedule, relocate
+from caffec.backends.cpu.native.schedule import Launch, Own, Schedule, relocate
 from caffec.backends.cpu.native.threads import run_job, useful_threads
 from caffec.ir.graph import Node, Storage
 from caffec.ir.layout import ALIGNMENT, round_up
@@ -22,7 +23,15 @@ from caffec.ir.types import Array
 def make_schedule(nodes: Sequence[Node], target: Target, threads: int) -> Schedule:
     binder = Binder(target, nodes[0].outputs[0].graph.dtype, threads)
     kernels = native.kernels.loaded()
-    return binder.schedule([launch for node in nodes for launch in kernels[node.pattern].bind(node, binder)])
+    launches: list[Launch] = []
+    prerequisites: list[int] = []
+    # How many launches the first so many nodes have.
+    counts = [0]
+    for position, node in enumerate(nodes):
+        launches += kernels[node.pattern].bind(node, binder)
+        prerequisites += [counts[last_dependence(nodes, position) + 1], *range(counts[-1] + 1, len(launches))]
+        counts.append(len(launches))
+    return binder.schedule(launches, prerequisites)
 
 
 def load_alternatives(schedule: Schedule, target: Target, dtype: str) -> None:
@@ -34,7 +43,7 @@ def load_alternatives(schedule: Schedule, target: Target, dtype: str) -> None:
 def _load_code(add_code: Callable[..., None], arguments: tuple[Hashable, ...], target: Target, dtype: str) -> None:
     binder = Binder(target, dtype, 1)
     add_code(binder, *arguments)
-    for buffer in binder.schedule([]).buffers:
+    for buffer in binder.schedule([], []).buffers:
         if isinstance(buffer, jit.Code):
             jit.address_of(buffer)
 
@@ -77,12 +86,13 @@ class Linked:
             else:
                 starts.append(own[buffer].address if isinstance(buffer, Own) else jit.address_of(buffer))
         for start, table in schedule.tables:
-            own[Own.TABLES].write(start, table)
-        tables, places = own[Own.TABLES].bytes.view(np.int64), list(schedule.table_addresses)
-        tables[places] = relocate(tables[places], np.array(starts))
-
+            own[Own.TABLES].bytes.data[start : start + table.nbytes] = table.tobytes()
+        tables, places = own[Own.TABLES].bytes.view(np.int64), np.array(schedule.table_addresses, np.intp)
         arguments = np.array([word for each in launches for word in (each.function, *each.arguments)], np.int64)
-        words = relocate(np.concatenate([arguments, *(each.tasks.ravel() for each in launches)]), np.array(starts))
+        words = relocate(
+            np.concatenate([arguments, *(each.tasks.ravel() for each in launches), tables[places]]), starts
+        )
+        tables[places] = words[len(words) - len(places) :]
         calls = self._calls(schedule, words, len(arguments))
         self._counters = HostMemory(len(launches) * (threads + 1) * LINE_BYTES)
         job = scheduler.Job(calls.ctypes.data, len(launches), threads, self._counters.address, scratch.address)
@@ -100,9 +110,9 @@ class Linked:
     def _calls(schedule: Schedule, words: Array, first_task: int) -> Array:
         """`words` has each launch's function and arguments, and then all the tasks."""
         base, first, calls = words.ctypes.data, 0, []
-        for _, arguments, tasks, _, rounds in schedule.launches:
+        for (_, arguments, tasks, _, rounds), after in zip(schedule.launches, schedule.prerequisites, strict=True):
             count, width = tasks.shape
             addresses = words[first], base + 8 * (first + 1), base + 8 * first_task
-            calls.append(scheduler.Call(*addresses, 8 * width, count, rounds))
+            calls.append(scheduler.Call(*addresses, 8 * width, count, rounds, after))
             first, first_task = first + 1 + len(arguments), first_task + tasks.size
         return np.array(calls, np.int64)

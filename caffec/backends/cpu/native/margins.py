@@ -7,8 +7,6 @@ infinite or NaN weight into a NaN at a pixel that the weight never touches. Only
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from llvmlite import ir
-
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, select
 from caffec.backends.cpu.native.launch import Binder, Word, Words
@@ -80,7 +78,7 @@ def _repair_kernel(k: Emitter) -> None:
     for index in k.range(0, call.height * call.width, k.lanes):
         sums = k.load(call.sums, index)
         is_nan = sums.differs(sums)
-        with k.when(k.wrap(k.builder.bitcast(is_nan.ir, ir.IntType(k.lanes))).differs(0)):
+        with k.when(k.mask_bits(is_nan).differs(0)):
             k.store(call.sums, index, select(is_nan, redo(index // call.width, index % call.width), sums))
 
 

@@ -79,7 +79,7 @@ def _left(a: Value, binder: Binder) -> Left:
     rows, steps = (
         binder.offset_table([size], [stride]) for size, stride in zip(a.shape, a.layout.strides, strict=True)
     )
-    return Left(a, rows, steps)
+    return Left(a, rows, steps, run=a.shape[1] if a.layout.strides[1] == 1 else 1)
 
 
 def _matmul_needs(node: Node) -> Needs:

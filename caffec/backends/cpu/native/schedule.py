@@ -39,6 +39,8 @@ class Launch(NamedTuple):
 
 class Schedule(NamedTuple):
     launches: Sequence[Launch]
+    # For each launch, how many of the first launches must have ended before it starts.
+    prerequisites: Sequence[int]
     buffers: Sequence[Buffer]
     # Each with the byte at which it starts.
     tables: Sequence[tuple[int, Array]]
@@ -55,8 +57,8 @@ def address(buffer: int) -> int:
     return (buffer + 1) << _OFFSET_BITS
 
 
-def relocate(words: Array, starts: Array) -> Array:
+def relocate(words: Array, starts: Sequence[int]) -> Array:
     """The words, with a pointer for each address, given where each buffer starts."""
-    shifts = np.concatenate([[0], starts - (np.arange(1, len(starts) + 1) << _OFFSET_BITS)])
+    shifts = np.array([0, *starts]) - (np.arange(len(starts) + 1) << _OFFSET_BITS)
     relocated: Array = words + shifts[np.maximum(words, 0) >> _OFFSET_BITS]
     return relocated

@@ -1,7 +1,8 @@
 """The generated code that runs a list of launches on several threads, with no Python in between.
 
 Each thread takes tasks from its own share of a launch and then from the others', and waits only for tasks that
-are already running. So a thread that is late, or never comes, holds nobody up.
+are already running, and only for those that the next launch depends on. So a thread that is late, or never comes,
+holds nobody up.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -42,6 +43,8 @@ class Call(NamedTuple):
     task_bytes: Word
     task_count: Word
     rounds: Word
+    # So many calls must have ended first.
+    prerequisites: Word
 
 
 class Job(NamedTuple):
@@ -67,7 +70,7 @@ def lead(k: Emitter) -> None:
     _work(k, job, k.integer(0), give_way)
     with k.when(has_workers):
         _exchange(k, mailbox, _JOB, 0)
-        # The job's memory must outlive every worker that has seen it.
+        # They may still be running the last tasks, and the job's memory must outlive them.
         _wait_while(k, lambda: _load(k, mailbox, _HELPERS).differs(0), give_way)
         _exchange(k, mailbox, _IN_USE, 0)
 
@@ -119,13 +122,23 @@ def _wake_others(k: Emitter, mailbox: Val, thread: Val) -> None:
 def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
     job = Words(k, address).record(Job)
     scratch = k.word(job.scratch, 0) + thread * k.word(job.scratch, 1)
+    ended = k.variable(0)
+
+    def call_at(index: Val) -> tuple[Call, Val]:
+        call = Words(k, job.calls + index * (8 * len(Call._fields))).record(Call)
+        return call, job.counters + index * (job.threads + 1) * LINE_BYTES
+
     with _flushing_subnormals(k):
         for index in k.range(0, job.call_count):
-            call = Words(k, job.calls + index * (8 * len(Call._fields))).record(Call)
-            done = job.counters + index * (job.threads + 1) * LINE_BYTES
+            call, done = call_at(index)
+            for position in k.range(ended.value, call.prerequisites):
+                earlier, its_done = call_at(position)
+                _wait_for(k, its_done, earlier.rounds * earlier.task_count, give_way)
+                ended.value = position + 1
             for number in k.range(0, call.rounds):
+                with k.when(number > 0):
+                    _wait_for(k, done, number * call.task_count, give_way)
                 _run_tasks(k, job, call, number, done, thread, scratch)
-                _wait_for(k, done, (number + 1) * call.task_count, give_way)
 
 
 def _run_tasks(k: Emitter, job: Job, call: Call, round_number: Val, done: Val, thread: Val, scratch: Val) -> None:

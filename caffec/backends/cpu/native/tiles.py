@@ -107,10 +107,11 @@ def _tile(k: Emitter, height: int, vectors: int) -> None:
     sums = [k.variable(k.filled(0)) for _ in range(height * vectors)]
     ahead = k.variable(call.prefetch_from)
 
-    def multiply(step: Val) -> None:
+    def multiply(step: Val, prefetches: bool = True) -> None:
         offset = k.offset(call.steps, step)
         right = [k.load(call.b, step * width + vector * k.lanes) for vector in range(vectors)]
-        k.prefetch(ahead.value, level=2)
+        if prefetches:
+            k.prefetch(ahead.value, level=2)
         ahead.value += call.bytes_per_step
         for row, address in enumerate(rows):
             left = k.splat(k.scalar(address, offset))
@@ -122,7 +123,8 @@ def _tile(k: Emitter, height: int, vectors: int) -> None:
     unrolled = call.count & -unroll
     for step in k.range(0, unrolled, unroll):
         for extra in range(unroll):
-            multiply(step + extra)
+            # The narrowest tile is bound by its loads.
+            multiply(step + extra, vectors > 1 or extra == 0)
     if unroll > 1:
         for step in k.range(unrolled, call.count):
             multiply(step)

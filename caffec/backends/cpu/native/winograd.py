@@ -196,9 +196,8 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
         )
         for i in k.range(0, minimum(arguments.height - top, tiling.tile)):
             first_pixel = (image * arguments.height + top + i) * arguments.width + left
-            for j in k.range(0, minimum(arguments.width - left, tiling.tile)):
-                source = k.advance(results, (i * tiling.tile + j) * width)
-                epilogue.store_row(first_pixel + j, task.first_column + column, source, columns, width)
+            count, source = minimum(arguments.width - left, tiling.tile), k.advance(results, i * tiling.tile * width)
+            epilogue.store_tile(first_pixel, count, task.first_column + column, columns, source, width)
 
     for tile in k.range(0, task.tiles):
         transform_input(tile)

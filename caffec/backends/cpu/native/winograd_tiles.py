@@ -10,7 +10,7 @@ from caffec.backends.cpu.native.images import Image
 from caffec.backends.cpu.native.launch import Binder, Word
 from caffec.ir.types import Shape
 
-MAX_POINTS = 36
+MAX_POINTS = 64
 
 
 class Tiling(NamedTuple):

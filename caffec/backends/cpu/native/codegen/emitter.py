@@ -94,6 +94,9 @@ class Emitter:
     def first_lanes(self, count: Index) -> Val:
         return self.lane_numbers() < self.splat(self.integer(count).cast("trunc", I32))
 
+    def some_lanes(self, count: int) -> Mask:
+        return None if count >= self.lanes else self.first_lanes(count)
+
     def first_lane(self, vector: Val) -> Val:
         return self.wrap(self.builder.extract_element(vector.ir, constant(I32, 0)))
 
@@ -115,7 +118,15 @@ class Emitter:
 
     def true_lanes(self, mask: Val) -> Iterator[Val]:
         """A loop over the numbers of the lanes that are set, in rising order."""
-        bits = self.variable(self.wrap(self.builder.bitcast(mask.ir, ir.IntType(self.lanes))).cast("zext", I64))
+        return self.set_bits(self.mask_bits(mask))
+
+    def mask_bits(self, mask: Val) -> Val:
+        """A word with a bit for each lane."""
+        return self.wrap(self.builder.bitcast(mask.ir, ir.IntType(self.lanes))).cast("zext", I64)
+
+    def set_bits(self, word: Val) -> Iterator[Val]:
+        """A loop over the numbers of the bits that are set, in rising order."""
+        bits = self.variable(word)
         for _ in self.repeat(lambda: bits.value.differs(0)):
             yield self.intrinsic("llvm.cttz.i64", I64, bits.value, self.wrap(constant(I1, 1)))
             bits.value &= bits.value - 1
@@ -196,7 +207,16 @@ class Emitter:
 
     def load(self, address: Val, index: Index = 0, mask: Mask = None, element: Any = None) -> Val:
         """Lanes outside the mask are not read, and give 0."""
-        zeros = self.filled(0, element)
+        return self._load(address, index, mask, self.filled(0, element))
+
+    def load_some(self, address: Val, index: Index, count: int, element: Any = None) -> Val:
+        """So many elements, in as many whole vectors as they need, which are one value."""
+        lanes = -(-count // self.lanes) * self.lanes
+        mask = ir.Constant(ir.VectorType(I1, lanes), [lane < count for lane in builtins.range(lanes)])
+        zeros = self.wrap(constant(ir.VectorType(element or self.real, lanes), 0))
+        return self._load(address, index, None if count == lanes else self.wrap(mask), zeros)
+
+    def _load(self, address: Val, index: Index, mask: Mask, zeros: Val) -> Val:
         pointer = self.pointer(address, index, zeros.type.element)
         if mask is None:
             return self.wrap(self.builder.load(pointer, typ=zeros.type, align=width_of(zeros.type) // 8))
@@ -213,15 +233,34 @@ class Emitter:
 
     def gather(self, address: Val, index: Index, step: Val, mask: Mask = None, element: Any = None) -> Val:
         """The elements at index, index + step, and so on."""
-        element, zeros = element or self.real, self.filled(0, element)
-        offsets = self.lane_numbers() * self.splat(step.cast("trunc", I32))
+        zeros = self.filled(0, element)
+        pointers, mask = self._pointers(address, index, step, zeros), self.filled(1, I1) if mask is None else mask
+        name = f"llvm.masked.gather.{_name_of(zeros.type)}.v{self.lanes}p0"
+        return self.intrinsic(name, zeros.type, pointers, self._alignment(zeros), mask, zeros)
+
+    def load_strided(self, address: Val, index: Index, step: Val, mask: Val) -> Val:
+        """`gather`, for a step that may well be 1."""
+        loaded = self.variable(self.filled(0))
+        with self.when(step.equals(1)):
+            loaded.value = self.load(address, index, mask)
+        with self.when(step.differs(1)):
+            loaded.value = self.gather(address, index, step, mask)
+        return loaded.value
+
+    def store_strided(self, address: Val, index: Index, step: Val, value: Val, mask: Val) -> None:
+        with self.when(step.equals(1)):
+            self.store(address, index, value, mask)
+        with self.when(step.differs(1)):
+            name = f"llvm.masked.scatter.{_name_of(value.type)}.v{self.lanes}p0"
+            pointers = self._pointers(address, index, step, value)
+            self.intrinsic(name, ir.VoidType(), value, pointers, self._alignment(value), mask)
+
+    def _pointers(self, address: Val, index: Index, step: Val, like: Val) -> Val:
+        element, offsets = like.type.element, self.lane_numbers() * self.splat(step.cast("trunc", I32))
         pointers = self.builder.gep(self.pointer(address, index, element), [offsets.ir], source_etype=element)
         # llvmlite does not know that a vector of offsets gives a vector of pointers.
         pointers.type = ir.VectorType(POINTER, self.lanes)
-        if mask is None:
-            mask = self.filled(1, I1)
-        name = f"llvm.masked.gather.{_name_of(zeros.type)}.v{self.lanes}p0"
-        return self.intrinsic(name, zeros.type, self.wrap(pointers), self._alignment(zeros), mask, zeros)
+        return self.wrap(pointers)
 
     def prefetch(self, address: Val, level: int) -> None:
         """A hint to bring a line into cache level 1 or 2. It reads nothing, so any address will do."""

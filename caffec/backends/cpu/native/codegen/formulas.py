@@ -1,5 +1,6 @@
 """Renders formulas as vector code, with float32 exp, log and tanh that are good to a few units in the last place."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -17,16 +18,17 @@ _SQRT_HALF_BITS = 0x3F3504F3
 
 def render(k: Emitter, formula: Formula, operands: Sequence[Val], constants: Sequence[Val]) -> list[Val]:
     # Products and sums are never contracted, so that a value computed in two kernels is the same in both.
-    def apply(name: str, args: list[Val]) -> Val:
-        if name in _OPERATORS:
-            return _OPERATORS[name](*args)
-        if name in _COMPARISONS:
-            return select(_COMPARISONS[name](*args), k.filled(1), 0)
-        if name in _FLOAT32_FUNCTIONS and k.itemsize == 4:
-            return _FLOAT32_FUNCTIONS[name](k, *args)
-        return k.math("fabs" if name == "abs" else name, *args)
+    return formula.evaluate(operands, constants, functools.partial(apply, k))
 
-    return formula.evaluate(operands, constants, apply)
+
+def apply(k: Emitter, primitive: str, args: list[Val]) -> Val:
+    if primitive in _OPERATORS:
+        return _OPERATORS[primitive](*args)
+    if primitive in _COMPARISONS:
+        return select(_COMPARISONS[primitive](*args), k.filled(1), 0)
+    if primitive in _FLOAT32_FUNCTIONS and k.itemsize == 4:
+        return _FLOAT32_FUNCTIONS[primitive](k, *args)
+    return k.math("fabs" if primitive == "abs" else primitive, *args)
 
 
 def _polynomial(k: Emitter, x: Val, coefficients: Sequence[float]) -> Val:

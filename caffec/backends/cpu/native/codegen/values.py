@@ -111,13 +111,13 @@ class Val:
     def __xor__(self, other: Val | int) -> Val:
         return self._binary("xor", "", other)
 
-    def __lshift__(self, other: int) -> Val:
+    def __lshift__(self, other: Val | int) -> Val:
         return self._binary("shl", "", other)
 
     def __rshift__(self, other: int) -> Val:
         return self._binary("ashr", "", other)
 
-    def shift_in_zeros(self, bits: int) -> Val:
+    def shift_in_zeros(self, bits: Val | int) -> Val:
         return self._binary("lshr", "", bits)
 
     def __lt__(self, other: Val | float) -> Val:
