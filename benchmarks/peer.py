@@ -117,10 +117,12 @@ def opencv(job: Job) -> Runner:
 
     cv2.setNumThreads(job.threads)
     net = cv2.dnn.readNetFromCaffe(NET, WEIGHTS)
+    # It names a result by its layer, whose name need not be the blob's.
+    names = job.outputs if len(job.outputs) > 1 else net.getUnconnectedOutLayersNames()
 
     def run() -> Any:
         net.setInput(*job.inputs.values())
-        return net.forward(job.outputs)
+        return net.forward(names)
 
     return run
 
