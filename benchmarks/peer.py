@@ -54,8 +54,12 @@ def caffec(job: Job) -> Runner:
 
     if job.task in ("infer", "int8"):
         return _model_runner(load(NET, weights=WEIGHTS, threads=job.threads), job)
-    net = _caffec_net(job.task, threads=job.threads)
-    return lambda: [net.step(net.programs.compiler.solver.base_lr, 0, job.inputs).loss]
+    # Training has no public API, so a baseline's net is opened by that checkout's own copy of this file.
+    from benchmarks import peer
+    from caffec.runtime.opening import read_solver
+
+    net, rate = peer._caffec_net(job.task, threads=job.threads), read_solver(SOLVER).message.base_lr
+    return lambda: [net.step(rate, 0, job.inputs).loss]
 
 
 def plan(job: Job) -> Runner:
