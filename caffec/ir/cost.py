@@ -36,7 +36,7 @@ def _op_flops(op: opset.Op, operands: list[Shape], result: Shape) -> int:
             return len(op.formula.primitives) * math.prod(result)
         case opset.Reduce():
             return (len(op.formula.primitives) + len(op.formula.results)) * math.prod(operands[0])
-        case opset.MaxPool() | opset.AvePool():
+        case opset.MaxPool() | opset.QuantisedMaxPool() | opset.AvePool():
             return math.prod(result) * math.prod(op.window.kernel)
         case opset.AvePoolGrad():
             return math.prod(operands[0]) * math.prod(op.window.kernel)

@@ -10,7 +10,7 @@ from caffec.diagnostics import InternalError
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import ANY, Need, row_major
 from caffec.ir.net import Layer
-from caffec.ir.opset import Concat, HostCall, Map, Op, Reshape, View
+from caffec.ir.opset import Concat, Conv, HostCall, Map, Op, Reshape, View
 from caffec.ir.target import Target
 from caffec.registry import Registry
 
@@ -42,19 +42,20 @@ class Kernel:
 class Engine:
     """A named set of kernels, and of lowerings that rewrite ops into ones that it runs better."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, epilogues: Sequence[type[Map]] = (Map,)) -> None:
         self.name = name
+        self.epilogues = epilogues
         self.kernels: Registry[Kernel] = Registry(f"{name} kernel")
         self.lowerings: Registry[Lowering] = Registry(f"{name} lowering")
 
     def kernel(self, *op_types: type[Op], epilogue: bool = False, **traits: Any) -> Callable[[F], F]:
-        """With `epilogue`, it also claims the region of each op and a Map. The traits are those of `Kernel`."""
+        """With `epilogue`, it also claims each op followed by one of the `epilogues`. The traits are a `Kernel`'s."""
 
         def register(bind: F) -> F:
             for op_type in op_types:
                 self.region(op_type, **traits)(bind)
-                if epilogue:
-                    self.region(op_type, Map, **traits)(bind)
+                for last in self.epilogues if epilogue else ():
+                    self.region(op_type, last, **traits)(bind)
             return bind
 
         return register
@@ -91,6 +92,8 @@ class KernelTable:
     fallbacks: tuple[str, ...]
     # What the lowerings have been told of the processor, if they need to know.
     target: Target | None = None
+    # The greatest weight that a Conv may have in 8 bits; or 0 if it is to stay as it is, because that is faster.
+    int8_limit: Callable[[Node[Conv]], int] = lambda node: 0
 
     def engines_for(self, node: Node) -> Iterator[Engine]:
         # A host layer has ops too, for its loss and for the update of its params.

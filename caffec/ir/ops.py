@@ -179,11 +179,11 @@ def concat(values: Sequence[Value], axis: int) -> Value:
     return values[0] if len(values) == 1 else emit(opset.Concat(axis), *values)
 
 
-def pad(x: Value, widths: Sequence[tuple[int, int]]) -> Value:
-    """Zeros before and after each of the last `len(widths)` axes."""
+def pad(x: Value, widths: Sequence[tuple[int, int]], fill: int = 0) -> Value:
+    """`fill` before and after each of the last `len(widths)` axes."""
     if not any(before or after for before, after in widths):
         return x
-    return emit(opset.Pad(((0, 0),) * (x.rank - len(widths)) + tuple(widths)), x)
+    return emit(opset.Pad(((0, 0),) * (x.rank - len(widths)) + tuple(widths), fill), x)
 
 
 def as_indices(x: Value) -> Value:
@@ -229,6 +229,11 @@ def softmax(x: Value, axis: int) -> Value:
 
 def conv(x: Value, w: Value, window: Window, groups: int = 1, winograd: bool = False) -> Value:
     return emit(opset.Conv(window, groups, winograd), x, w)
+
+
+def round_weights(w: Value, factors: Value) -> Value:
+    """The whole numbers nearest to the filters, each times its factor."""
+    return floor(w * broadcast(factors, w.shape, [0]) + 0.5)
 
 
 def conv_data_grad(dy: Value, w: Value, window: Window, groups: int, size: Shape, winograd: bool = False) -> Value:

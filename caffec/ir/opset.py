@@ -158,6 +158,18 @@ class Map(Op):
 
 
 @dataclass(frozen=True)
+class CastingMap(Map):
+    """A Map in float32 that casts uint8 operands as it loads them, and its results to `dtypes` as it stores them."""
+
+    dtypes: tuple[str, ...]
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require({*dtypes, *self.dtypes} <= {"float32", "uint8"}, dtypes)
+        self.require(len(self.dtypes) == len(self.formula.results), dtypes)
+        return list(self.dtypes)
+
+
+@dataclass(frozen=True)
 class Reduce(Op):
     """Each result of a formula, folded by "sum" or "max" over `axes`, which disappear."""
 
@@ -438,13 +450,42 @@ class AwaitSum(Op):
 
 @dataclass(frozen=True)
 class Pad(Op):
-    """Zeros before and after each axis."""
+    """`fill` before and after each axis."""
 
     widths: tuple[tuple[int, int], ...]
+    fill: int = 0
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        return dtypes
 
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         self.require(len(shapes) == 1, shapes)
         return [tuple(size + sum(width) for size, width in zip(shapes[0], self.widths, strict=True))]
+
+
+@dataclass(frozen=True)
+class QuantisedConv(Op):
+    """(x, w, factors): Conv of a uint8 x by `round_weights(w, factors)`, which lie within 127. Sums are exact."""
+
+    window: Window
+    groups: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(shapes) == 3 and shapes[2] == shapes[1][:1], shapes)
+        return Conv(self.window, self.groups).infer(shapes[:2])
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(dtypes[0] == "uint8", dtypes)
+        return super().infer_types(dtypes[1:])
+
+
+@dataclass(frozen=True)
+class QuantisedMaxPool(Pool):
+    """MaxPool of a uint8 image."""
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        self.require(dtypes == ["uint8"], dtypes)
+        return dtypes
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,15 @@
 """The choices that a net is compiled and run with."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class InputScale(NamedTuple):
+    """The bottom of the layer at this position is held as bytes q, which stand for (q - zero_point) * scale."""
+
+    layer: int
+    scale: float
+    zero_point: int
 
 
 @dataclass(frozen=True)
@@ -13,9 +22,13 @@ class Options:
     threads: int | None = None
     # A narrower one than the CPU's widest: "avx512", "avx2", "neon" or "generic".
     instruction_set: str | None = None
+    # Off leaves out its instructions for 8-bit dot products, such as VNNI.
+    dot_product: bool = True
     gpu: int = 0
-    # "tf32" lets a GPU round the inputs of products.
+    # "tf32" lets a GPU round the inputs of products, and "int8" quantises them on a CPU.
     precision: str = "exact"
+    # For "int8", what calibration has found. A layer that is not listed stays in floating point.
+    scales: tuple[InputScale, ...] | None = None
     # Restricts a GPU to algorithms that repeat bit for bit. CPU runs always do.
     deterministic: bool = False
     # Verify the IR after every pass, not only the last.

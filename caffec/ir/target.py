@@ -19,6 +19,12 @@ class Target:
     # instruction set, and a run gives the same bits on every CPU that has it.
     l1_bytes: int = 32 * 1024
     l2_bytes: int = 1024 * 1024
+    # The feature that would add instructions for dot products of four bytes.
+    dot_feature: str = ""
+
+    @property
+    def has_dot_product(self) -> bool:
+        return self.dot_feature in self.features
 
     @property
     def is_x86(self) -> bool:
@@ -41,8 +47,8 @@ _X86 = "x86_64-unknown-linux-gnu"
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "popcnt")
 # Widest first. The last runs anywhere.
 INSTRUCTION_SETS = {
-    "avx512": Target(_X86, ("avx512f", "avx512vl", "avx512dq", "avx512bw", *_AVX2), 64, 32),
-    "avx2": Target(_X86, _AVX2, 32, 16),
-    "neon": Target("aarch64-unknown-linux-gnu", ("neon",), 16, 32),
+    "avx512": Target(_X86, ("avx512f", "avx512vl", "avx512dq", "avx512bw", *_AVX2), 64, 32, dot_feature="avx512vnni"),
+    "avx2": Target(_X86, _AVX2, 32, 16, dot_feature="avxvnni"),
+    "neon": Target("aarch64-unknown-linux-gnu", ("neon",), 16, 32, dot_feature="dotprod"),
     "generic": Target("", (), 16, 16),
 }

@@ -43,3 +43,6 @@ class Window:
         """
         axes = zip(size, positions, self.pad, self.extent, self.stride, strict=True)
         return tuple((p, max(p, (count - 1) * s + e - n - p)) for n, count, p, e, s in axes)
+
+
+POINTWISE = Window((1, 1), (1, 1), (0, 0), (1, 1))

@@ -1,5 +1,7 @@
 """The CPU backend: generated kernels (`native`), with plain NumPy (`reference`) for -O0 and for rare ops."""
 
+import functools
+
 from caffec.backends.base import Backend, Device, backends
 from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
@@ -11,13 +13,16 @@ def _kernels(options: Options) -> KernelTable:
     from caffec.backends.cpu.exchange import mpi
     from caffec.backends.cpu.reference import reference
 
-    engines, target = [reference, mpi], None
+    names = reference.name, mpi.name
+    # The reference engine imitates in 8 bits whatever layer it is asked to.
+    table = KernelTable([reference, mpi], lambda layer: reference.name, names, int8_limit=lambda node: 127)
     if options.optimize:
-        from caffec.backends.cpu.native import engine_for, host_target
+        from caffec.backends.cpu.native import engine_for, host_target, integer
 
-        target = host_target(options.instruction_set)
-        engines.insert(0, engine_for(target))
-    return KernelTable(engines, lambda layer: engines[0].name, tuple(engine.name for engine in engines), target)
+        target = host_target(options.instruction_set, options.dot_product)
+        engines, limit = [engine_for(target), reference, mpi], functools.partial(integer.weight_limit, target=target)
+        table = KernelTable(engines, lambda layer: engines[0].name, tuple(each.name for each in engines), target, limit)
+    return table
 
 
 def _open(options: Options) -> Device:

@@ -82,7 +82,7 @@ class CpuDevice(Device):
     def _target(self) -> Target:
         from caffec.backends.cpu.native import host_target
 
-        return host_target(self.options.instruction_set)
+        return host_target(self.options.instruction_set, self.options.dot_product)
 
     @functools.cached_property
     def _scratch(self) -> Scratch:
@@ -92,8 +92,10 @@ class CpuDevice(Device):
 
     def _link(self, nodes: Sequence[Node], locate: Locator) -> Call:
         from caffec.backends.cpu.native.loader import Linked, load_alternatives, make_schedule
+        from caffec.backends.cpu.native.self_check import checked_dot_product
 
-        schedule = make_schedule(nodes, self._target, self.threads)
+        dot_product = checked_dot_product(self._target) if self.options.precision == "int8" else None
+        schedule = make_schedule(nodes, self._target, self.threads, dot_product)
         load_alternatives(schedule, self._target, self.options.dtype)
         return Linked(schedule, locate, self._scratch)
 

@@ -8,11 +8,20 @@ from caffec.ir.graph import Value
 
 
 def _pad(op: opset.Pad, x: Value) -> Value:
+    fill = x.graph.constant(op.fill, x.dtype)
     for axis, (before, after) in reversed(list(enumerate(op.widths))):
         margins = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after)]
-        parts = [ops.full_like(x, 0, margins[0]), x, ops.full_like(x, 0, margins[1])]
+        parts = [ops.broadcast(fill, margins[0]), x, ops.broadcast(fill, margins[1])]
         x = ops.concat([part for part in parts if part.size], axis)
     return x
+
+
+def _quantised_conv(op: opset.QuantisedConv, x: Value, w: Value, factors: Value) -> Value:
+    return ops.conv(ops.cast(x, w.dtype), ops.round_weights(w, factors), op.window, op.groups)
+
+
+def _quantised_max_pool(op: opset.QuantisedMaxPool, x: Value) -> Value:
+    return ops.cast(ops.emit(opset.MaxPool(op.window, op.size, False), ops.cast(x, x.graph.dtype)), x.dtype)
 
 
 def _softmax(op: opset.Softmax, x: Value) -> Value:
@@ -47,6 +56,8 @@ def _lrn_grad(op: opset.LRNGrad, x: Value, dy: Value) -> Value:
 
 DECOMPOSITIONS: dict[type[opset.Op], Callable[..., Any]] = {
     opset.Pad: _pad,
+    opset.QuantisedConv: _quantised_conv,
+    opset.QuantisedMaxPool: _quantised_max_pool,
     opset.Softmax: _softmax,
     opset.ChannelShuffle: _channel_shuffle,
     opset.LRN: _lrn,

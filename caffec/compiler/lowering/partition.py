@@ -1,5 +1,6 @@
 """Lets engines claim regions: chains of nodes that one kernel runs, such as a convolution and its epilogue."""
 
+import dataclasses
 import itertools
 
 from caffec.compiler.passes import Job, graph_pass, kernels_bound
@@ -57,4 +58,4 @@ def _with_first_operand(op: Map, operands: list[Value], first: Value) -> Map:
     builder: FormulaBuilder[int] = FormulaBuilder()
     leading = builder.operand(-1)
     terms = [leading if value is first else builder.operand(position) for position, value in enumerate(operands)]
-    return Map(builder.finish(builder.inline(op.formula, terms))[0])
+    return dataclasses.replace(op, formula=builder.finish(builder.inline(op.formula, terms))[0])

@@ -8,7 +8,7 @@ from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.compiler.rewrites.affine import Affine, affine_op, unreshaped
 from caffec.ir import ops
 from caffec.ir.graph import Graph, Node, Value
-from caffec.ir.opset import Convolution, Matmul
+from caffec.ir.opset import Convolution, Matmul, QuantisedConv
 
 
 class _Chain(NamedTuple):
@@ -21,7 +21,7 @@ class _Chain(NamedTuple):
     def can_take(self, primitive: str) -> bool:
         """Scaling a shift spoils an exact cancellation, as of an image and its mean. A product has none to spoil."""
         source = unreshaped(self.base).producer
-        is_product = source is not None and isinstance(source.op, Convolution | Matmul)
+        is_product = source is not None and isinstance(source.op, Convolution | QuantisedConv | Matmul)
         return primitive != "mul" or self.affine.shift is None or is_product
 
     def emit(self) -> Value:

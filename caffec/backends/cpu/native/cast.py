@@ -24,13 +24,8 @@ def bind_cast(node: Node[Cast], binder: Binder) -> list[Launch]:
 
 def _cast_kernel(k: Emitter, source: str, target: str, access: Access) -> None:
     words, task, _ = kernel_inputs(k)
-    element = HELD_AS[source]
-    nest = loop_nest.Nest(k, words, task, 2, [element, HELD_AS[target]])
-    step = nest.steps[0]
+    nest = loop_nest.Nest(k, words, task, 2, [HELD_AS[source], HELD_AS[target]])
     for (x, result), _ in nest.rows():
         for index, mask in k.vectors(nest.length):
-            if access is Access.STRIDED:
-                vector = k.gather(x, index * step, step, mask, element)
-            else:
-                vector = k.load(x, index, mask, element) if access is Access.UNIT else k.splat(k.scalar(x, 0, element))
+            vector = loop_nest.load_along(k, x, index, access, nest.steps[0], mask, source)
             k.store(result, index, convert(vector, source, target), mask)

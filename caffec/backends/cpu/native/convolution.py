@@ -1,6 +1,7 @@
 """Chooses an algorithm for each convolution, from its shapes and the CPU's vector width."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -78,25 +79,30 @@ def lower_weight_grad(node: Node[ConvWeightGrad], target: Target) -> Sequence[Va
 
 def _best_tile(op: Convolution, x: Value, w: Value, shape: Shape, target: Target) -> int:
     """The cheapest Winograd tile, or 0 if the direct product is cheaper or is called for."""
+    tiles = winograd.tile_sizes(op.window, x.shape[1], shape[1], op.groups) if op.winograd else ()
+    return min((0, *tiles), key=functools.partial(_cost, op, x, w, shape, target)) if tiles else 0
+
+
+def winograd_speed(node: Node[Conv], target: Target) -> float:
+    """How many times as fast as the direct product the algorithm for a convolution is."""
+    convolution = node.op, node.inputs[0], node.inputs[1], node.outputs[0].shape, target
+    tile = _best_tile(*convolution)
+    return _cost(*convolution, 0) / _cost(*convolution, tile) if tile else 1
+
+
+def _cost(op: Convolution, x: Value, w: Value, shape: Shape, target: Target, tile: int) -> float:
     window, groups = op.window, op.groups
-    tiles = winograd.tile_sizes(window, x.shape[1], shape[1], groups) if op.winograd else ()
-    if not tiles:
-        return 0
     lanes, channels, outputs = target.lanes(x.dtype), x.shape[1] // groups, shape[1] // groups
     vectors = round_up(outputs, panel_width(outputs, target, x.dtype)) // lanes
-
-    def cost(tile: int) -> float:
-        points = (max(tile, 1) + window.kernel[0] - 1) ** 2
-        places = shape[0] * math.prod(math.ceil(size / max(tile, 1)) for size in shape[2:])
-        weight_bytes = points * channels * vectors * target.vector_bytes
-        products = places * points * channels * vectors * _PER_VECTOR_PRODUCT
-        transforms = places * points * (channels / lanes + vectors) * _PER_TRANSFORMED_VECTOR if tile else 0
-        packing = 0 if w.invariant else weight_bytes * _PER_WEIGHT_BYTE_PACKED
-        # Reading the weights overlaps with the products, though never fully.
-        overlapped: float = (products**4 + (weight_bytes * _PER_WEIGHT_BYTE_READ) ** 4) ** 0.25
-        return overlapped + transforms + packing
-
-    return min((0, *tiles), key=cost)
+    points = (max(tile, 1) + window.kernel[0] - 1) ** 2
+    places = shape[0] * math.prod(math.ceil(size / max(tile, 1)) for size in shape[2:])
+    weight_bytes = points * channels * vectors * target.vector_bytes
+    products = places * points * channels * vectors * _PER_VECTOR_PRODUCT
+    transforms = places * points * (channels / lanes + vectors) * _PER_TRANSFORMED_VECTOR if tile else 0
+    packing = 0 if w.invariant else weight_bytes * _PER_WEIGHT_BYTE_PACKED
+    # Reading the weights overlaps with the products, though never fully.
+    overlapped: float = (products**4 + (weight_bytes * _PER_WEIGHT_BYTE_READ) ** 4) ** 0.25
+    return overlapped + transforms + packing
 
 
 def _load_algorithms(binder: Binder, kernel: int, width: int, epilogue: EpilogueCode) -> None:

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caffec.backends.cpu.native.codegen.conversions import convert
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
-from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
+from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_tail, line_tasks, vector_blocks
@@ -20,7 +21,7 @@ from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, round_up, row_major
-from caffec.ir.opset import ConvWeightGrad, Op
+from caffec.ir.opset import Cast, ConvWeightGrad, Op
 from caffec.ir.target import Target
 from caffec.ir.types import Shape
 from caffec.ir.window import Window
@@ -35,7 +36,7 @@ _MAX_UNROLLED_PRODUCTS = 72
 
 @dataclass(frozen=True)
 class Depthwise(Op):
-    """(x, packed filters). If `transposed`, the data gradient."""
+    """(x, packed filters), where x may be uint8. If `transposed`, the data gradient."""
 
     window: Window
     size: Shape
@@ -53,6 +54,9 @@ class Depthwise(Op):
         self.require(filters[:2] == (1, 1) and is_packed(filters, 1, (depth,), channels), shapes)
         return [(x[0], channels, *self.size)]
 
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        return super().infer_types(dtypes[1:] if dtypes[0] == "uint8" else dtypes)
+
     def flops(self, shapes: list[Shape]) -> int:
         products = (
             math.prod(shapes[0]) * self.outputs if self.transposed else math.prod(self.infer(shapes)[0]) * self.inputs
@@ -68,6 +72,8 @@ def suits(x: Value, result: Shape, groups: int, target: Target) -> bool:
 
 def conv(window: Window, x: Value, w: Value, result: Shape, groups: int, transposed: bool, target: Target) -> Value:
     inputs, outputs = x.shape[1] // groups, result[1] // groups
+    if x.producer and isinstance(x.producer.op, Cast) and x.producer.inputs[0].dtype == "uint8":
+        x = x.producer.inputs[0]
     if transposed and min(inputs, outputs) > 1:
         w = ops.transpose(ops.reshape(w, (groups, inputs, outputs, *window.kernel)), (0, 2, 1, 3, 4))
     matrices = filter_matrices(ops.reshape(w, (result[1], inputs, *window.kernel)), 1, transposed=False)
@@ -119,6 +125,7 @@ def bind_axis(
 
 
 class _Code(NamedTuple):
+    dtype: str
     tail: int
     inputs: int
     outputs: int
@@ -145,7 +152,7 @@ def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
         window, 0, op.transposed, (x.shape[2], shape[2]), (image.row_stride, window.kernel[1] * tap), binder
     )
     columns = bind_axis(window, 1, op.transposed, (x.shape[3], shape[3]), (image.pixel_stride, tap), binder)
-    code = _Code(channel_tail(shape[1], binder), op.inputs, op.outputs, op.transposed, (), 0, 0)
+    code = _Code(x.dtype, channel_tail(shape[1], binder.lanes), op.inputs, op.outputs, op.transposed, (), 0, 0)
     products, span = math.prod(window.kernel) * op.inputs, 0
     if products <= _MAX_UNROLLED_PRODUCTS and not (op.transposed and max(window.stride) > 1):
         dilation = -window.dilation[1] if op.transposed else window.dilation[1]
@@ -165,7 +172,7 @@ class _Line:
     def __init__(self, k: Emitter, code: _Code, epilogue_code: EpilogueCode) -> None:
         words, task, _ = kernel_inputs(k)
         self.first, self.stop, shift = task.take(3)
-        self.k, self.code = k, code
+        self.k, self.code, self.element = k, code, HELD_AS[code.dtype]
         self.x = words.record(Image)
         self.filters, self.width, self.zeros, self.channels = words.take(4)
         self.rows, self.columns = words.record(Axis), words.record(Axis)
@@ -175,7 +182,7 @@ class _Line:
         k, rows, columns = self.k, self.rows, self.columns
         row, column = line % rows.size, k.variable(maximum(self.first - line * columns.size, 0))
         stop = minimum(self.stop - line * columns.size, columns.size)
-        self.start = k.advance(self.x.address, line // rows.size * self.x.image_stride + k.offset(rows.inputs, row))
+        self.start = self._advance(self.x.address, line // rows.size * self.x.image_stride + k.offset(rows.inputs, row))
         self.top, self.height = k.offset(rows.taps, row), k.offset(rows.counts, row)
         for _ in k.repeat(lambda: column.value < stop):
             first, in_run = column.value, self._begins_run(column.value, stop)
@@ -198,17 +205,17 @@ class _Line:
 
     def _run(self, number: Val, column: Val) -> None:
         k, code, rows = self.k, self.code, self.rows
-        seen = k.advance(self.start, k.offset(self.columns.inputs, column))
+        seen = self._advance(self.start, k.offset(self.columns.inputs, column))
         starts = []
         for tap in range(code.kernel[0]):
             row = tap - self.top
             is_inside = (row >= 0) & (row < self.height)
-            starts.append(select(is_inside, k.advance(seen, rows.input_step * row), self.zeros))
+            starts.append(select(is_inside, self._advance(seen, rows.input_step * row), self.zeros))
         for ((channel, count),) in vector_blocks(k, self.channels, code.tail % k.lanes, 1):
             totals = [k.filled(0)] * _RUN_PIXELS
             for i, start in enumerate(starts):
                 places = {p * code.stride + j * code.dilation for p, j in np.ndindex(_RUN_PIXELS, code.kernel[1])}
-                loaded = {x: self._load(k.advance(start, self.x.pixel_stride * x), channel, count) for x in places}
+                loaded = {x: self._load(self._advance(start, self.x.pixel_stride * x), channel, count) for x in places}
                 for member, j in np.ndindex(code.inputs, code.kernel[1]):
                     weights = k.load(
                         self.filters, self.width * ((i * code.kernel[1] + j) * code.inputs + member) + channel
@@ -233,22 +240,25 @@ class _Line:
     def _taps(self, column: Val) -> Iterator[tuple[Val, Val]]:
         """The address of each pixel and of its weights. Going forward Caffe multiplies the padding too, NaN or not."""
         k, rows, columns = self.k, self.rows, self.columns
-        seen = k.advance(self.start, k.offset(columns.inputs, column))
+        seen = self._advance(self.start, k.offset(columns.inputs, column))
         left, width = k.offset(columns.taps, column), k.offset(columns.counts, column)
         taps = k.advance(self.filters, self.top * rows.tap_stride + left * columns.tap_stride)
         down: Sequence[Index] = (0, self.height) if self.code.transposed else (-self.top, rows.kernel - self.top)
         across: Sequence[Index] = (0, width) if self.code.transposed else (-left, columns.kernel - left)
         for i in k.range(*down):
             for j in k.range(*across):
-                pixel = k.advance(seen, rows.input_step * i + columns.input_step * j)
+                pixel = self._advance(seen, rows.input_step * i + columns.input_step * j)
                 is_inside = (i >= 0) & (i < self.height) & (j >= 0) & (j < width)
                 yield select(is_inside, pixel, self.zeros), k.advance(taps, rows.tap_step * i + columns.tap_step * j)
+
+    def _advance(self, pixel: Val, elements: Val) -> Val:
+        return self.k.advance(pixel, elements, self.element)
 
     def _load(self, pixel: Val, channel: Val, count: int) -> list[Val]:
         """For each input of a group, a vector that has it in the lanes of the `count` outputs from `channel` on."""
         k, inputs, outputs = self.k, self.code.inputs, self.code.outputs
         first = channel * inputs // outputs if inputs != outputs else channel
-        loaded = k.load_some(pixel, first, count * inputs // outputs)
+        loaded = convert(k.load_some(pixel, first, count * inputs // outputs, self.element), self.code.dtype, k.dtype)
         if inputs == outputs == 1:
             return [loaded]
         groups = [min(lane, count - 1) // outputs * inputs for lane in range(k.lanes)]

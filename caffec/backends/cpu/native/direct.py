@@ -153,7 +153,7 @@ def _weight_grad_needs(node: Node) -> Needs:
     return [_image_need(x), Need(channels_last(x.rank))], Need(row_major(3), dense=True)
 
 
-def _window_tables(op: Product, x: Value, positions: Shape, binder: Binder) -> tuple[int, Array]:
+def window_tables(op: Product, x: Value, positions: Shape, binder: Binder) -> tuple[int, Array]:
     """Where each position of the window starts, and where each tap and channel lies from there."""
     batch_stride, channel_stride, *strides = x.layout.strides
     moves = [stride * step for stride, step in zip(strides, op.window.stride, strict=True)]
@@ -173,7 +173,7 @@ def _run(x: Value, groups: int) -> int:
 def bind_conv(node: Node[DirectConv], binder: Binder, producer: Launch | None = None) -> list[Launch]:
     op, (x, packed) = node.op, node.operands
     shape = node.outputs[0].shape
-    starts, taps = _window_tables(op, x, shape[2:], binder)
+    starts, taps = window_tables(op, x, shape[2:], binder)
     left = Left(x, starts, binder.table(taps), _group_stride(x, op.groups), run=_run(x, op.groups), producer=producer)
     part = Part(0, math.prod(shape) // shape[1], 0, len(taps))
     return [launch_product(node, binder, left, Right(packed), [part], op.groups)]
@@ -184,7 +184,7 @@ def bind_weight_grad(node: Node[DirectWeightGrad], binder: Binder) -> list[Launc
     """The forward product with its two tables exchanged: the rows are taps, and the sum runs over pixels."""
     op, (x, dy) = node.op, node.operands
     sums, depth, outputs = node.outputs[0].shape
-    starts, taps = _window_tables(op, x, dy.shape[2:], binder)
+    starts, taps = window_tables(op, x, dy.shape[2:], binder)
     distance = x.layout.strides[-1] * math.prod(op.window.stride[-1:])
     left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups), distance)
     pixel_axes = [0, *range(2, dy.rank)]

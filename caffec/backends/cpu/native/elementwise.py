@@ -5,38 +5,41 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from caffec.backends.cpu.native import loop_nest
+from caffec.backends.cpu.native.codegen.conversions import convert
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
-from caffec.backends.cpu.native.codegen.values import Val, maximum, select
+from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, maximum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, kernel_inputs
 from caffec.backends.cpu.native.long_sums import RUN_TERMS, carry, carry_elements, place_in_run, widened
-from caffec.backends.cpu.native.loop_nest import Loop, Tasks
+from caffec.backends.cpu.native.loop_nest import Loop, Tasks, load_along
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Access, Need, Order, prevailing_order, round_up
-from caffec.ir.opset import Map, Reduce
+from caffec.ir.opset import CastingMap, Map, Reduce
 
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}
 
 
-@native.kernel(Map)
+@native.kernel(Map, CastingMap)
 def bind_map(node: Node[Map], binder: Binder) -> list[Launch]:
     formula, values = node.op.formula, [*node.inputs, *node.outputs]
     order = node.outputs[0].layout.order
     accesses = _accesses(node.inputs, order)
     loops = loop_nest.merge_axes(values[0].shape, order, [value.layout.strides for value in values])
     tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, Access.STRIDED in accesses), binder.lanes)
-    function = binder.function(_map_kernel, formula.code(), accesses)
-    return [_launch(binder, function, formula, [binder.address(value) for value in values], loops, tasks)]
+    dtypes = tuple(value.dtype for value in values)
+    function = binder.function(_map_kernel, formula.code(), accesses, dtypes)
+    words, addresses = [binder.constants(formula.constants)], [binder.address(value) for value in values]
+    return [loop_nest.launch(binder, function, words, addresses, loops, tasks, dtypes)]
 
 
 def load_copies(binder: Binder) -> None:
     """The kernels that fill, copy and transpose."""
     for access in Access:
-        binder.function(_map_kernel, IDENTITY, (access,))
+        binder.function(_map_kernel, IDENTITY, (access,), (binder.dtype,) * 2)
 
 
 def _reduce_needs(node: Node) -> Needs:
@@ -107,13 +110,14 @@ class _Row(NamedTuple):
 
 
 class _Nest:
-    def __init__(self, k: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
+    def __init__(self, k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes: Sequence[str] = ()) -> None:
         arguments, task, self.scratch = kernel_inputs(k)
         count = len(accesses) + len(formula.results)
         constants = arguments.next()
         self.k, self.formula, self.accesses = k, formula, accesses
         self.constants = [k.splat(k.scalar(constants, index)) for index in range(len(formula.constants))]
-        self.loops = loop_nest.Nest(k, arguments, task, count)
+        self.dtypes = dtypes or [k.dtype] * count
+        self.loops = loop_nest.Nest(k, arguments, task, count, [HELD_AS[dtype] for dtype in self.dtypes])
 
     def rows(self) -> Iterator[_Row]:
         split = len(self.accesses)
@@ -122,20 +126,18 @@ class _Nest:
 
     def evaluate(self, row: _Row, index: Val, mask: Mask) -> list[Val]:
         k, operands = self.k, []
-        for address, access, step in zip(row.inputs, self.accesses, self.loops.steps, strict=False):
-            if access is Access.STRIDED:
-                operands.append(k.gather(address, index * step, step, mask))
-            else:
-                operands.append(k.load(address, index, mask) if access is Access.UNIT else k.splat(k.scalar(address)))
+        for address, access, step, dtype in zip(row.inputs, self.accesses, self.loops.steps, self.dtypes, strict=False):
+            operands.append(convert(load_along(k, address, index, access, step, mask, dtype), dtype, k.dtype))
         return render(k, self.formula, operands, self.constants)
 
 
-def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access]) -> None:
-    nest = _Nest(k, formula, accesses)
+def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes: Sequence[str]) -> None:
+    nest = _Nest(k, formula, accesses, dtypes)
     for row in nest.rows():
         for index, mask in k.vectors(nest.loops.length):
-            for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
-                k.store(address, index, result, mask)
+            results = nest.evaluate(row, index, mask)
+            for address, result, dtype in zip(row.outputs, results, dtypes[len(accesses) :], strict=True):
+                k.store(address, index, convert(result, k.dtype, dtype), mask)
 
 
 def _reduce_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], fold: str, along_rows: bool) -> None:

@@ -6,9 +6,10 @@ Its kernels are functions `(node, binder)` that give launches, and its lowerings
 import functools
 
 from caffec.ir.kernels import Engine
+from caffec.ir.opset import CastingMap, Map
 from caffec.ir.target import Target
 
-native = Engine("native")
+native = Engine("native", epilogues=(Map, CastingMap))
 
 
 @functools.cache

@@ -7,14 +7,15 @@ of where its rows start, so it may be a broadcast, a part of a Concat or the ins
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
+from caffec.backends.cpu.native.codegen.conversions import convert
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
-from caffec.backends.cpu.native.codegen.values import Val
+from caffec.backends.cpu.native.codegen.values import HELD_AS, Val
 from caffec.backends.cpu.native.launch import Binder, Words, offsets
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.target import LINE_BYTES
-from caffec.ir.types import Array
+from caffec.ir.types import ITEMSIZES, Array
 
 # Takes a column, a vector of results and its mask.
 Store = Callable[[Index, Val, Mask], None]
@@ -23,10 +24,12 @@ Store = Callable[[Index, Val, Mask], None]
 class Operand(NamedTuple):
     varies_by_row: bool
     varies_by_column: bool
+    dtype: str
 
 
 class EpilogueCode(NamedTuple):
     formula: Formula
+    # Those that it reads, and then the results.
     operands: tuple[Operand, ...]
 
 
@@ -37,9 +40,10 @@ def _row_strides(node: Node, value: Value) -> list[int]:
 def epilogue_code(node: Node) -> EpilogueCode:
     column_axis = node.outputs[0].layout.order[-1]
     operands = [
-        Operand(any(_row_strides(node, value)), value.layout.strides[column_axis] != 0)
+        Operand(any(_row_strides(node, value)), value.layout.strides[column_axis] != 0, value.dtype)
         for value in node.epilogue_inputs
     ]
+    operands += [Operand(True, True, value.dtype) for value in node.outputs]
     return EpilogueCode((node.epilogue or IDENTITY).code(), tuple(operands))
 
 
@@ -65,7 +69,7 @@ class Epilogue:
         """The last result lies `shift` bytes from where the arguments say."""
         constants = arguments.next()
         self._k, self._formula = k, code.formula
-        self._operands: Sequence[Operand] = [*code.operands, *[Operand(True, True)] * len(code.formula.results)]
+        self._operands = code.operands
         self._constants = constants
         self._words = [arguments.take(2) for _ in self._operands]
         self._words[-1][0] += shift
@@ -115,15 +119,20 @@ class Epilogue:
         """Start fetching what `store_tile` will read and write, to overlap with computing the results."""
         for address, operand in zip(self._addresses(row, first_column), self._operands, strict=True):
             if operand.varies_by_row and operand.varies_by_column:
-                for offset in range(0, columns * self._k.itemsize, LINE_BYTES):
+                for offset in range(0, columns * ITEMSIZES[operand.dtype], LINE_BYTES):
                     self._k.prefetch(address + offset, level=2)
 
     def _load_constants(self) -> list[Val]:
         return [self._k.splat(self._k.scalar(self._constants, index)) for index in range(len(self._formula.constants))]
 
     def _load(self, operand: Operand, address: Val, column: Index, mask: Mask) -> Val:
-        k = self._k
-        return k.load(address, column, mask) if operand.varies_by_column else k.splat(k.scalar(address))
+        k, element = self._k, HELD_AS[operand.dtype]
+        held = (
+            k.load(address, column, mask, element)
+            if operand.varies_by_column
+            else k.splat(k.scalar(address, 0, element))
+        )
+        return convert(held, operand.dtype, k.dtype)
 
     def _store(
         self, addresses: list[Val], constants: list[Val], loaded: Mapping[int, Val], column: Index, x: Val, mask: Mask
@@ -133,17 +142,15 @@ class Epilogue:
             loaded[place] if place in loaded else self._load(self._operands[place], address, column, mask)
             for place, address in enumerate(addresses[:split])
         ]
-        for address, value in zip(
-            addresses[split:], render(self._k, self._formula, [x, *inputs], constants), strict=True
-        ):
-            self._k.store(address, column, value, mask)
+        results = render(self._k, self._formula, [x, *inputs], constants)
+        for address, operand, value in zip(addresses[split:], self._operands[split:], results, strict=True):
+            self._k.store(address, column, convert(value, self._k.dtype, operand.dtype), mask)
 
     def _addresses(self, row: Val, column: Index) -> list[Val]:
-        k = self._k
-        return [
-            k.advance(
-                k.advance(address, k.offset(table, row)) if operand.varies_by_row else address,
-                column if operand.varies_by_column else 0,
+        k, addresses = self._k, []
+        for (address, table), operand in zip(self._words, self._operands, strict=True):
+            offset = (k.offset(table, row) if operand.varies_by_row else 0) + (
+                column if operand.varies_by_column else 0
             )
-            for (address, table), operand in zip(self._words, self._operands, strict=True)
-        ]
+            addresses.append(k.advance(address, offset, HELD_AS[operand.dtype]))
+        return addresses

@@ -10,25 +10,31 @@ from caffec.ir.target import INSTRUCTION_SETS, Target
 
 
 @functools.cache
-def supported() -> dict[str, Target]:
-    """The instruction sets that this machine runs, widest first."""
-    triple = llvm.get_process_triple()
+def _flags() -> set[str]:
     try:
         flags = {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:
         flags = set()
-    if triple.startswith(("aarch64", "arm64")):
-        flags.add("neon")
+    return flags | {"neon"} if llvm.get_process_triple().startswith(("aarch64", "arm64")) else flags
+
+
+@functools.cache
+def supported() -> dict[str, Target]:
+    """The instruction sets that this machine runs, widest first."""
     return {
-        name: dataclasses.replace(target, triple=triple)
+        name: dataclasses.replace(target, triple=llvm.get_process_triple())
         for name, target in INSTRUCTION_SETS.items()
-        if flags.issuperset(target.features)
+        if _flags().issuperset(target.features)
     }
 
 
-def host_target(instruction_set: str | None = None) -> Target:
+@functools.cache
+def host_target(instruction_set: str | None = None, dot_product: bool = True) -> Target:
     targets = supported()
     if instruction_set is not None and instruction_set not in targets:
         message = f"this CPU does not run the instruction set {quoted(instruction_set)}"
         raise Diagnostic("unknown-instruction-set", message, help="choose one of " + ", ".join(targets))
-    return targets[instruction_set or next(iter(targets))]
+    target = targets[instruction_set or next(iter(targets))]
+    if dot_product and target.dot_feature in _flags():
+        return dataclasses.replace(target, features=(*target.features, target.dot_feature))
+    return target

@@ -51,9 +51,9 @@ def line_tasks(shape: Shape, work_per_element: int) -> Array:
     return task_table([first, np.add(first, size)])
 
 
-def channel_tail(channels: int, binder: Binder) -> int:
+def channel_tail(channels: int, lanes: int) -> int:
     """The channels that `channel_blocks` has left after its whole blocks. Kernels are compiled for it."""
-    return channels % (_BLOCK_VECTORS * binder.lanes)
+    return channels % (_BLOCK_VECTORS * lanes)
 
 
 def vector_blocks(

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.backends.cpu.native.codegen import jit
+from caffec.backends.cpu.native.codegen.dot_products import DotProduct, dot_product_of
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val
 from caffec.backends.cpu.native.schedule import Buffer, Launch, Own, Schedule, address
@@ -32,12 +33,13 @@ REMEMBERED_CUTS = 512
 class Binder:
     """Makes the launches of one schedule. The addresses that it gives are those of `schedule.address`."""
 
-    def __init__(self, target: Target, dtype: str, threads: int) -> None:
+    def __init__(self, target: Target, dtype: str, threads: int, dot_product: DotProduct | None = None) -> None:
         self.target = target
         self.dtype = dtype
         self.threads = threads
         self.lanes = target.lanes(dtype)
         self.itemsize = ITEMSIZES[dtype]
+        self.dot_product = dot_product or dot_product_of(target)
         self._buffers: dict[Buffer, int] = {buffer: number for number, buffer in enumerate(Own)}
         self._tables: list[tuple[int, Array]] = []
         self._table_bytes = 0
@@ -56,8 +58,8 @@ class Binder:
             return 0
         return self._start_of(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
 
-    def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3) -> int:
-        return self._start_of(jit.Code(generator, parameters, self.target, self.dtype, arity))
+    def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3, dtype: str = "") -> int:
+        return self._start_of(jit.Code(generator, parameters, self.target, dtype or self.dtype, arity))
 
     def foresee(self, add_code: Callable[..., None], *arguments: Hashable) -> None:
         """Another size may need the functions of `add_code(binder, *arguments)`, and is not to wait for LLVM."""

@@ -9,6 +9,7 @@ from caffec.backends.base import Locator
 from caffec.backends.cpu.memory import HostMemory, place_of
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
+from caffec.backends.cpu.native.codegen.dot_products import DotProduct
 from caffec.backends.cpu.native.dependences import last_dependence
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder
@@ -20,8 +21,8 @@ from caffec.ir.target import LINE_BYTES, Target
 from caffec.ir.types import Array
 
 
-def make_schedule(nodes: Sequence[Node], target: Target, threads: int) -> Schedule:
-    binder = Binder(target, nodes[0].outputs[0].graph.dtype, threads)
+def make_schedule(nodes: Sequence[Node], target: Target, threads: int, dot: DotProduct | None = None) -> Schedule:
+    binder = Binder(target, nodes[0].outputs[0].graph.dtype, threads, dot)
     kernels = native.kernels.loaded()
     launches: list[Launch] = []
     prerequisites: list[int] = []

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val, select
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
+from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, select
 from caffec.backends.cpu.native.launch import REMEMBERED_CUTS, Binder, Words, pieces
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Value
-from caffec.ir.layout import Order
+from caffec.ir.layout import Access, Order
 from caffec.ir.types import ITEMSIZES, Array, Shape
 
 DEPTH = 3
@@ -161,3 +161,11 @@ class Nest:
                 operands = zip(self._starts, outer, middle, self._elements, strict=True)
                 row = [k.advance(start, i * a + j * b, element) for start, a, b, element in operands]
                 yield row, select(outer[-1].equals(0), i * self._row_visits, 0) + select(middle[-1].equals(0), j, 0)
+
+
+def load_along(k: Emitter, address: Val, index: Val, access: Access, step: Val, mask: Mask, dtype: str) -> Val:
+    """A vector of an operand's elements along the innermost loop."""
+    element = HELD_AS[dtype]
+    if access is Access.STRIDED:
+        return k.gather(address, index * step, step, mask, element)
+    return k.load(address, index, mask, element) if access is Access.UNIT else k.splat(k.scalar(address, 0, element))

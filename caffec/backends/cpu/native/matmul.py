@@ -48,6 +48,10 @@ class Vecmat(PackedMatmul):
         self.require(len(shapes) == 3 and shapes[0] == (1, *shapes[2]), shapes)
         return super().infer(shapes[:2])
 
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        """b may be int8."""
+        return super().infer_types(dtypes[::2] if dtypes[1] == "int8" else dtypes)
+
 
 @native.lowering(Matmul)
 def lower_matmul(node: Node[Matmul], target: Target) -> Sequence[Value] | None:
@@ -123,7 +127,7 @@ def bind_packed_matmul(node: Node[Any], binder: Binder) -> list[Launch]:
         width = panel_width(node.op.columns, binder.target, binder.dtype)
         bind_tiles(binder, width)
         product_function(binder, True, width, epilogue_code(node))
-        vecmat.vecmat_function(binder, epilogue_code(node))
+        vecmat.vecmat_function(binder, packed.dtype, epilogue_code(node))
     if isinstance(node.op, Vecmat):
         return vecmat.bind(node, binder)
     return [launch_product(node, binder, _left(a, binder), Right(packed), [Part(0, a.shape[0], 0, a.shape[1])])]

@@ -20,12 +20,11 @@ from caffec.ir.graph import Node, Value
 from caffec.ir.opset import Op
 from caffec.ir.target import Target
 from caffec.ir.types import Shape
-from caffec.ir.window import Window
+from caffec.ir.window import POINTWISE, Window
 
 # With fewer inputs, adding the shares up costs more than is saved. And they are to take little more memory than x.
 _MIN_INPUTS = 16
 _MAX_SHARES_PER_INPUT = 4
-_POINTWISE = Window((1, 1), (1, 1), (0, 0), (1, 1))
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def conv(window: Window, x: Value, w: Value, size: Shape, transposed: bool) -> V
     if not transposed:
         # Caffe multiplies the padding too, so a NaN weight reaches every pixel.
         x, window = ops.pad(x, window.padding(x.shape[2:], size)), window.unpadded
-    shares = ops.conv(x, ops.reshape(filters, (w.size // x.shape[1], x.shape[1], 1, 1)), _POINTWISE)
+    shares = ops.conv(x, ops.reshape(filters, (w.size // x.shape[1], x.shape[1], 1, 1)), POINTWISE)
     return ops.emit(OverlapAdd(window, size, transposed), shares)
 
 

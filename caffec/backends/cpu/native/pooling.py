@@ -1,6 +1,6 @@
 """Max and average pooling and their gradients, vectorised across channels.
 
-All four compute each pixel of their result from a rectangle of their input, so no two tasks write to one place.
+All compute each pixel of their result from a rectangle of their input, so no two tasks write to one place.
 """
 
 import math
@@ -17,7 +17,7 @@ from caffec.backends.cpu.native.images import Image, all_channels_last, channel_
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
-from caffec.ir.opset import MAX_POOL_FLOOR, AvePool, AvePoolGrad, MaxPool, MaxPoolGrad, Pool
+from caffec.ir.opset import MAX_POOL_FLOOR, AvePool, AvePoolGrad, MaxPool, MaxPoolGrad, Pool, QuantisedMaxPool
 from caffec.ir.types import Array
 
 
@@ -48,6 +48,7 @@ def _axis(op: Pool, axis: int, input_size: int, binder: Binder) -> _Axis:
 
 
 @native.kernel(MaxPool, MaxPoolGrad, AvePool, AvePoolGrad, needs=all_channels_last, epilogue=True)
+@native.kernel(QuantisedMaxPool, needs=all_channels_last)
 def bind_pool(node: Node[Pool], binder: Binder) -> list[Launch]:
     op, x = node.op, node.inputs[0]
     indexed = isinstance(op, MaxPool) and op.indexed
@@ -57,7 +58,8 @@ def bind_pool(node: Node[Pool], binder: Binder) -> list[Launch]:
     epilogue, epilogue_words = bind_epilogue(stored, binder)
     axes = [word for axis in (0, 1) for word in _axis(op, axis, x.shape[2 + axis], binder)]
     images = [word for value in [x, *others] for word in Image.of(value, binder)]
-    function = binder.function(_KERNELS[type(op)], channel_tail(x.shape[1], binder), epilogue, len(others))
+    tail = channel_tail(x.shape[1], binder.target.lanes(x.dtype))
+    function = binder.function(_KERNELS[type(op)], tail, epilogue, len(others), dtype=x.dtype)
     result = node.outputs[0]
     tasks = line_tasks(result.shape, math.prod(op.window.kernel))
     return [binder.launch(function, [x.shape[1], *axes, *images, *epilogue_words], tasks)]
@@ -136,6 +138,16 @@ def _max_pool(k: Emitter, tail: int, epilogue: EpilogueCode, indexed: int) -> No
                 k.store(address, channel, place.value, mask)
 
 
+def _max_pool_bytes(k: Emitter, tail: int, epilogue: EpilogueCode, other_images: int) -> None:
+    walk = _Walk(k, tail, epilogue, other_images)
+    for pixel in walk.pixels():
+        best = [k.variable(k.filled(0)) for _ in pixel.vectors]
+        for row, column in walk.window(pixel):
+            for seen, value in zip(walk.load(walk.input, pixel, row, column), best, strict=True):
+                value.value = k.math("umax", value.value, seen)
+        walk.store(pixel, [value.value for value in best])
+
+
 def _max_pool_grad(k: Emitter, tail: int, epilogue: EpilogueCode, other_images: int) -> None:
     walk = _Walk(k, tail, epilogue, other_images)
     for pixel in walk.pixels():
@@ -179,4 +191,10 @@ def _ave_pool_grad(k: Emitter, tail: int, epilogue: EpilogueCode, other_images: 
         walk.store(pixel, [total.value for total in totals])
 
 
-_KERNELS = {MaxPool: _max_pool, MaxPoolGrad: _max_pool_grad, AvePool: _ave_pool, AvePoolGrad: _ave_pool_grad}
+_KERNELS = {
+    MaxPool: _max_pool,
+    QuantisedMaxPool: _max_pool_bytes,
+    MaxPoolGrad: _max_pool_grad,
+    AvePool: _ave_pool,
+    AvePoolGrad: _ave_pool_grad,
+}

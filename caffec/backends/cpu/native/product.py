@@ -29,7 +29,7 @@ from caffec.backends.cpu.native.tiles import Prefetcher, TileCall, Tiles, bind_t
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import round_up
 from caffec.ir.target import LINE_BYTES
-from caffec.ir.types import Array
+from caffec.ir.types import ITEMSIZES, Array
 
 # A block of a panel stays in the first-level cache, and the rows that are multiplied by it in this part of the second.
 _L2_SHARE_OF_ROWS = 4
@@ -120,9 +120,10 @@ def launch_product(
     result, is_packed = node.outputs[0], right.steps is None
     columns = result.shape[result.layout.order[-1]] // groups
     width = right.value.shape[3] if is_packed else panel_width(columns, binder.target, binder.dtype)
-    tiles = bind_tiles(binder, width)
+    is_integer, left_size = left.value.dtype == "uint8", ITEMSIZES[left.value.dtype]
+    tiles = bind_tiles(binder, width, binder.dot_product if is_integer else None)
     depth = max(1, *(part.steps for part in parts))
-    is_in_runs = left.run >= depth or left.run % CHUNK_STEPS == 0
+    is_in_runs = not is_integer and (left.run >= depth or left.run % CHUNK_STEPS == 0)
     sparse = bind_sparse_tiles(binder, width, columns, depth) if is_packed and is_in_runs else DENSE_ONLY
     max_steps = min(binder.target.l1_bytes // (width * binder.itemsize), _MAX_BLOCK_STEPS)
     block_steps = _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS if is_packed else 4)
@@ -145,7 +146,7 @@ def launch_product(
         else:
             b_offset = group * columns + first_column
         task = _Task(
-            a + group * left.group_stride * binder.itemsize,
+            a + group * left.group_stride * left_size,
             b + b_offset * binder.itemsize,
             part.first_row + first_row,
             rows,
@@ -173,7 +174,7 @@ def launch_product(
         block_steps,
         survey_function(binder),
         producer,
-        left.run * binder.itemsize,
+        left.run * left_size,
         scratch * binder.itemsize,
     )
     scratch += block_rows * left.run if producer else 0

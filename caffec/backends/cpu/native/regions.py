@@ -104,7 +104,7 @@ def _bins_of_lines(k: Emitter, y: Strided, first: Index, stop: Val) -> Iterator[
 @native.kernel(vision.RegionMaxPool, needs=_channels_last)
 def bind_max_pool(node: Node[vision.RegionMaxPool], binder: Binder) -> list[Launch]:
     shape = node.outputs[0].shape
-    function = binder.function(_region_max_pool, channel_tail(shape[1], binder), bool(node.op.indexed))
+    function = binder.function(_region_max_pool, channel_tail(shape[1], binder.lanes), bool(node.op.indexed))
     return [binder.launch(function, strided_words(node, binder), line_tasks(shape, _USUAL_BIN_PIXELS))]
 
 
@@ -267,7 +267,7 @@ def _sampled(
 @native.kernel(vision.RegionAlign, needs=_channels_last)
 def bind_align(node: Node[vision.RegionAlign], binder: Binder) -> list[Launch]:
     shape = node.outputs[0].shape
-    function = binder.function(_region_align, channel_tail(shape[1], binder))
+    function = binder.function(_region_align, channel_tail(shape[1], binder.lanes))
     words = [node.op.samples, *strided_words(node, binder)]
     return [binder.launch(function, words, line_tasks(shape, _USUAL_BIN_PIXELS))]
 

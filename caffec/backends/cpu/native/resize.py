@@ -44,7 +44,7 @@ def bind_resize(node: Node[Resampling], binder: Binder) -> list[Launch]:
     x, result, is_forward = node.inputs[0], node.outputs[0], isinstance(node.op, Resize)
     epilogue, epilogue_words = bind_epilogue(node, binder)
     axes = [word for axis in (2, 3) for word in _axis(is_forward, x.shape[axis], result.shape[axis], binder)]
-    function = binder.function(_resize_kernel, is_forward, channel_tail(x.shape[1], binder), epilogue)
+    function = binder.function(_resize_kernel, is_forward, channel_tail(x.shape[1], binder.lanes), epilogue)
     tasks = line_tasks(result.shape, 4 if is_forward else 1 + 4 * x.size // result.size)
     return [binder.launch(function, [x.shape[1], *axes, *Image.of(x, binder), *epilogue_words], tasks)]
 

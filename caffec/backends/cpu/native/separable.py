@@ -4,7 +4,7 @@ import itertools
 import math
 from typing import Any
 
-from caffec.backends.cpu.native import depthwise, direct
+from caffec.backends.cpu.native import depthwise, direct, integer
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.images import CHANNELS_LAST
 from caffec.backends.cpu.native.launch import Binder
@@ -43,8 +43,10 @@ def _bind(node: Node, binder: Binder) -> list[Launch]:
     band.layout, first.outputs = Layout.packed(shape, channels_last(4)), [band]
     op, tail = node.tail[place].op, node.tail[place + 1 :]
     second: Node[Any] = Node(op, [band, *node.inputs[split:]], node.outputs, node.role, node.engine, tail)
-    return direct.bind_conv(second, binder, *depthwise.bind_depthwise(first, binder))
+    bind: Any = integer.bind_conv if isinstance(op, integer.IntegerConv) else direct.bind_conv
+    return list(bind(second, binder, *depthwise.bind_depthwise(first, binder)))
 
 
-for _between, _after in itertools.product([(), (Map,)], repeat=2):
-    native.region(depthwise.Depthwise, *_between, direct.DirectConv, *_after, accepts=_accepts, needs=_needs)(_bind)
+_EPILOGUES = [(), *((each,) for each in native.epilogues)]
+for _between, _pointwise, _after in itertools.product(_EPILOGUES, (direct.DirectConv, integer.IntegerConv), _EPILOGUES):
+    native.region(depthwise.Depthwise, *_between, _pointwise, *_after, accepts=_accepts, needs=_needs)(_bind)

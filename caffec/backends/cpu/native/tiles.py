@@ -9,8 +9,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from caffec.backends.cpu.native.codegen.dot_products import DotProduct, add_products, prepare_left
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val, minimum, select
+from caffec.backends.cpu.native.codegen.values import I8, I32, Val, minimum, select
 from caffec.backends.cpu.native.launch import Binder, Word, Words
 from caffec.diagnostics import InternalError
 from caffec.ir.target import LINE_BYTES, Target
@@ -87,7 +88,8 @@ def panel_width(columns: int, target: Target, dtype: str) -> int:
     return min(reversed(target.tile_widths), key=cost) * lanes
 
 
-def bind_tiles(binder: Binder, width: int) -> Tiles:
+def bind_tiles(binder: Binder, width: int, dot: DotProduct | None = None) -> Tiles:
+    """With `dot`, the left operand is bytes, and each step takes four of them and four of each column."""
     vectors, rest = divmod(width, binder.lanes)
     if rest or vectors not in binder.target.tile_widths:
         raise InternalError(f"no tile is {width} columns wide")
@@ -95,28 +97,32 @@ def bind_tiles(binder: Binder, width: int) -> Tiles:
 
     def table() -> int:
         arity = len(TileCall._fields)
-        functions = [binder.function(_tile, rows, vectors, arity=arity) for rows in range(1, max_rows + 1)]
+        functions = [binder.function(_tile, rows, vectors, dot, arity=arity) for rows in range(1, max_rows + 1)]
         return binder.table([0, *functions], "int64")
 
-    return Tiles(binder.shared(("tiles", width), table), max_rows, width)
+    return Tiles(binder.shared(("tiles", width, dot), table), max_rows, width)
 
 
-def _tile(k: Emitter, height: int, vectors: int) -> None:
+def _tile(k: Emitter, height: int, vectors: int, dot: DotProduct | None) -> None:
     call, width = TileCall(*k.parameters), vectors * k.lanes
-    rows = [k.advance(call.a, k.offset(call.rows, row)) for row in range(height)]
-    sums = [k.variable(k.filled(0)) for _ in range(height * vectors)]
+    of_left, element = (I8, I32) if dot else (k.real, k.real)
+    rows = [k.advance(call.a, k.offset(call.rows, row), of_left) for row in range(height)]
+    sums = [k.variable(k.filled(0, element)) for _ in range(height * vectors)]
     ahead = k.variable(call.prefetch_from)
 
     def multiply(step: Val, prefetches: bool = True) -> None:
         offset = k.offset(call.steps, step)
-        right = [k.load(call.b, step * width + vector * k.lanes) for vector in range(vectors)]
+        right = [k.load(call.b, step * width + vector * k.lanes, None, element) for vector in range(vectors)]
         if prefetches:
             k.prefetch(ahead.value, level=2)
         ahead.value += call.bytes_per_step
         for row, address in enumerate(rows):
-            left = k.splat(k.scalar(address, offset))
+            left = k.splat(k.wrap(k.builder.load(k.pointer(address, offset, of_left), typ=element, align=1)))
+            left = prepare_left(dot, left) if dot else left
             for total, column in zip(sums[row * vectors :], right, strict=False):
-                total.value = k.fma(left, column, total.value)
+                total.value = (
+                    add_products(k, dot, total.value, left, column) if dot else k.fma(left, column, total.value)
+                )
 
     # Thin tiles are rare or bound by memory, so they are not worth the time that unrolling takes to compile.
     unroll = _UNROLL if height >= k.target.tile_rows(vectors) - 1 else 1
@@ -128,6 +134,9 @@ def _tile(k: Emitter, height: int, vectors: int) -> None:
     if unroll > 1:
         for step in k.range(unrolled, call.count):
             multiply(step)
+    if dot:
+        # A call takes few enough steps that its sums are far from overflowing.
+        sums = [k.variable(total.value.cast("sitofp", k.real)) for total in sums]
     # Added last, so that a large earlier sum rounds this call's total and not each of its products.
     with k.when(call.accumulate.differs(0)):
         for index, total in enumerate(sums):

@@ -53,7 +53,11 @@ def _to_single(x: Val) -> Val:
 
 def _saturated(x: Val, source: str, target: str) -> Val:
     least, greatest = INTEGER_RANGES[target]
-    if source in INTEGER_RANGES:
+    if target == "uint8" and source in REAL_TYPES:
+        # Written so that x86 needs one instruction for each bound, and gives 0 for NaN.
+        positive = select(x > 0, x, 0)
+        inside = select(positive < greatest, positive, greatest).cast("fptosi", I32)
+    elif source in INTEGER_RANGES:
         inside = x if target == "int64" else minimum(maximum(x, least), greatest)
     else:
         # A conversion out of range gives poison, which a select that does not choose it discards.

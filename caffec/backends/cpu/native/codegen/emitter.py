@@ -55,6 +55,7 @@ class Emitter:
 
     def __init__(self, name: str, arity: int, target: Target, dtype: str) -> None:
         self.target = target
+        self.dtype = dtype
         self.lanes = target.lanes(dtype)
         self.itemsize = ITEMSIZES[dtype]
         self.real = HELD_AS[dtype]
@@ -110,7 +111,7 @@ class Emitter:
         return self.wrap(self.builder.call(function, [arg.ir for arg in args]))
 
     def math(self, name: str, *args: Val) -> Val:
-        """One of LLVM's functions of float vectors."""
+        """One of LLVM's functions of vectors."""
         return self.intrinsic(f"llvm.{name}.{_name_of(self.vector)}", self.vector, *args)
 
     def greatest_lane(self, integers: Val) -> Val:
