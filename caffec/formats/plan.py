@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 2
 DTYPES = ("float32", "float64")
-PRECISIONS = ("exact", "tf32")
+PRECISIONS = ("exact", "tf32", "int8")
 
 _FORMAT = "caffec plan"
 _MANIFEST, _NET, _SOLVER, _STEPS, _WEIGHTS = "manifest.json", "net", "solver", "steps.txt", "weights"
