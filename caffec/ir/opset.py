@@ -170,6 +170,24 @@ class CastingMap(Map):
 
 
 @dataclass(frozen=True)
+class AccumulatingMap(Map):
+    """A Map of images, whose last so many results are `accumulators`, carried from each pixel to the next.
+
+    They start from 0 in each block of `BLOCK` pixels, and come out for each block, as (block, channel, 1, 1). The
+    formula's last operands are their values so far, and then the pixel's place in its block, counted from 1.
+    """
+
+    BLOCK: ClassVar[int] = 144
+    accumulators: int
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        stored = super().infer(shapes)[: -self.accumulators]
+        self.require(len(shapes[0]) == 4 and self.accumulators > 0 and bool(stored), shapes)
+        images, channels, height, width = shapes[0]
+        return stored + [(math.ceil(images * height * width / self.BLOCK), channels, 1, 1)] * self.accumulators
+
+
+@dataclass(frozen=True)
 class Reduce(Op):
     """Each result of a formula, folded by "sum" or "max" over `axes`, which disappear."""
 

@@ -7,7 +7,7 @@ from caffec.diagnostics import quoted
 from caffec.ir.formula import Formula
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.net import LayerGraph
-from caffec.ir.opset import Op
+from caffec.ir.opset import AccumulatingMap, Op
 from caffec.ir.scan import Scan
 from caffec.ir.sizes import shown
 from caffec.ir.types import shape_text
@@ -87,6 +87,8 @@ def _op_text(op: Op, inputs: list[str]) -> str:
     operands = ", ".join(inputs)
     if isinstance(op, Scan):
         inputs = [*(f"product({inputs[0]})[{block}]" for block in range(op.blocks)), *inputs[1:]]
+    if isinstance(op, AccumulatingMap):
+        inputs = [*inputs, *(f"carried[{number}]" for number in range(op.accumulators)), "place"]
     settings = []
     for name, setting in vars(op).items():
         if isinstance(setting, Formula):

@@ -11,6 +11,7 @@ from caffec.ir.layout import row_major
 from caffec.ir.memory import can_overwrite, last_uses
 from caffec.ir.net import MAX_AXES, MAX_ELEMENTS, TEST, TRAIN
 from caffec.ir.opset import (
+    AccumulatingMap,
     AvePoolGrad,
     Cast,
     Concat,
@@ -211,7 +212,8 @@ def _verify_node(node: Node, table: KernelTable, dtype: str) -> None:
         _require(not node.tail, "cannot lead a region", node)
     for op, count in [(node.op, len(node.operands) - 1), *node.tail]:
         if isinstance(op, Map | Reduce):
-            _require(op.formula.is_valid(count + 1), "has a broken formula", node)
+            carried = op.accumulators + 1 if isinstance(op, AccumulatingMap) else 0
+            _require(op.formula.is_valid(count + 1 + carried), "has a broken formula", node)
     if isinstance(node.op, Convolution | Pool):
         _verify_window(node, node.op.window)
     needs, output_need = table.needs(node)

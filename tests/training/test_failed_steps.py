@@ -153,13 +153,13 @@ def test_after_an_interrupt_a_test_net_uses_the_weights_that_the_solver_has():
     fields = f"{MOMENTUM} test_iter: 1 test_interval: 1000000"
     solver, draw = make_solver(fields, samples.CLASSIFIER, options=Options()), random.Random(1)
     feed = {"data": samples.IMAGES[:5] / 100, "label": np.zeros(5)}
-    plain = make_solver(fields, samples.CLASSIFIER).test_nets[0]
+    plain = make_solver(fields, samples.CLASSIFIER, options=Options()).test_nets[0]
     solver.step(1)
     for _ in range(10):
         train_until_ctrl_c(solver, draw.uniform(0, 0.01))
         for param, array in zip(plain.info.params, live_weights(solver.net), strict=True):
             plain.weights.assign(param, array)
-        assert solver.test_nets[0].forward(feed).loss == pytest.approx(plain.forward(feed).loss, rel=1e-5)
+        assert solver.test_nets[0].forward(feed).loss == plain.forward(feed).loss
 
 
 def test_ctrl_c_does_not_wait_for_the_compiler(monkeypatch):

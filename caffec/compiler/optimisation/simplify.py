@@ -21,7 +21,7 @@ def simplify(graph: Graph, job: Job) -> None:
         earlier = known.setdefault((node.op, tuple(node.inputs)), node.outputs)
         results: Sequence[Value] | None = earlier
         if earlier is node.outputs:
-            results = _replace_empty(graph, node) or _merge_views(node) or _find_shuffle(node) or _shorten_cast(node)
+            results = _replace_empty(graph, node) or _merge_views(node) or _shorten_cast(node)
         if results:
             known[node.op, tuple(node.inputs)] = list(results)
         return results
@@ -72,19 +72,6 @@ def _merge_views(node: Node) -> Sequence[Value] | None:
         case opset.Transpose(axes), opset.Transpose(inner_axes) if inner:
             return [ops.transpose(inner.inputs[0], [inner_axes[axis] for axis in axes])]
     return None
-
-
-def _find_shuffle(node: Node) -> Sequence[Value] | None:
-    """As reshapes and a transpose, a shuffle of channels would take an image to row-major order and back."""
-    swap = node.inputs[0].producer
-    if not (isinstance(node.op, opset.Reshape) and swap and swap.op == opset.Transpose((0, 2, 1, 3, 4))):
-        return None
-    table, split = swap.inputs[0], swap.inputs[0].producer
-    if not (split and isinstance(split.op, opset.Reshape)):
-        return None
-    x = split.inputs[0]
-    is_by_channel = x.shape == node.op.shape == (table.shape[0], table.shape[1] * table.shape[2], *table.shape[3:])
-    return [ops.emit(opset.ChannelShuffle(table.shape[1]), x)] if is_by_channel and x.dtype == x.graph.dtype else None
 
 
 def _shorten_cast(node: Node) -> Sequence[Value] | None:

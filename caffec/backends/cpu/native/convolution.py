@@ -8,6 +8,7 @@ from typing import Any
 
 from caffec.backends.cpu.native import (
     depthwise,
+    depthwise_gradient,
     direct,
     elementwise,
     margins,
@@ -24,7 +25,7 @@ from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import panel_width
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import round_up
-from caffec.ir.opset import Conv, ConvDataGrad, Convolution, ConvWeightGrad
+from caffec.ir.opset import AccumulatingMap, Conv, ConvDataGrad, Convolution, ConvWeightGrad
 from caffec.ir.target import Target
 from caffec.ir.types import Shape
 
@@ -33,10 +34,6 @@ _PER_VECTOR_PRODUCT = 0.55
 _PER_TRANSFORMED_VECTOR = 3.5
 _PER_WEIGHT_BYTE_READ = 0.24
 _PER_WEIGHT_BYTE_PACKED = 0.4
-
-
-def _is_depthwise(w_shape: Shape, groups: int) -> bool:
-    return len(w_shape) == 4 and groups > 1 and w_shape[:2] == (groups, 1)
 
 
 @native.lowering(Conv)
@@ -68,9 +65,9 @@ def lower_data_grad(node: Node[ConvDataGrad], target: Target) -> Sequence[Value]
 
 @native.lowering(ConvWeightGrad)
 def lower_weight_grad(node: Node[ConvWeightGrad], target: Target) -> Sequence[Value]:
-    op, (x, dy), shape = node.op, node.inputs, node.outputs[0].shape
-    if _is_depthwise(shape, op.groups) and math.prod(op.window.kernel) <= depthwise.MAX_UNROLLED_TAPS:
-        return [depthwise.weight_grad(op, x, dy)]
+    op, (x, dy) = node.op, node.inputs
+    if depthwise_gradient.suits(op.window, x.shape, dy.shape, op.groups):
+        return [depthwise_gradient.weight_grad(op, x, dy)]
     if op.winograd and (tiles := winograd.tile_sizes(op.window, x.shape[1], dy.shape[1], op.groups)):
         # No weights are read or packed here, so the largest tile always pays.
         return [winograd_gradient.weight_grad(op, x, dy, max(tiles), target)]
@@ -125,6 +122,14 @@ def _precompile_alternatives(bind: Callable[[Any, Binder], list[Launch]]) -> Cal
     return bind_all
 
 
-native.kernel(direct.DirectConv, needs=direct.needs, epilogue=True)(_precompile_alternatives(direct.bind_conv))
-native.kernel(direct.DirectDataGrad, needs=direct.needs, epilogue=True)(_precompile_alternatives(direct.bind_data_grad))
+def _can_accumulate(node: Node[Any]) -> bool:
+    """Its rows must be pixels in order, and at any size: Winograd's tiles are not, nor a strided gradient's phases."""
+    op = node.op
+    is_phased = isinstance(op, direct.DirectDataGrad) and max(op.window.stride, default=1) > 1
+    return not (is_phased or winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.outputs, op.groups))
+
+
+for _op, _bind in (direct.DirectConv, direct.bind_conv), (direct.DirectDataGrad, direct.bind_data_grad):
+    native.kernel(_op, needs=direct.needs, epilogue=True)(_precompile_alternatives(_bind))
+    native.region(_op, AccumulatingMap, needs=direct.needs, accepts=_can_accumulate)(_precompile_alternatives(_bind))
 native.kernel(winograd.WinogradConv, needs=winograd.needs, epilogue=True)(_precompile_alternatives(winograd.bind))

@@ -11,9 +11,9 @@ from caffec.backends.cpu.native.codegen.conversions import convert
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
+from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue, row_unit
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_tail, line_tasks, vector_blocks
-from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, task_table
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import Pack, filter_matrices, is_packed, require_vectors
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.diagnostics import InternalError
@@ -21,17 +21,16 @@ from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, round_up, row_major
-from caffec.ir.opset import Cast, ConvWeightGrad, Op
-from caffec.ir.target import Target
-from caffec.ir.types import Shape
+from caffec.ir.opset import AccumulatingMap, Cast, Op
+from caffec.ir.target import LINE_BYTES, Target
+from caffec.ir.types import ITEMSIZES, Shape
 from caffec.ir.window import Window
 
-# Windows with at most so many taps are unrolled.
-MAX_UNROLLED_TAPS = 25
 _MAX_GROUP_INPUTS = 8
 # So many neighbouring pixels are computed together, and share their loads; unless each takes more products than this.
 _RUN_PIXELS = 4
 _MAX_UNROLLED_PRODUCTS = 72
+_RUNS_AHEAD = 2
 
 
 @dataclass(frozen=True)
@@ -81,20 +80,6 @@ def conv(window: Window, x: Value, w: Value, result: Shape, groups: int, transpo
     return ops.emit(Depthwise(window, result[2:], transposed, inputs, outputs), x, ops.emit(pack, matrices))
 
 
-def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
-    """One reduction for each tap, which fusion makes a single pass."""
-    window, padded = op.window, ops.pad(x, op.window.padding(x.shape[2:], dy.shape[2:]))
-    seen = []
-    for tap in np.ndindex(window.kernel):
-        view = padded
-        for axis, index in enumerate(tap):
-            view = ops.narrow(view, 2 + axis, index * window.dilation[axis], dy.shape[2 + axis], window.stride[axis])
-        seen.append(view)
-    sums = [ops.unbroadcast(view * dy, [1]) for view in seen]
-    columns = [ops.broadcast(each, (x.shape[1], 1), [0]) for each in sums]
-    return ops.reshape(ops.concat(columns, 1), (x.shape[1], 1, *window.kernel))
-
-
 class Axis(NamedTuple):
     size: Word
     # Tables of, for each position of the result, the first input and tap that reach it, and how many do.
@@ -141,6 +126,7 @@ def _needs(node: Node) -> Needs:
 
 
 @native.kernel(Depthwise, needs=_needs, epilogue=True)
+@native.region(Depthwise, AccumulatingMap, needs=_needs)
 def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
     op, (x, filters), window, shape = node.op, node.operands, node.op.window, node.outputs[0].shape
     image, width = Image.of(x, binder), filters.shape[3]
@@ -162,7 +148,12 @@ def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
     zeros = binder.shared_zeros(span * image.pixel_stride + x.shape[1])
     words = [*image, binder.address(filters), width, zeros, shape[1], *rows, *columns, *epilogue_words]
     # A task is a range of pixels, and what to add to the address of the result.
-    tasks = task_table([*line_tasks(shape, products).T * shape[3], 0])
+    first, count = pieces(
+        shape[0] * shape[2] * shape[3],
+        len(line_tasks(shape, products)),
+        row_unit(node) if epilogue.accumulators else shape[3],
+    )
+    tasks = task_table([first, first + count, 0])
     return [binder.launch(binder.function(_depthwise_kernel, code, epilogue), words, tasks)]
 
 
@@ -212,6 +203,7 @@ class _Line:
             is_inside = (row >= 0) & (row < self.height)
             starts.append(select(is_inside, self._advance(seen, rows.input_step * row), self.zeros))
         for ((channel, count),) in vector_blocks(k, self.channels, code.tail % k.lanes, 1):
+            self._prefetch(starts, number, channel)
             totals = [k.filled(0)] * _RUN_PIXELS
             for i, start in enumerate(starts):
                 places = {p * code.stride + j * code.dilation for p, j in np.ndindex(_RUN_PIXELS, code.kernel[1])}
@@ -225,6 +217,16 @@ class _Line:
             store = self.epilogue.rows(channel, k.some_lanes(count))
             for pixel, total in enumerate(totals):
                 store(number + pixel, [total])
+
+    def _prefetch(self, starts: Sequence[Val], number: Val, channel: Val) -> None:
+        """A share of a later run, in order. The CPU's prefetcher cannot follow a run's own reads."""
+        k, code, ahead = self.k, self.code, _RUNS_AHEAD * _RUN_PIXELS
+        self.epilogue.prefetch_row(minimum(number + ahead, self.stop - 1), channel * _RUN_PIXELS, _RUN_PIXELS * k.lanes)
+        stride = min(code.stride, 2)
+        for start in starts[:1] if code.transposed else starts[-stride:]:
+            first = self._advance(start, (self.x.pixel_stride * ahead + channel * _RUN_PIXELS) * stride)
+            for offset in range(0, stride * _RUN_PIXELS * k.lanes * ITEMSIZES[code.dtype], LINE_BYTES):
+                k.prefetch(first + offset, level=2)
 
     def _pixel(self, number: Val, column: Val) -> None:
         k, store = self.k, self.epilogue.row(number)

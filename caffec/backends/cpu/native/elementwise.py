@@ -8,12 +8,13 @@ from caffec.backends.cpu.native import loop_nest
 from caffec.backends.cpu.native.codegen.conversions import convert
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
-from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, maximum, select
+from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, kernel_inputs
+from caffec.backends.cpu.native.launch import Binder, Words, kernel_inputs
 from caffec.backends.cpu.native.long_sums import RUN_TERMS, carry, carry_elements, place_in_run, widened
 from caffec.backends.cpu.native.loop_nest import Loop, Tasks, load_along
 from caffec.backends.cpu.native.schedule import Launch
+from caffec.backends.cpu.native.transposing import Staging, staging_function
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
@@ -32,8 +33,13 @@ def bind_map(node: Node[Map], binder: Binder) -> list[Launch]:
     tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, Access.STRIDED in accesses), binder.lanes)
     dtypes = tuple(value.dtype for value in values)
     function = binder.function(_map_kernel, formula.code(), accesses, dtypes)
-    words, addresses = [binder.constants(formula.constants)], [binder.address(value) for value in values]
-    return [loop_nest.launch(binder, function, words, addresses, loops, tasks, dtypes)]
+    words = [staging_function(binder), binder.constants(formula.constants)]
+    scratch = (
+        accesses.count(Access.STRIDED) * binder.lanes * (int(tasks.sizes[:, 0].max()) + binder.lanes)
+        if Access.STRIDED in accesses
+        else 0
+    )
+    return [loop_nest.launch(binder, function, words, list(map(binder.address, values)), loops, tasks, dtypes, scratch)]
 
 
 def load_copies(binder: Binder) -> None:
@@ -110,8 +116,10 @@ class _Row(NamedTuple):
 
 
 class _Nest:
-    def __init__(self, k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes: Sequence[str] = ()) -> None:
-        arguments, task, self.scratch = kernel_inputs(k)
+    def __init__(
+        self, k: Emitter, arguments: Words, formula: Formula, accesses: Sequence[Access], dtypes: Sequence[str] = ()
+    ) -> None:
+        _, task, self.scratch = kernel_inputs(k)
         count = len(accesses) + len(formula.results)
         constants = arguments.next()
         self.k, self.formula, self.accesses = k, formula, accesses
@@ -132,8 +140,20 @@ class _Nest:
 
 
 def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes: Sequence[str]) -> None:
-    nest = _Nest(k, formula, accesses, dtypes)
+    arguments = kernel_inputs(k)[0]
+    stage = arguments.next()
+    staged = [place for place, access in enumerate(accesses) if access is Access.STRIDED and dtypes[place] == k.dtype]
+    as_read = [Access.UNIT if place in staged else access for place, access in enumerate(accesses)]
+    nest = _Nest(k, arguments, formula, as_read, dtypes)
+    loops = nest.loops
+    pitch = (loops.length + k.lanes - 1) & -k.lanes
     for row in nest.rows():
+        for number, place in enumerate(staged):
+            buffer, within = k.advance(nest.scratch, pitch * (number * k.lanes)), loops.row & (k.lanes - 1)
+            with k.when(within.equals(0)):
+                rows = minimum(loops.height - loops.row, k.lanes), loops.row_strides[place]
+                k.call(stage, *Staging(row.inputs[place], *rows, loops.length, loops.steps[place], buffer, pitch))
+            row.inputs[place] = k.advance(buffer, within * pitch)
         for index, mask in k.vectors(nest.loops.length):
             results = nest.evaluate(row, index, mask)
             for address, result, dtype in zip(row.outputs, results, dtypes[len(accesses) :], strict=True):
@@ -141,7 +161,7 @@ def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes
 
 
 def _reduce_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], fold: str, along_rows: bool) -> None:
-    nest = _Nest(k, formula, accesses)
+    nest = _Nest(k, kernel_inputs(k)[0], formula, accesses)
     count = k.integer(1) if along_rows else nest.loops.length
     for row in nest.rows():
         is_first = (place_in_run(row.term) if fold == "sum" else row.term).equals(0)

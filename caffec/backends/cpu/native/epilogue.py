@@ -10,10 +10,11 @@ from typing import NamedTuple
 from caffec.backends.cpu.native.codegen.conversions import convert
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.formulas import render
-from caffec.backends.cpu.native.codegen.values import HELD_AS, Val
+from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, select
 from caffec.backends.cpu.native.launch import Binder, Words, offsets
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
+from caffec.ir.opset import AccumulatingMap
 from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import ITEMSIZES, Array
 
@@ -31,6 +32,8 @@ class EpilogueCode(NamedTuple):
     formula: Formula
     # Those that it reads, and then the results.
     operands: tuple[Operand, ...]
+    # So many of the results are those of an `AccumulatingMap`.
+    accumulators: int
 
 
 def _row_strides(node: Node, value: Value) -> list[int]:
@@ -44,7 +47,16 @@ def epilogue_code(node: Node) -> EpilogueCode:
         for value in node.epilogue_inputs
     ]
     operands += [Operand(True, True, value.dtype) for value in node.outputs]
-    return EpilogueCode((node.epilogue or IDENTITY).code(), tuple(operands))
+    return EpilogueCode((node.epilogue or IDENTITY).code(), tuple(operands), _accumulators(node))
+
+
+def _accumulators(node: Node) -> int:
+    return node.tail[-1].op.accumulators if node.tail and isinstance(node.tail[-1].op, AccumulatingMap) else 0
+
+
+def row_unit(node: Node) -> int:
+    """A task must begin at a multiple of so many rows, and store the rows of each column in order."""
+    return AccumulatingMap.BLOCK if _accumulators(node) else 1
 
 
 def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) -> tuple[EpilogueCode, list[int]]:
@@ -52,7 +64,8 @@ def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) ->
     result = node.outputs[0]
     sizes = [result.shape[axis] for axis in result.layout.order[:-1]]
     words = [binder.constants((node.epilogue or IDENTITY).constants)]
-    for value in [*node.epilogue_inputs, *node.outputs]:
+    stored = len(node.outputs) - _accumulators(node)
+    for value in [*node.epilogue_inputs, *node.outputs[:stored]]:
         strides = _row_strides(node, value)
         if not any(strides):
             table = 0
@@ -61,6 +74,7 @@ def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) ->
         else:
             table = binder.table(offsets(sizes, strides)[row_order])
         words += [binder.address(value), table]
+    words += [word for value in node.outputs[stored:] for word in (binder.address(value), value.layout.strides[0])]
     return epilogue_code(node), words
 
 
@@ -70,14 +84,16 @@ class Epilogue:
         constants = arguments.next()
         self._k, self._formula = k, code.formula
         self._operands = code.operands
+        self._first_accumulator = len(code.operands) - code.accumulators
         self._constants = constants
+        # Each operand's address, and its table; or for an accumulator, the stride between blocks.
         self._words = [arguments.take(2) for _ in self._operands]
         self._words[-1][0] += shift
 
     def row(self, row: Val, first_column: Index = 0) -> Store:
         """What stores the results of this row, with columns counted from `first_column`."""
         addresses, constants = self._addresses(row, first_column), self._load_constants()
-        return lambda column, result, mask: self._store(addresses, constants, {}, column, result, mask)
+        return lambda column, result, mask: self._store(row, addresses, constants, {}, column, result, mask)
 
     def rows(self, first_column: Index, mask: Mask, vectors: int = 1) -> Callable[[Val, Sequence[Val]], None]:
         """What stores so many vectors of any row. The operands that all rows share are loaded now, and only once."""
@@ -95,7 +111,7 @@ class Epilogue:
         def store(row: Val, results: Sequence[Val]) -> None:
             addresses = self._addresses(row, first_column)
             for vector, (loaded, result) in enumerate(zip(shared, results, strict=True)):
-                self._store(addresses, constants, loaded, vector * k.lanes, result, mask)
+                self._store(row, addresses, constants, loaded, vector * k.lanes, result, mask)
 
         return store
 
@@ -117,7 +133,9 @@ class Epilogue:
 
     def prefetch_row(self, row: Val, first_column: Val, columns: int) -> None:
         """Start fetching what `store_tile` will read and write, to overlap with computing the results."""
-        for address, operand in zip(self._addresses(row, first_column), self._operands, strict=True):
+        for address, operand in zip(
+            self._addresses(row, first_column), self._operands[: self._first_accumulator], strict=False
+        ):
             if operand.varies_by_row and operand.varies_by_column:
                 for offset in range(0, columns * ITEMSIZES[operand.dtype], LINE_BYTES):
                     self._k.prefetch(address + offset, level=2)
@@ -127,30 +145,42 @@ class Epilogue:
 
     def _load(self, operand: Operand, address: Val, column: Index, mask: Mask) -> Val:
         k, element = self._k, HELD_AS[operand.dtype]
-        held = (
-            k.load(address, column, mask, element)
-            if operand.varies_by_column
-            else k.splat(k.scalar(address, 0, element))
-        )
+        if operand.varies_by_column:
+            held = k.load(address, column, mask, element)
+        else:
+            held = k.splat(k.scalar(address, 0, element))
         return convert(held, operand.dtype, k.dtype)
 
     def _store(
-        self, addresses: list[Val], constants: list[Val], loaded: Mapping[int, Val], column: Index, x: Val, mask: Mask
+        self,
+        row: Val,
+        addresses: list[Val],
+        constants: list[Val],
+        loaded: Mapping[int, Val],
+        column: Index,
+        x: Val,
+        mask: Mask,
     ) -> None:
         split = len(addresses) - len(self._formula.results)
         inputs = [
             loaded[place] if place in loaded else self._load(self._operands[place], address, column, mask)
             for place, address in enumerate(addresses[:split])
         ]
+        if carried := addresses[self._first_accumulator :]:
+            k, place = self._k, row % AccumulatingMap.BLOCK
+            inputs += [select(place.equals(0), 0, k.load(address, column, mask)) for address in carried]
+            inputs.append(k.splat((place + 1).cast("sitofp", k.real)))
         results = render(self._k, self._formula, [x, *inputs], constants)
         for address, operand, value in zip(addresses[split:], self._operands[split:], results, strict=True):
             self._k.store(address, column, convert(value, self._k.dtype, operand.dtype), mask)
 
     def _addresses(self, row: Val, column: Index) -> list[Val]:
         k, addresses = self._k, []
-        for (address, table), operand in zip(self._words, self._operands, strict=True):
-            offset = (k.offset(table, row) if operand.varies_by_row else 0) + (
-                column if operand.varies_by_column else 0
-            )
+        for place, ((address, table), operand) in enumerate(zip(self._words, self._operands, strict=True)):
+            offset = k.integer(column if operand.varies_by_column else 0)
+            if place >= self._first_accumulator:
+                offset += row // AccumulatingMap.BLOCK * table
+            elif operand.varies_by_row:
+                offset += k.offset(table, row)
             addresses.append(k.advance(address, offset, HELD_AS[operand.dtype]))
         return addresses

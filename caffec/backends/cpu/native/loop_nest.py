@@ -31,7 +31,7 @@ class Loop(NamedTuple):
 
 
 def merge_axes(shape: Shape, order: Order, strides: Sequence[Sequence[int]], reduced: Sequence[int] = ()) -> list[Loop]:
-    """At least DEPTH loops, innermost first. The innermost always steps along the last axis of `order`."""
+    """At least DEPTH loops, innermost first. The innermost is read as the last axis of `order` is."""
     loops: list[Loop] = []
     for axis in reversed(order):
         loop = Loop(shape[axis], tuple(each[axis] for each in strides), axis in reduced)
@@ -40,9 +40,21 @@ def merge_axes(shape: Shape, order: Order, strides: Sequence[Sequence[int]], red
             continue
         if inner and inner.reduced == loop.reduced and loop.strides == tuple(inner.size * s for s in inner.strides):
             loops[-1] = inner._replace(size=inner.size * loop.size)
+        elif (
+            inner
+            and inner.size == 1
+            and inner.reduced == loop.reduced
+            and all(map(_is_read_alike, inner.strides, loop.strides))
+        ):
+            loops[-1] = loop
         else:
             loops.append(loop)
     return loops + [Loop(1, (0,) * len(strides))] * (DEPTH - len(loops))
+
+
+def _is_read_alike(stride: int, other: int) -> bool:
+    """Whether code for the one reads along the other. Only strides of 0 and 1 can have code of their own."""
+    return stride > 1 or stride == other
 
 
 def across(axis: int, values: Sequence[Value]) -> list[Loop]:
@@ -146,18 +158,21 @@ class Nest:
 
     def __init__(self, k: Emitter, arguments: Words, task: Words, operands: int, elements: Sequence[Any] = ()) -> None:
         self._k, self._elements = k, elements or [k.real] * operands
-        self.steps, self._middle, self._outer = (arguments.take(operands) for _ in range(DEPTH))
-        self.length, self._rows, self._planes = task.take(DEPTH)
+        self.steps, self.row_strides, self._outer = (arguments.take(operands) for _ in range(DEPTH))
+        self.length, self.height, self._planes = task.take(DEPTH)
+        # Of the row that `rows` has come to, among those of its plane.
+        self.row = k.integer(0)
         self._starts = task.take(operands)
-        self._row_visits = select(self._middle[-1].equals(0), self._rows, 1)
+        self._row_visits = select(self.row_strides[-1].equals(0), self.height, 1)
         # How often the task comes to each row of the last operand.
         self.visits = self._row_visits * select(self._outer[-1].equals(0), self._planes, 1)
 
     def rows(self) -> Iterator[tuple[list[Val], Val]]:
         """Each operand's address for one row, and how often the task has been there before in the last operand."""
-        k, middle, outer = self._k, self._middle, self._outer
+        k, middle, outer = self._k, self.row_strides, self._outer
         for i in k.range(0, self._planes):
-            for j in k.range(0, self._rows):
+            for j in k.range(0, self.height):
+                self.row = j
                 operands = zip(self._starts, outer, middle, self._elements, strict=True)
                 row = [k.advance(start, i * a + j * b, element) for start, a, b, element in operands]
                 yield row, select(outer[-1].equals(0), i * self._row_visits, 0) + select(middle[-1].equals(0), j, 0)

@@ -9,7 +9,7 @@ import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
-from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
+from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue, row_unit
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.long_sums import CARRY_BYTES, RUN_TERMS, carry, carry_elements, place_in_run
 from caffec.backends.cpu.native.margins import Repair, repair
@@ -126,7 +126,7 @@ def launch_product(
     is_in_runs = not is_integer and (left.run >= depth or left.run % CHUNK_STEPS == 0)
     sparse = bind_sparse_tiles(binder, width, columns, depth) if is_packed and is_in_runs else DENSE_ONLY
     max_steps = min(binder.target.l1_bytes // (width * binder.itemsize), _MAX_BLOCK_STEPS)
-    block_steps = _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS if is_packed else 4)
+    block_steps = _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS)
     block_rows = _block_rows(binder, tiles, depth, is_packed)
     producer = binder.table([left.producer.function, *left.producer.arguments], "int64") if left.producer else 0
     panel_size = right.value.shape[2] * width if is_packed else 0
@@ -135,7 +135,7 @@ def launch_product(
     a, b = binder.address(left.value), binder.address(right.value)
     group = np.arange(groups)[:, None, None]
     for part in parts:
-        span = tiles._replace(width=width * sparse.panels)
+        span = tiles._replace(width=width * sparse.panels, max_rows=max(tiles.max_rows, row_unit(node)))
         (first_row, rows), (first_column, count) = (
             _cut_rows(binder, span, part, columns)
             if producer
@@ -330,10 +330,12 @@ class _Product:
             for row, height in self.tiles.cover(k, block.rows):
                 # A product of one chunk needs the sums of only one tile at a time.
                 place = select(task.steps > chunk_steps, row * (self.width * k.itemsize), 0)
-                with k.when(is_last):
+                with k.when(ends_block):
                     self._prefetch_results(block, row, height)
                 rows, steps = arguments.a_rows + (block.first_row + row) * 4, arguments.a_steps + step * 4
                 ahead = prefetcher.next() if self.is_packed else self._next_of_left(rows, step + count)
+                if not self.is_packed:
+                    self._prefetch_right(block, row, height)
                 call = TileCall(self.a, rows, steps, count, b, self.sums + place, place_in_run(block.number), *ahead)
                 with k.when(is_sparse ^ 1):
                     self.tiles.run(k, height, call)
@@ -347,6 +349,15 @@ class _Product:
         k, task = self.k, self.task
         following = k.offset(self.arguments.a_steps, minimum(step, task.first_step + task.steps - 1))
         return k.advance(task.a, k.offset(rows, 0) + following), self.arguments.a_bytes_per_step
+
+    def _prefetch_right(self, block: _Block, row: Val, height: Val) -> None:
+        """This tile's share of what the next block will pack."""
+        k, task, following = self.k, self.task, block.first_step + block.steps
+        first, stop = (following + each * block.steps // block.rows for each in (row, row + height))
+        for step in k.range(first, minimum(stop, task.first_step + task.steps)):
+            start = k.advance(task.b, block.column + k.offset(self.arguments.b_steps, step))
+            for offset in range(0, self.width * k.itemsize, LINE_BYTES):
+                k.prefetch(start + offset, level=2)
 
     def _run_sparse(self, block: _Block, dense: TileCall, row: Val, height: Val, done: Val) -> None:
         """`done` counts the steps of the block that earlier chunks have taken."""
@@ -372,8 +383,10 @@ class _Product:
         k.call(k.word(self.sparse.functions, block.panels), *call)
 
     def _prefetch_results(self, block: _Block, row: Val, height: Val) -> None:
+        """Each block takes a share of the rows, since a long burst would stall the tile."""
+        first = block.first_row + row
         for panel in self.k.range(0, block.panels):
-            for each in self.k.range(block.first_row + row, block.first_row + row + height):
+            for each in self.k.range(first + (self.blocks - 1 - block.number), first + height, self.blocks):
                 self.epilogue.prefetch_row(each, self.task.first_column + block.column + panel * self.width, self.width)
 
     def _finish(self, block: _Block, call: TileCall, row: Val, height: Val, is_last: Val) -> None:
