@@ -1,12 +1,11 @@
 """How long threads would wait on a machine with more cores: `python -m benchmarks.idle --corpus DIR`.
 
 Each net's real schedule is cut for so many threads, and each launch is timed on one thread, in the order of a pass. The
-rest is simulated: a launch's tasks take equal times, threads take them as they come free, and a barrier ends each round
-that has several. Shared bandwidth, and data that moves between the cores' caches, are left out.
+rest is simulated: a launch's tasks take equal times, threads take them as they come free, and a barrier is paid to wait
+for another thread. Shared bandwidth, and data that moves between the cores' caches, are left out.
 """
 
 import argparse
-import math
 import tempfile
 import time
 from collections import defaultdict
@@ -44,12 +43,26 @@ class Timed(NamedTuple):
     tasks: int
     rounds: int
     seconds: float
+    prerequisites: int
 
-    def simulated_seconds(self, threads: int, barrier: float) -> float:
-        # A lone task stays with the leader, which then waits for nobody.
-        if self.tasks <= 1 or threads == 1:
-            return self.seconds
-        return self.seconds * math.ceil(self.tasks / threads) / self.tasks + self.rounds * barrier
+
+def simulated_ends(launches: Sequence[Timed], threads: int, barrier: float) -> list[float]:
+    """When each launch, and all before it, have ended. Threads come to the launches in order, as the scheduler's do."""
+    free, ends, is_shared = [0.0] * threads, [0.0], [False]
+    for index, launch in enumerate(launches):
+        shares = threads > 1 and (launch.tasks > 1 or launch.prerequisites < index)
+        # The leader need not be told of what it has done itself.
+        ready = ends[launch.prerequisites] + barrier * (shares or is_shared[launch.prerequisites])
+        for _ in range(launch.rounds):
+            free, end = [max(each, ready) for each in free], ready
+            for _ in range(launch.tasks):
+                thread = free.index(min(free)) if shares else 0
+                free[thread] += launch.seconds / launch.tasks / launch.rounds
+                end = max(end, free[thread])
+            ready = end + barrier * shares
+        ends.append(max(end, ends[-1]))
+        is_shared.append(shares)
+    return ends[1:]
 
 
 class Loss(NamedTuple):
@@ -86,13 +99,17 @@ def time_launches(case: Case, threads: int, passes: int) -> tuple[list[Timed], i
 
     schedules = {node: make_schedule([node], target, threads) for node in nodes}
     launches = [(node, schedule, launch) for node, schedule in schedules.items() for launch in schedule.launches]
-    calls = [Linked(schedule._replace(launches=[launch]), locate, scratch) for _, schedule, launch in launches]
+    calls = [
+        Linked(schedule._replace(launches=[launch], prerequisites=[0]), locate, scratch)
+        for _, schedule, launch in launches
+    ]
     _, schedule, launch = launches[0]
-    empty = Linked(schedule._replace(launches=[launch._replace(rounds=0)]), locate, scratch)
+    empty = Linked(schedule._replace(launches=[launch._replace(rounds=0)], prerequisites=[0]), locate, scratch)
     overhead = _least_seconds([empty], lambda: None, 1000)
     seconds = np.maximum(_least_seconds(calls, feed, passes) - overhead, 0)
-    timed = [_describe(*each, float(cost)) for each, cost in zip(launches, seconds, strict=True)]
-    return timed, useful_threads(make_schedule(nodes, target, threads), threads)
+    whole = make_schedule(nodes, target, threads)
+    found = zip(launches, seconds.tolist(), whole.prerequisites, strict=True)
+    return [_describe(*each, cost, after) for each, cost, after in found], useful_threads(whole, threads)
 
 
 def _least_seconds(calls: Sequence[Callable[[], None]], begin: Callable[[], None], passes: int) -> np.ndarray:
@@ -106,11 +123,11 @@ def _least_seconds(calls: Sequence[Callable[[], None]], begin: Callable[[], None
     return times.min(axis=0)
 
 
-def _describe(node: Node, schedule: Schedule, launch: Launch, seconds: float) -> Timed:
+def _describe(node: Node, schedule: Schedule, launch: Launch, seconds: float, prerequisites: int) -> Timed:
     code: Code = next(each for number, each in enumerate(schedule.buffers) if address(number) == launch.function)
     kernel = f"{code.generator.__module__.rpartition('.')[2]}.{code.generator.__name__.strip('_')}"
     place = f"{node.role.layer.name if node.role.layer else '-'} {shape_text(node.outputs[0].shape)}"
-    return Timed(f"{node.pattern}: {kernel}", place, len(launch.tasks), launch.rounds, seconds)
+    return Timed(f"{node.pattern}: {kernel}", place, len(launch.tasks), launch.rounds, seconds, prerequisites)
 
 
 def simulate(args: argparse.Namespace, cases: dict[str, Case], threads: int) -> list[Loss]:
@@ -122,8 +139,8 @@ def simulate(args: argparse.Namespace, cases: dict[str, Case], threads: int) -> 
     for name, case in cases.items():
         launches, used = time_launches(case, threads, args.passes)
         work = sum(launch.seconds for launch in launches)
-        elapsed = [launch.simulated_seconds(used, barrier) for launch in launches]
-        total, unhindered = sum(elapsed), sum(launch.simulated_seconds(used, 0) for launch in launches)
+        elapsed = np.diff([0, *simulated_ends(launches, used, barrier)]).tolist()
+        total, unhindered = sum(elapsed), simulated_ends(launches, used, 0)[-1]
         shares = [(total - work / threads) / total, (unhindered - work / threads) / total, 1 - unhindered / total]
         _print_row(name, len(launches), f"{1e3 * work:.3f}", f"{1e3 * total:.3f}", *(f"{each:.0%}" for each in shares))
         for launch, seconds in zip(launches, elapsed, strict=True):

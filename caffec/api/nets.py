@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
 import functools
-import json
 import logging
 import secrets
 import zlib
@@ -15,9 +14,10 @@ from caffec import proto
 from caffec.backends import backends
 from caffec.diagnostics import Diagnostic, warn
 from caffec.formats.files import FilePath
+from caffec.formats.mapping import spilled
 from caffec.formats.plan import CompiledNet, Plan, check_options, saved_options
 from caffec.ir.description import NetInfo
-from caffec.ir.net import LayerGraph, NetState
+from caffec.ir.net import TEST, LayerGraph, NetState
 from caffec.ir.options import Options
 from caffec.ir.program import StoredProgram
 from caffec.ir.serialise import deserialise, have_same_layers, serialise
@@ -27,7 +27,7 @@ from caffec.layers import HostContext, layer_types
 from caffec.log import logger
 from caffec.proto import Document, Message
 from caffec.runtime.hosts import Hosts
-from caffec.runtime.loading import assign_weights, read_weight_files
+from caffec.runtime.loading import check_weights, read_weight_files
 from caffec.runtime.net import Net
 from caffec.runtime.programs import MISFITS, Compiler, Programs, damaged_program
 from caffec.runtime.weights import check_fillers
@@ -38,6 +38,8 @@ if TYPE_CHECKING:
     from caffec.runtime.training import Settings, Solver
 
 Weights = FilePath | Iterable[FilePath] | None
+
+_MIN_SPILLED_BYTES = 32 << 20
 
 
 def open_net(
@@ -120,11 +122,19 @@ def open_trained(
 ) -> Net:
     """A net whose every layer has its weights, from the files given or else from the plan."""
     net = open_plan(plan, phase, options, shapes)
-    files = read_weight_files(weights) or plan.weights
-    if net.info.params and not files:
+    files = read_weight_files(weights)
+    if not (files or plan.weights) and net.info.params:
         warn(Diagnostic("no-weights", "no weights were given, so the net runs untrained", help="give a .caffemodel"))
     net.device  # noqa: B018 (a missing GPU is reported now, not at the first run)
-    assign_weights(net, files, complete=True)
+    arrays = check_weights(net.info, files or plan.weights, complete=True)
+    # Inference reads packed copies. The originals are needed again only if another size calls for another packing.
+    is_packed = phase == TEST and net.programs.table.target is not None
+    if files and is_packed and sum(array.nbytes for array in arrays.values()) >= _MIN_SPILLED_BYTES:
+        # Without room on the disk they stay in memory.
+        with contextlib.suppress(OSError):
+            arrays, files = dict(zip(arrays, spilled(list(arrays.values())), strict=True)), []
+    for param, array in arrays.items():
+        net.weights.assign(param, array)
     return net
 
 
@@ -151,7 +161,7 @@ def store(net: Net, solver: Message | None) -> CompiledNet:
 def _compiled_for(options: Options, solver: Message | None) -> tuple[str, Any, int | None]:
     target = backends.get(options.backend).kernels(options).target
     checksum = None if solver is None else zlib.crc32(solver.SerializePartialToString(deterministic=True))
-    return VERSION, json.loads(json.dumps(target and dataclasses.asdict(target))), checksum
+    return VERSION, repr(target), checksum
 
 
 def _stored(

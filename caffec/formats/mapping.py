@@ -2,13 +2,16 @@
 
 import mmap
 import os
+import tempfile
 import weakref
 import zlib
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.ir.layout import ALIGNMENT
 from caffec.ir.types import Array
 
 _CHUNK_BYTES = 256 << 10
@@ -77,6 +80,21 @@ class MappedFile(mmap.mmap):
                 os.pread(self._descriptor, min(_CHUNK_BYTES, start + size - offset), offset), checksum
             )
         return checksum
+
+
+def spilled(arrays: Sequence[Array]) -> list[Array]:
+    """Copies in a mapped temporary file. It has no name, so nothing can change it, and it goes when they do."""
+    with tempfile.TemporaryFile() as file:
+        starts = []
+        for array in arrays:
+            file.write(bytes(ALIGNMENT - file.tell() % ALIGNMENT))
+            starts.append(file.tell())
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+        file.flush()
+        mapped = MappedFile.open(file.fileno(), "a temporary file")
+    return [
+        np.frombuffer(mapped, x.dtype, x.size, start).reshape(x.shape) for x, start in zip(arrays, starts, strict=True)
+    ]
 
 
 def mapped_file_of(array: object) -> MappedFile | None:

@@ -60,7 +60,7 @@ class CompiledNet(NamedTuple):
     """The programs of one phase, and what they were compiled for besides the plan's options."""
 
     release: str
-    # As JSON data.
+    # As text.
     target: Any
     # A checksum of the solver message, if the programs depend on it.
     solver: int | None

@@ -77,13 +77,21 @@ class Function:
             tuple(arguments), tuple(instructions), tuple((port, numbers[x]) for port, x in graph.outputs.items())
         )
 
+    def resolved(self, resolve: Callable[[Symbol], Any]) -> "Function":
+        """With a number for each symbol."""
+        arguments, instructions = list(self.arguments), list(self.instructions)
+        shapes, ops = self._templates
+        for place, fill in shapes:
+            arguments[place] = arguments[place]._replace(shape=fill(resolve))
+        for place, fill in ops:
+            instructions[place] = Instruction(*fill(resolve), *instructions[place][2:])
+        return Function(tuple(arguments), tuple(instructions), self.results)
+
     @functools.cached_property
-    def templates(self) -> tuple[list[Template | None], list[Template | None]]:
-        """For each argument its shape, and for each instruction its ops, as functions of the symbols in them."""
-        return (
-            [template(argument.shape, Symbol) for argument in self.arguments],
-            [template((each.op, each.tail), Symbol) for each in self.instructions],
-        )
+    def _templates(self) -> list[list[tuple[int, Template]]]:
+        """The arguments' shapes and the instructions' ops that hold symbols, each with its position."""
+        parts = [each.shape for each in self.arguments], [(each.op, each.tail) for each in self.instructions]
+        return [[(place, fill) for place, x in enumerate(each) if (fill := template(x, Symbol))] for each in parts]
 
 
 class Shapes(NamedTuple):

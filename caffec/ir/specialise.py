@@ -1,7 +1,6 @@
 """From a program and the sizes of its inputs to a graph with every shape, stride and offset."""
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from caffec.diagnostics import InternalError
@@ -31,26 +30,23 @@ def specialise(program: Program, sizes: Sequence[int]) -> Specialised | None:
         return value
 
     checks, shapes = program.facts(resolve) if program.facts else (program.checks, program.shapes)
-    graph = _build(program, program.main, resolve if program.is_traced else None)
+    graph = _build(program, program.main.resolved(resolve) if program.is_traced else program.main)
     graph.checks = dict(checks)
     return Specialised(graph, shapes)
 
 
 def preparation(program: Program) -> Graph:
-    return _build(program, program.prepare, None)
+    return _build(program, program.prepare)
 
 
-def _build(program: Program, function: Function, resolve: Callable[[Symbol], Any] | None) -> Graph:
+def _build(program: Program, function: Function) -> Graph:
     graph, values = Graph(program.dtype), []
     graph.constants = program.constants
-    shapes, ops = function.templates if resolve else (itertools.repeat(None), itertools.repeat(None))
-    for (port, shape, dtype, order), fill in zip(function.arguments, shapes, strict=False):
-        value = graph.inputs[port] = graph.value(fill(resolve) if fill and resolve else shape, dtype)
-        value.layout = Layout.packed(value.shape, order)
+    for port, shape, dtype, order in function.arguments:
+        value = graph.inputs[port] = graph.value(shape, dtype)
+        value.layout = Layout.packed(shape, order)
         values.append(value)
-    for (op, tail, inputs, orders, engine, role), fill in zip(function.instructions, ops, strict=False):
-        if fill and resolve:
-            op, tail = fill(resolve)
+    for op, tail, inputs, orders, engine, role in function.instructions:
         results = graph.append(Node(op, [values[number] for number in inputs], [], role, engine, tail))
         if not isinstance(op, View):
             for value, order in zip(results, orders, strict=True):

@@ -1,6 +1,6 @@
 """The processor that a program is lowered for. It is an input of compiling: no pass or kernel looks at the host."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from caffec.ir.types import ITEMSIZES
 
@@ -15,10 +15,10 @@ class Target:
     features: tuple[str, ...]
     vector_bytes: int
     registers: int
-    # What blocking may count on in one core's data caches. They decide the order of sums, so they go with the
-    # instruction set, and a run gives the same bits on every CPU that has it.
-    l1_bytes: int = 32 * 1024
-    l2_bytes: int = 1024 * 1024
+    # One core's data caches. They decide only how work is cut, and never a program or the order of a
+    # sum, so a run gives the same bits on every CPU that has the instruction set.
+    l1_bytes: int = field(default=32 * 1024, compare=False, repr=False)
+    l2_bytes: int = field(default=512 * 1024, compare=False, repr=False)
     # The feature that would add instructions for dot products of four bytes.
     dot_feature: str = ""
 

@@ -167,10 +167,11 @@ class Executor:
             # Generating kernels can take seconds.
             with interrupts.released():
                 entry.main = Main(self._device, graph, entry.variables, self._arena)
-        if prepare.nodes:
+        if prepare.nodes and not (prepared and prepared.checked_at == Clock.latest_move):
             variables = self._find_variables(prepare)
             if prepared is None or prepared.has_moved(variables.__getitem__):
                 prepared = self._preparations[program] = Preparation(self._device, prepare, variables)
+            prepared.checked_at = Clock.latest_move
         entry.preparation, entry.linked_at = prepared, Clock.latest_move
 
     def _grow_arena(self, size: int) -> None:

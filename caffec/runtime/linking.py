@@ -135,6 +135,8 @@ class Preparation(_Linked):
     def __init__(self, device: Device, graph: Graph, variables: Mapping[Port, Variable]) -> None:
         super().__init__(graph, variables, device.allocate(0))
         self.graph = graph
+        # `Clock.latest_move` when its variables were last found to be where they were.
+        self.checked_at = -1
         self._device = device
         self._fresh_until: float = -1
         self._is_constant = all(port.kind is Kind.CONSTANT for port in graph.inputs)

@@ -115,7 +115,7 @@ def test_values_stay_in_bytes_between_layers(options):
 
 
 def test_a_dot_product_that_fails_its_check_is_not_used(monkeypatch):
-    target = dataclasses.replace(host_target(), l2_bytes=1)
+    target = host_target()
     assert self_check.checked_dot_product.__wrapped__(target) == dot_product_of(target)
 
     def broken(k, dot, total, left, right):
@@ -124,7 +124,7 @@ def test_a_dot_product_that_fails_its_check_is_not_used(monkeypatch):
     monkeypatch.setattr(self_check, "add_products", broken)
     monkeypatch.setattr(self_check, "dot_product_of", lambda _: dot_product_of(target)._replace(name="unknown"))
     monkeypatch.setattr(jit, "cached", lambda key, make: make())
-    assert self_check.checked_dot_product.__wrapped__(dataclasses.replace(target, l2_bytes=2)).name == "portable"
+    assert self_check.checked_dot_product.__wrapped__(target).name == "portable"
 
 
 @pytest.mark.parametrize(("features", "instruction"), [((), "smull"), (("dotprod",), "sdot")])

@@ -1,5 +1,6 @@
 """The composite ops, in terms of the generic ones."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,9 @@ def _quantised_max_pool(op: opset.QuantisedMaxPool, x: Value) -> Value:
 
 
 def _softmax(op: opset.Softmax, x: Value) -> Value:
+    if x.rank > op.axis + 1 and math.prod(x.shape[op.axis + 1 :]) == 1:
+        # Loops run along the last axis.
+        return ops.reshape(_softmax(op, ops.reshape(x, x.shape[: op.axis + 1])), x.shape)
     others = ops.other_axes(x, [op.axis])
     powers = ops.exp(x - ops.broadcast(ops.max(x, [op.axis]), x.shape, others))
     return powers / ops.broadcast(ops.sum(powers, [op.axis]), x.shape, others)

@@ -35,6 +35,21 @@ def hoist(graph: Graph, job: Job) -> None:
     remove_dead_nodes(graph)
     prepare.outputs = {port: twins[value] for value, port in derived.items() if port in graph.inputs}
     remove_dead_nodes(prepare)
+    _put_largest_first(prepare)
+
+
+def _put_largest_first(graph: Graph) -> None:
+    """Weights in a mapped file take memory only while they are read, so the peak is lowest if large ones come early."""
+    # The size of the largest input that each value comes from, and then also that anything made of it comes from.
+    sizes = {value: value.nbytes for value in graph.inputs.values()}
+    for node in graph.nodes:
+        sizes.update(dict.fromkeys(node.outputs, max(map(sizes.__getitem__, node.inputs))))
+    keys: dict[Node, int] = {}
+    for node in reversed(graph.nodes):
+        keys[node] = max(map(sizes.__getitem__, node.outputs))
+        sizes.update((value, max(sizes[value], keys[node])) for value in node.inputs)
+    # The sort is stable, and no node's key is below that of a node which reads it.
+    graph.nodes.sort(key=keys.__getitem__, reverse=True)
 
 
 def _copy_node(node: Node, graph: Graph, twins: dict[Value, Value]) -> None:

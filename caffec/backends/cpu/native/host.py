@@ -1,7 +1,10 @@
 """The targets that this machine runs. Its feature flags decide, never its name, which LLVM can get wrong."""
 
+import contextlib
 import dataclasses
 import functools
+from pathlib import Path
+from typing import Any
 
 import llvmlite.binding as llvm
 
@@ -18,11 +21,22 @@ def _flags() -> set[str]:
     return flags | {"neon"} if llvm.get_process_triple().startswith(("aarch64", "arm64")) else flags
 
 
+def _caches() -> dict[str, Any]:
+    """The fields of `Target` that Linux tells."""
+    found = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        with contextlib.suppress(OSError, ValueError):
+            level, kind, size = ((folder / name).read_text() for name in ("level", "type", "size"))
+            if int(level) <= 2 and kind.strip() != "Instruction":
+                found[f"l{int(level)}_bytes"] = int(size.rstrip("K\n")) * 1024
+    return found
+
+
 @functools.cache
 def supported() -> dict[str, Target]:
     """The instruction sets that this machine runs, widest first."""
     return {
-        name: dataclasses.replace(target, triple=llvm.get_process_triple())
+        name: dataclasses.replace(target, triple=llvm.get_process_triple(), **_caches())
         for name, target in INSTRUCTION_SETS.items()
         if _flags().issuperset(target.features)
     }

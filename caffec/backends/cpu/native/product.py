@@ -10,10 +10,11 @@ import numpy as np
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue, row_unit
-from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, task_table
 from caffec.backends.cpu.native.long_sums import CARRY_BYTES, RUN_TERMS, carry, carry_elements, place_in_run
 from caffec.backends.cpu.native.margins import Repair, repair
 from caffec.backends.cpu.native.packing import copy_rows
+from caffec.backends.cpu.native.product_tasks import ROWS_TO_PAY_FOR_WEIGHTS, Grain, Work, cut_product
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.sparse_tiles import (
     CHUNK_STEPS,
@@ -25,21 +26,17 @@ from caffec.backends.cpu.native.sparse_tiles import (
     bind_sparse_tiles,
     survey_function,
 )
-from caffec.backends.cpu.native.tiles import Prefetcher, TileCall, Tiles, bind_tiles, panel_width
+from caffec.backends.cpu.native.tiles import BLOCK_BYTES, Prefetcher, TileCall, Tiles, bind_tiles, panel_width
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import round_up
 from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import ITEMSIZES, Array
 
-# A block of a panel stays in the first-level cache, and the rows that are multiplied by it in this part of the second.
+# The rows that are multiplied by a block of a panel stay in this part of the second-level cache.
 _L2_SHARE_OF_ROWS = 4
 _MAX_BLOCK_ROWS = 512
 # The products of a block are added one by one, so a longer block would drift.
 _MAX_BLOCK_STEPS = 384
-# So many rows take long enough to hide the reading of the weights that they are multiplied by.
-_ROWS_TO_PAY_FOR_WEIGHTS = 96
-_TASKS_PER_THREAD = 6
-_MIN_TASK_PRODUCTS = 200_000
 
 
 class Part(NamedTuple):
@@ -125,7 +122,7 @@ def launch_product(
     depth = max(1, *(part.steps for part in parts))
     is_in_runs = not is_integer and (left.run >= depth or left.run % CHUNK_STEPS == 0)
     sparse = bind_sparse_tiles(binder, width, columns, depth) if is_packed and is_in_runs else DENSE_ONLY
-    max_steps = min(binder.target.l1_bytes // (width * binder.itemsize), _MAX_BLOCK_STEPS)
+    max_steps = min(BLOCK_BYTES // (width * binder.itemsize), _MAX_BLOCK_STEPS)
     block_steps = _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS)
     block_rows = _block_rows(binder, tiles, depth, is_packed)
     producer = binder.table([left.producer.function, *left.producer.arguments], "int64") if left.producer else 0
@@ -135,12 +132,9 @@ def launch_product(
     a, b = binder.address(left.value), binder.address(right.value)
     group = np.arange(groups)[:, None, None]
     for part in parts:
-        span = tiles._replace(width=width * sparse.panels, max_rows=max(tiles.max_rows, row_unit(node)))
-        (first_row, rows), (first_column, count) = (
-            _cut_rows(binder, span, part, columns)
-            if producer
-            else _cut(binder, span, part, columns, groups * len(parts), is_packed)
-        )
+        work = Work(part.rows, columns, part.steps, groups * len(parts), binder.itemsize, is_packed, bool(producer))
+        grain = Grain(max(tiles.max_rows, row_unit(node)), width, sparse.panels if part.rows >= MIN_ROWS else 1)
+        (first_row, rows), (first_column, count) = cut_product(work, grain, binder.threads)
         if is_packed:
             b_offset = (group * right.value.shape[1] + first_column // width) * panel_size
         else:
@@ -201,45 +195,7 @@ def _even_block(total: int, limit: int, unit: int) -> int:
 def _block_rows(binder: Binder, tiles: Tiles, depth: int, is_packed: bool) -> int:
     # Packing on the fly is done again for each block of rows, so then a block is as tall as can be.
     rows = binder.target.l2_bytes // _L2_SHARE_OF_ROWS // (depth * binder.itemsize) if is_packed else _MAX_BLOCK_ROWS
-    return round_up(min(max(rows, _ROWS_TO_PAY_FOR_WEIGHTS), _MAX_BLOCK_ROWS), tiles.max_rows)
-
-
-def _cut(
-    binder: Binder, tiles: Tiles, part: Part, columns: int, siblings: int, is_packed: bool
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """Pieces of the rows and of the columns, shaped to broadcast.
-
-    Neighbouring tasks go to one thread. Cutting the rows first keeps each thread on the pixels that it wrote
-    itself; with few rows, it matters more that each reads only its share of the weights.
-    """
-    products = part.rows * columns * max(part.steps, 16) * siblings
-    wanted = min(binder.threads * _TASKS_PER_THREAD, max(1, products // _MIN_TASK_PRODUCTS))
-    wanted = math.ceil((wanted if binder.threads > 1 else 1) / siblings)
-    panels = math.ceil(columns / tiles.width)
-    if is_packed and part.rows >= min(columns, _ROWS_TO_PAY_FOR_WEIGHTS * binder.threads):
-        is_small = part.steps * columns * binder.itemsize < 3 * binder.target.l1_bytes
-        row_cuts = min(wanted, max(1, part.rows // (4 * tiles.max_rows if is_small else _ROWS_TO_PAY_FOR_WEIGHTS)))
-        first_row, rows = pieces(part.rows, round_up(row_cuts, min(wanted, binder.threads)), tiles.max_rows)
-        return (first_row[:, None], rows[:, None]), pieces(columns, wanted // len(rows), tiles.width)
-    column_cuts = min(wanted, panels)
-    # Cutting the rows too makes each panel be read again, so it is done only as far as balance needs.
-    row_cuts = 1 if column_cuts % binder.threads == 0 or wanted <= column_cuts else binder.threads
-    if not is_packed:
-        row_cuts = max(row_cuts, min(wanted // column_cuts, part.rows // 128))
-    first_column, count = pieces(columns, column_cuts, tiles.width)
-    return pieces(part.rows, row_cuts, tiles.max_rows), (first_column[:, None], count[:, None])
-
-
-def _cut_rows(
-    binder: Binder, tiles: Tiles, part: Part, columns: int
-) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
-    """`_cut`, for rows that each piece of the columns would have to produce again."""
-    is_small = part.steps * columns * binder.itemsize < 3 * binder.target.l1_bytes
-    cuts = min(
-        binder.threads * _TASKS_PER_THREAD, part.rows // (4 * tiles.max_rows if is_small else _ROWS_TO_PAY_FOR_WEIGHTS)
-    )
-    first_row, rows = pieces(part.rows, round_up(max(cuts, 1), binder.threads), tiles.max_rows)
-    return (first_row[:, None], rows[:, None]), pieces(columns, 1)
+    return round_up(min(max(rows, ROWS_TO_PAY_FOR_WEIGHTS), _MAX_BLOCK_ROWS), tiles.max_rows)
 
 
 class _Block(NamedTuple):

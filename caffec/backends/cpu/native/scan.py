@@ -17,7 +17,7 @@ from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import is_packed, pack
 from caffec.backends.cpu.native.schedule import Launch
-from caffec.backends.cpu.native.tiles import Prefetcher, TileCall, Tiles, bind_tiles
+from caffec.backends.cpu.native.tiles import BLOCK_BYTES, Prefetcher, TileCall, Tiles, bind_tiles
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
@@ -124,7 +124,7 @@ def bind_scan(node: Node[PackedScan], binder: Binder) -> list[Launch]:
     first_state = states + first_stream * stream_stride * binder.itemsize
     tasks = task_table(_Task(first_state, first_stream, counts, *pieces(size, column_cuts, width)))
     rounds, task_streams = steps if column_cuts > 1 else 1, int(counts.max())
-    depth_blocks = math.ceil(depth * width * binder.itemsize / binder.target.l1_bytes)
+    depth_blocks = math.ceil(depth * width * binder.itemsize / BLOCK_BYTES)
     arguments = _Arguments(
         binder.address(weights),
         panels * depth * width,

@@ -135,16 +135,19 @@ def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
                 earlier, its_done = call_at(position)
                 _wait_for(k, its_done, earlier.rounds * earlier.task_count, give_way)
                 ended.value = position + 1
+            # A lone task that follows on from the last stays with the leader, whose cache holds what that wrote.
+            is_shared = (call.task_count > 1) | (call.prerequisites < index)
             for number in k.range(0, call.rounds):
                 with k.when(number > 0):
                     _wait_for(k, done, number * call.task_count, give_way)
-                _run_tasks(k, job, call, number, done, thread, scratch)
+                _run_tasks(k, job, call, is_shared, number, done, thread, scratch)
 
 
-def _run_tasks(k: Emitter, job: Job, call: Call, round_number: Val, done: Val, thread: Val, scratch: Val) -> None:
+def _run_tasks(
+    k: Emitter, job: Job, call: Call, is_shared: Val, round_number: Val, done: Val, thread: Val, scratch: Val
+) -> None:
     finished = k.variable(0)
-    # A lone task stays with the leader, whose cache holds what the last lone task wrote.
-    for turn in k.range(0, select(call.task_count > 1, job.threads, 1)):
+    for turn in k.range(0, select(is_shared, job.threads, 1)):
         owner = (thread + turn) % job.threads
         first, stop = ((call.task_count * each + job.threads - 1) // job.threads for each in (owner, owner + 1))
         taken, start = done + (owner + 1) * LINE_BYTES, first - round_number * (stop - first)

@@ -22,6 +22,7 @@ _SURVEYED_ROWS = 6
 _MIN_STEPS = 32
 _MIN_VECTORS = 3
 _MAX_VECTORS = 12
+_L1_SHARE = 3 / 4
 # What a step costs beyond its products, counted in the products of a dense tile.
 _STEP_OVERHEAD = 3.2
 # Likewise for each row of a call.
@@ -62,7 +63,7 @@ DENSE_ONLY = SparseTiles(0, 1, 0)
 
 
 def max_panels(width: int, target: Target, dtype: str) -> int:
-    vectors = min(_MAX_VECTORS, target.l1_bytes // CHUNK_STEPS // target.vector_bytes)
+    vectors = min(_MAX_VECTORS, int(target.l1_bytes * _L1_SHARE) // CHUNK_STEPS // target.vector_bytes)
     return max(1, vectors * target.lanes(dtype) // width)
 
 

@@ -16,6 +16,8 @@ from caffec.backends.cpu.native.launch import Binder, Word, Words
 from caffec.diagnostics import InternalError
 from caffec.ir.target import LINE_BYTES, Target
 
+# A block of a panel fits in any first-level cache. It decides the order of sums, so it is the same on all targets.
+BLOCK_BYTES = 32 * 1024
 _UNROLL = 4
 
 

@@ -38,6 +38,7 @@ _MIN_CHANNELS = 16
 _L2_SHARE = 900 / 1024
 # Weights that do not fit in cache are read again for each block, which takes this many tiles to pay for.
 _TILES_TO_PAY_FOR_WEIGHTS = 48
+_MIN_TASK_TILES = 4
 
 
 @dataclass(frozen=True)
@@ -114,7 +115,9 @@ def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
     # An odd number of vectors keeps tiles and points from falling in the same sets of the cache.
     tile_stride = round_up(channels, lanes) | lanes
     blocks, column_cuts = _cut(binder, total, filters, points * (tile_stride + width))
-    first_tile, tile_count = pieces(total, blocks, tiles.max_rows if blocks > 8 else 1)
+    first_tile, tile_count = pieces(
+        total, blocks, tiles.max_rows if blocks > 8 and total >= 3 * blocks * tiles.max_rows else 1
+    )
     first_column, column_count = pieces(columns, column_cuts, width)
     max_tiles = int(tile_count.max())
 
@@ -156,7 +159,7 @@ def _cut(binder: Binder, tiles: int, filters: Value, elements_per_tile: int) -> 
     block = room // (elements_per_tile * binder.itemsize)
     block = min(block, 2 * _TILES_TO_PAY_FOR_WEIGHTS) if block >= 12 else _TILES_TO_PAY_FOR_WEIGHTS
     blocks = math.ceil(tiles / (block * 1.1))
-    if blocks * groups >= binder.threads or room > 0:
+    if blocks * groups >= binder.threads or (room > 0 and tiles >= _MIN_TASK_TILES * binder.threads):
         return round_up(blocks, binder.threads // math.gcd(groups, binder.threads)), 1
     column_cuts = math.gcd(panels, binder.threads)
     return round_up(blocks, binder.threads // column_cuts), column_cuts

@@ -1,0 +1,69 @@
+"""How a product is shared out among threads. No result depends on it."""
+
+import functools
+import math
+from typing import NamedTuple
+
+from caffec.backends.cpu.native.launch import REMEMBERED_CUTS, pieces
+from caffec.backends.cpu.native.tiles import BLOCK_BYTES
+from caffec.ir.layout import round_up
+from caffec.ir.types import Array
+
+# So many rows take long enough to hide the reading of the weights that they are multiplied by.
+ROWS_TO_PAY_FOR_WEIGHTS = 96
+_TASKS_PER_THREAD = 6
+# A few microseconds. Reading the weights counts as so many rows at least, and storing a result as so many steps.
+_MIN_TASK_PRODUCTS = 150_000
+_MIN_ROWS = _MIN_STEPS = 16
+
+# Their starts and their sizes.
+Pieces = tuple[Array, Array]
+
+
+class Work(NamedTuple):
+    rows: int
+    columns: int
+    steps: int
+    # The launch has so many products like this one.
+    siblings: int
+    itemsize: int
+    is_packed: bool
+    # Whether each task computes its own rows of the left operand.
+    is_produced: bool
+
+
+class Grain(NamedTuple):
+    """Tasks begin at multiples of so many rows and columns, and do best with so many panels at a time."""
+
+    rows: int
+    columns: int
+    panels: int
+
+
+@functools.lru_cache(REMEMBERED_CUTS)
+def cut_product(work: Work, grain: Grain, threads: int) -> tuple[Pieces, Pieces]:
+    """Pieces of the rows and of the columns, shaped to broadcast.
+
+    Neighbouring tasks go to one thread. Cutting the rows first keeps each thread on the pixels that it wrote
+    itself; with few rows, it matters more that each reads only its share of the weights.
+    """
+    rows, columns = work.rows, work.columns
+    products = max(rows, _MIN_ROWS) * columns * max(work.steps, _MIN_STEPS) * work.siblings
+    wanted = min(threads * _TASKS_PER_THREAD, max(1, products // _MIN_TASK_PRODUCTS))
+    wanted = math.ceil((wanted if threads > 1 else 1) / work.siblings)
+    width = grain.columns * grain.panels
+    if 2 * rows * columns < ROWS_TO_PAY_FOR_WEIGHTS * width * threads:
+        width = grain.columns
+    if work.is_produced or (work.is_packed and rows >= min(columns, ROWS_TO_PAY_FOR_WEIGHTS * threads)):
+        is_small = work.steps * columns * work.itemsize < 3 * BLOCK_BYTES
+        row_cuts = min(wanted, max(1, rows // (4 * grain.rows if is_small else ROWS_TO_PAY_FOR_WEIGHTS)))
+        first_row, counts = pieces(rows, round_up(row_cuts, min(wanted, threads)), grain.rows)
+        column_cuts = 1 if work.is_produced else wanted // len(counts)
+        return (first_row[:, None], counts[:, None]), pieces(columns, column_cuts, width)
+    column_cuts = min(wanted, math.ceil(columns / width))
+    # Cutting the rows too makes each panel be read again, so it is done only as far as balance needs.
+    row_cuts = 1 if wanted <= column_cuts else threads // math.gcd(column_cuts, threads)
+    if not work.is_packed:
+        row_cuts = max(row_cuts, min(wanted // column_cuts, rows // 128))
+    first_column, counts = pieces(columns, column_cuts, width)
+    return pieces(rows, row_cuts, grain.rows), (first_column[:, None], counts[:, None])
