@@ -89,7 +89,7 @@ def spilled(arrays: Sequence[Array]) -> list[Array]:
         for array in arrays:
             file.write(bytes(ALIGNMENT - file.tell() % ALIGNMENT))
             starts.append(file.tell())
-            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8))
+            file.write(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
         file.flush()
         mapped = MappedFile.open(file.fileno(), "a temporary file")
     return [

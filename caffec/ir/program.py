@@ -84,7 +84,7 @@ class Function:
         for place, fill in shapes:
             arguments[place] = arguments[place]._replace(shape=fill(resolve))
         for place, fill in ops:
-            instructions[place] = Instruction(*fill(resolve), *instructions[place][2:])
+            instructions[place] = Instruction._make(fill(resolve) + instructions[place][2:])
         return Function(tuple(arguments), tuple(instructions), self.results)
 
     @functools.cached_property

@@ -1,7 +1,6 @@
 """Runs units of one net: finds their programs, links them to memory, and keeps the most recent."""
 
 import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
@@ -18,25 +17,18 @@ from caffec.ir.types import Array
 from caffec.ir.unit import Unit
 from caffec.ir.verifier import verify_interface, verify_kernels, verify_memory, verify_preparation
 from caffec.runtime import footprint, interrupts
+from caffec.runtime.eviction import LinkedPrograms
 from caffec.runtime.linking import Caller, Main, Preparation
 from caffec.runtime.programs import Programs
 from caffec.runtime.variables import Clock, Variable
 from caffec.runtime.weights import Weights
 
-# What linked programs may hold: all of them; and beyond the size of the arena, those that a later size has superseded.
-_MAX_BYTES = 256 << 20
-_MAX_SUPERSEDED_BYTES = 4 << 20
-# Most new sizes never come again, and keeping them slows the cycle collector. One is kept once it has come twice.
-_MAX_NEWCOMERS = 2
-_MAX_NOTED = 1024
 # Of Python's objects.
 _BYTES_PER_NODE = 1500
 
 
 @dataclass(eq=False, slots=True)
 class _Entry:
-    # Shared by the entries that differ only in their sizes.
-    family: int
     program: Program
     graph: Graph
     shapes: Shapes
@@ -59,12 +51,8 @@ class Executor:
         self._programs = programs
         self._device = device
         self._weights = weights
-        self._entries: OrderedDict[Unit, _Entry] = OrderedDict()
-        self._families: dict[Unit, int] = {}
-        self._has_grown = False
-        # By program, the units that it has last been linked for, for the first time; and those that came before.
-        self._newcomers: weakref.WeakKeyDictionary[Program, list[Unit]] = weakref.WeakKeyDictionary()
-        self._noted: dict[Unit, None] = {}
+        self._linked: LinkedPrograms[_Entry] = LinkedPrograms()
+        self._entries = self._linked.entries
         self._preparations: weakref.WeakValueDictionary[Program, Preparation] = weakref.WeakValueDictionary()
         # Named by content, so that programs share them; they go with the last program that uses them.
         self._by_content: weakref.WeakValueDictionary[Port, Variable] = weakref.WeakValueDictionary()
@@ -105,10 +93,7 @@ class Executor:
         if unit not in self._entries:
             program, (graph, shapes) = self._programs.find(unit)
             self._verify(program, graph, lambda: verify_interface(graph, shapes, unit, self._info))
-            family = self._families.setdefault(unit.structure, len(self._families))
-            self._entries[unit], self._has_grown = _Entry(family, program, graph, shapes, {}), True
-            if unit not in self._noted:
-                self._newcomers.setdefault(program, []).append(unit)
+            self._linked.add(unit, _Entry(program, graph, shapes, {}))
         entry = self._entries[unit]
         with (
             self._programs.distrusting(entry.program),
@@ -119,28 +104,7 @@ class Executor:
 
     def trim(self) -> None:
         """Drop the programs that were used longest ago, until the rest hold little enough. Call it between passes."""
-        if not self._has_grown:
-            return
-        self._has_grown = False
-        self._drop_newcomers()
-        latest = {entry.family: entry for entry in self._entries.values()}
-        superseded = [(unit, entry) for unit, entry in self._entries.items() if latest[entry.family] is not entry]
-        for entries, budget in (superseded, _MAX_SUPERSEDED_BYTES + self._arena.size), (None, _MAX_BYTES):
-            entries = list(self._entries.items())[:-1] if entries is None else entries
-            excess = sum(entry.nbytes for _, entry in entries) - budget
-            for unit, entry in entries:
-                if excess > 0:
-                    excess -= entry.nbytes
-                    del self._entries[unit]
-
-    def _drop_newcomers(self) -> None:
-        for units in self._newcomers.values():
-            while len(units) > _MAX_NEWCOMERS:
-                self._noted[units[0]] = None
-                if entry := self._entries.pop(units.pop(0), None):
-                    entry.graph.clear()
-        while len(self._noted) > _MAX_NOTED:
-            del self._noted[next(iter(self._noted))]
+        self._linked.trim(self._arena.size)
 
     def _verify(self, program: Program, graph: Graph, verify_ports: Callable[[], None]) -> None:
         if self._programs.options.verify_passes or self._programs.is_stored(program):

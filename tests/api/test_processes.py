@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import caffec
-from caffec.runtime import executor, footprint
+from caffec.runtime import eviction, footprint
 from tests.compiler.nets import build, conv, dense, given, layer, normal
 
 LSTM = 'recurrent_param { num_output: 4 weight_filler { type: "gaussian" } }'
@@ -57,7 +57,7 @@ def test_a_dropped_model_is_freed_at_once(tmp_path):
 
 
 def test_programs_for_past_sizes_are_dropped_by_the_memory_that_they_hold(monkeypatch):
-    monkeypatch.setattr(executor, "_MAX_SUPERSEDED_BYTES", 0)
+    monkeypatch.setattr(eviction, "_MAX_SUPERSEDED_BYTES", 0)
     net = build(given("x", 1, 3, 8, 8) + conv("y", "x"))
     first = net.forward({"x": normal(1, 3, 8, 8)}).blobs["y"]
     for size in range(9, 40):
