@@ -136,15 +136,19 @@ def load(
     phase: str | None = None,
     stages: Sequence[str] = (),
     level: int | None = None,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] = (),
     dtype: str | None = None,
 ) -> Model:
     """Open a plan or a prototxt, in phase TEST. What is given here overrides the plan; `gpu` implies "cuda"."""
     if isinstance(source, Plan) or is_plan(source):
-        if stages or level is not None:
-            raise Diagnostic("usage", "a plan's stages and level are chosen when it is compiled")
+        if stages or level is not None or shapes or outputs:
+            raise Diagnostic("usage", "a plan's stages, level, shapes and outputs are chosen when it is compiled")
         plan = source if isinstance(source, Plan) else read_plan(source)
     else:
-        plan = draft_plan(source, Options(), phase=phase or TEST, stages=stages, level=level)
+        plan = draft_plan(
+            source, Options(), phase=phase or TEST, stages=stages, level=level, shapes=shapes, outputs=outputs
+        )
     options = dataclasses.replace(
         plan.options,
         threads=threads,

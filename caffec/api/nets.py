@@ -72,8 +72,8 @@ def open_net(
         from caffec.compiler.net.describe import describe
 
         # The verifier has found that what is stored is safe to run. The compiler relies on more than that.
-        if stored_info and not have_same_layers(graph, make_layers()):
-            raise damaged_program(ValueError("its layers are not those of its net"))
+        if stored_info:
+            _restore_peers(graph, make_layers())
         described = describe(graph, options.dtype, hosts.probe)
         check_fillers(described)
         return described
@@ -191,6 +191,16 @@ def _stored(
     except (*MISFITS, DecodeError, RecursionError) as error:
         raise damaged_program(error) from None
     return info, programs
+
+
+def _restore_peers(stored: LayerGraph, built: LayerGraph) -> None:
+    """A plan's programs leave out the layers that were cut away, but compiling looks at them."""
+    if not have_same_layers(stored, built):
+        raise damaged_program(ValueError("its layers are not those of its net"))
+    own = {layer.number: layer for layer in stored.layers[0].peers}
+    peers = tuple(own.get(layer.number, layer) for layer in built.layers[0].peers)
+    for layer in peers:
+        layer.peers = peers
 
 
 def _is_as_described(info: NetInfo, hosts: Hosts, index: int) -> bool:

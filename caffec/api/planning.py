@@ -16,7 +16,7 @@ from caffec.formats import plan as plan_format
 from caffec.formats.files import FilePath
 from caffec.formats.plan import Plan, check_options, checked_shapes
 from caffec.formats.weights import WeightsFile
-from caffec.grammar import editing, parse_text
+from caffec.grammar import Skipped, editing, parse_text
 from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import Options
@@ -47,24 +47,31 @@ def compile(
     stages: Sequence[str] = (),
     level: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] = (),
     dtype: str = "float32",
     optimize: bool = True,
     precision: str = "exact",
     deterministic: bool = False,
     observe: Observer | None = None,
 ) -> Plan:
-    """Compile a net or a solver file, for both phases unless `phase` names one. `observe` sees each pass."""
+    """Compile a net or a solver file, for both phases unless `phase` names one. `observe` sees each pass.
+
+    With `outputs`, only the layers that those blobs depend on are compiled, for inference.
+    """
     from caffec.compiler.pipeline import listing
 
     options = Options(backend, dtype, optimize, precision=precision, deterministic=deterministic)
-    plan = draft_plan(path, options, solver=solver, phase=phase, stages=stages, level=level, shapes=shapes)
+    plan = draft_plan(
+        path, options, solver=solver, phase=phase, stages=stages, level=level, shapes=shapes, outputs=outputs
+    )
     plan.weights = read_weight_files(weights)
-    listings = []
+    listings, names = [], set()
     for number, (name, state) in enumerate(plan.states.items()):
-        message = (plan.solver or default_solver()).message if name == TRAIN else None
+        message = (plan.solver or default_solver()).message if name == TRAIN and not state.outputs else None
         with contextlib.closing(_open_net(plan, state, message, observe)) as net:
             if number == 0 or plan.solver is None:
                 check_weights(net.info, plan.weights)
+            names |= {layer.name for layer in (net.graph.layers if state.outputs else plan.net.message.layer)}
             net.programs.free_axes = USUALLY_FREE_AXES
             for unit in _units(net, message):
                 listings.append(listing(net.programs.find(unit)[0], unit, f"{state.phase} {unit.mode}"))
@@ -72,7 +79,6 @@ def compile(
             plan.compiled[name] = store(net, message)
     plan.listing = "\n".join(listings) + "\n"
     if plan.solver is None:
-        names = {layer.name for layer in plan.net.message.layer}
         plan.weights = [
             WeightsFile(file.name, [layer for layer in file.layers if layer.name in names]) for file in plan.weights
         ]
@@ -102,12 +108,17 @@ def draft_plan(
     stages: Sequence[str] = (),
     level: int | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
+    outputs: Sequence[str] = (),
 ) -> Plan:
     """A plan whose files are read but whose net is not yet checked or lowered. It runs as well as any."""
     from caffec.runtime.training import Settings
 
-    stages = (stages,) if isinstance(stages, str) else tuple(stages)
-    document, source, settings = read_net_or_solver(path), Path(path).name, None
+    stages, outputs = _names(stages), _names(outputs)
+    # What cannot be read is judged later if its layer may be cut away or replaced.
+    skipped: Skipped | None = {} if (outputs or shapes) and solver is None else None
+    document, source, settings = read_net_or_solver(path, skipped), Path(path).name, None
+    if outputs and (solver is not None or is_solver(document)):
+        raise Diagnostic("usage", "a net that is cut at its outputs cannot be trained", help="give the net alone")
     if is_solver(document):
         if solver is not None:
             raise Diagnostic("usage", f"{quoted(os.fspath(path))} is a solver, so no other can be given")
@@ -125,7 +136,33 @@ def draft_plan(
     plan = Plan(document, source, check_options(options), states, level, stages, checked_shapes(shapes or {}))
     plan.solver = _self_contained(settings) if settings else None
     check_shape_names(plan.net, plan.shapes)
+    if skipped is not None and not settings:
+        _cut(plan, outputs, skipped)
     return plan
+
+
+def check_is_whole(plan: Plan, job: str) -> None:
+    """Refuse to "train" or "test" on what is left of a net where that would give numbers without meaning."""
+    for layer in plan.net.message.layer:
+        layer_type = layer_types.find(layer.type)
+        if layer_type and layer_type.is_input and not layer.input_param.shape and plan.shapes.keys() & layer.top:
+            message = f"cannot {job} without data: only a shape stands for the layer {quoted(layer.name)}"
+            raise Diagnostic("no-data", message, help="compile the net with a data layer that caffec has")
+    if job == "train" and any(state.outputs for state in plan.states.values()):
+        raise Diagnostic("usage", "a net that is cut at its outputs cannot be trained", help="compile it whole")
+
+
+def _names(given: Sequence[str] | None) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given or ())
+
+
+def _cut(plan: Plan, outputs: tuple[str, ...], skipped: Skipped) -> None:
+    from caffec.compiler.rewrites.cut import replace_data_layers
+
+    if outputs:
+        phase = plan.phase_or_only(TEST)
+        plan.states = {phase: dataclasses.replace(plan.states[phase], outputs=tuple(dict.fromkeys(outputs)))}
+    plan.shapes = replace_data_layers(plan.net, plan.states.values(), plan.shapes, skipped)
 
 
 def _brings_data(layer: Message) -> bool:

@@ -38,6 +38,7 @@ _WHOLE_NET = "(whole net)"
     Flag("seed", 1, "of the random inputs and weights", type=flags.count),
     *flags.STATE,
     SHAPE,
+    flags.OUTPUTS,
     *flags.RUNNING,
 )
 def check(args: argparse.Namespace) -> None:
@@ -69,9 +70,11 @@ def _read_plan(args: argparse.Namespace) -> Plan:
 
     if not (args.net.endswith(".plan") or zipfile.is_zipfile(args.net)):
         shapes, phase = dict(args.shape), args.phase or None
-        return draft_plan(args.net, Options(), phase=phase, stages=args.stage, level=args.level, shapes=shapes)
-    if args.stage or args.level is not None:
-        raise Diagnostic("usage", "a plan has its stages and its level already", help="check the prototxt instead")
+        return draft_plan(
+            args.net, Options(), phase=phase, stages=args.stage, level=args.level, shapes=shapes, outputs=args.outputs
+        )
+    if args.stage or args.level is not None or args.outputs:
+        raise Diagnostic("usage", "a plan has its stages, level and outputs already", help="check the prototxt instead")
     plan = read_plan(args.net)
     check_shape_names(plan.net, dict(args.shape))
     return plan

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     Flag("output", "", "OUT.onnx; or OUT.prototxt or OUT.caffemodel, to write both", short="o", required=True),
     *flags.STATE,
     SHAPE,
+    flags.OUTPUTS,
 )
 def export(args: argparse.Namespace) -> None:
     from caffec.api.nets import open_plan
@@ -39,7 +40,15 @@ def export(args: argparse.Namespace) -> None:
     output = Path(args.output)
     targets = [output] if as_onnx else [output.with_suffix(".prototxt"), output.with_suffix(".caffemodel")]
     refuse_to_overwrite(targets, [args.net, args.weights, *map(str.strip, flags.names(args.weights))])
-    plan = draft_plan(args.net, Options(), phase=TEST, stages=args.stage, level=args.level, shapes=dict(args.shape))
+    plan = draft_plan(
+        args.net,
+        Options(),
+        phase=TEST,
+        stages=args.stage,
+        level=args.level,
+        shapes=dict(args.shape),
+        outputs=args.outputs,
+    )
     with contextlib.closing(open_plan(plan, TEST, plan.options)) as net:
         if net.info.params and not args.weights:
             raise Diagnostic("no-weights", "an export needs trained weights", help="add --weights MODEL.caffemodel")

@@ -30,6 +30,7 @@ PHASE = Flag("phase", "", "TRAIN or TEST")
 GPU = Flag("gpu", "", "run on the GPU with this number; training takes several, as 0,1 or all", metavar="IDS")
 SNAPSHOT = Flag("snapshot", "", "the solver state to resume from")
 KERNELS = Flag("kernels", False, "also print each kernel's time, GFLOP/s and bytes moved")
+OUTPUTS = Flag("outputs", (), "cut the net after these blobs, between commas", type=names, metavar="BLOBS")
 STATE = (
     Flag("level", None, "the net's level", type=int),
     Flag("stage", (), "the net's stages, between commas", type=names),

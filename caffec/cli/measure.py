@@ -46,10 +46,12 @@ def score_model(args: argparse.Namespace) -> None:
 
 def score_plan(args: argparse.Namespace, plan: Plan) -> None:
     from caffec.api.nets import input_shapes, open_trained
+    from caffec.api.planning import check_is_whole
     from caffec.runtime.opening import phase_name
     from caffec.runtime.report import log_setup
     from caffec.runtime.scoring import score
 
+    check_is_whole(plan, "test")
     if not (args.weights or plan.weights):
         raise Diagnostic("usage", "there are no weights to score", help="give --weights")
     options = flags.run_options(args, plan.options)

@@ -74,11 +74,12 @@ def _train_solver(args: argparse.Namespace, group: Group) -> bool:
 
 
 def _train_plan(args: argparse.Namespace, group: Group) -> bool:
-    from caffec.api.planning import DEFAULT_SOLVER, default_solver, read_plan
+    from caffec.api.planning import DEFAULT_SOLVER, check_is_whole, default_solver, read_plan
     from caffec.runtime.opening import read_solver
     from caffec.runtime.training import Settings
 
     plan = read_plan(args.plan)
+    check_is_whole(plan, "train")
     plan.state("TRAIN")
     document = read_solver(args.solver) if args.solver else plan.solver
     if document is None:

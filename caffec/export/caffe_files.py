@@ -91,6 +91,11 @@ def _absorb(net: Net, index: int, message: Message, arrays: list[Array], removed
 def _reader(net: Net, index: int) -> int | None:
     """The one layer that reads this one's top. A top with several readers, or with a loss too, is read by a Split."""
     layers = net.graph.layers
+    if layers[index].tops[0] in net.graph.outputs and not any(
+        layers[index].tops[0] in x.tops for x in layers[index + 1 :]
+    ):
+        # A net that was cut gives this blob out as it is.
+        return None
     return next(
         (later for later in range(index + 1, len(layers)) if layers[index].tops[0] in layers[later].bottoms), None
     )

@@ -19,7 +19,7 @@ from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.diagnostics import Diagnostic
 from caffec.formats.files import FilePath
 from caffec.formats.weights import StoredLayer, WeightsFile
-from caffec.grammar import parse_file
+from caffec.grammar import Skipped, parse_file
 from caffec.grammar.upgrade import upgrade_net
 from caffec.ir import cost
 from caffec.ir.description import NetInfo, Param, ParamUse
@@ -64,11 +64,11 @@ class Inspection:
 
 def read_leniently(path: FilePath) -> tuple[Document, list[Diagnostic]]:
     """A net in today's format, and the errors of the fields that were left out of it."""
-    skipped: list[Diagnostic] = []
+    skipped: Skipped = {}
     document = parse_file(path, "NetParameter", skipped)
     if skipped and not (document.message.layer or document.message.layers):
-        raise skipped[0]
-    return upgrade_net(document), skipped
+        raise next(iter(skipped))
+    return upgrade_net(document), list(skipped)
 
 
 def inspect_net(

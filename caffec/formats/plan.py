@@ -290,7 +290,8 @@ class _Reader:
     def _state(self, entry: Any) -> NetState:
         if entry["phase"] not in (TRAIN, TEST):
             raise ValueError("the manifest has an unknown phase")
-        return NetState(entry["phase"], _typed(entry["level"], int), _strings(entry["stages"]))
+        outputs = _strings(entry.get("outputs", []))
+        return NetState(entry["phase"], _typed(entry["level"], int), _strings(entry["stages"]), outputs)
 
     def _layer(self, entry: Any) -> StoredLayer:
         blobs = [None if blob is None else self._blob(blob) for blob in entry["blobs"]]

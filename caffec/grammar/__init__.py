@@ -5,17 +5,20 @@ from __future__ import annotations
 import io
 import os
 
-from caffec.diagnostics import Diagnostic, Source, quoted, unreadable_file
+from caffec.diagnostics import Diagnostic, Source, Span, quoted, unreadable_file
 from caffec.garbage import collection_paused
 from caffec.proto import Document, new
 
 MAX_CHARACTERS = 16 * 2**20
 
+# The errors of fields that were left out, each with the span of the outermost block around it, such as its layer.
+Skipped = dict[Diagnostic, Span | None]
 
-def parse_file(path: str | os.PathLike[str], type_name: str, skipped: list[Diagnostic] | None = None) -> Document:
+
+def parse_file(path: str | os.PathLike[str], type_name: str, skipped: Skipped | None = None) -> Document:
     """Read a prototxt as the message named, such as "NetParameter" or "SolverParameter".
 
-    Given `skipped`, a field that cannot be read is left out, and its error is added to that list.
+    Given `skipped`, a field that cannot be read is left out, and its error is added there.
     """
     try:
         # Bytes that are not UTF-8 survive as surrogates, so comments may be in any encoding.
@@ -30,7 +33,7 @@ def parse_file(path: str | os.PathLike[str], type_name: str, skipped: list[Diagn
 
 
 @collection_paused()
-def parse_text(text: str, type_name: str, name: str = "<text>", skipped: list[Diagnostic] | None = None) -> Document:
+def parse_text(text: str, type_name: str, name: str = "<text>", skipped: Skipped | None = None) -> Document:
     # Importing lark takes longer than parsing most files, and running a plan may never need it.
     from caffec.grammar.reader import read_into
 

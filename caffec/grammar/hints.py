@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from caffec.diagnostics import Diagnostic, Span, quoted, suggest
+from caffec.diagnostics import Diagnostic, Span, printable, quoted, suggest
 from caffec.proto import Message, file_descriptor
 from caffec.registry import layer_types
 
@@ -36,7 +36,19 @@ def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings:
         or _other_owner(name)
         or _FROM_A_FORK
     )
-    return Diagnostic("unknown-field", f"{descriptor.name} has no field {quoted(name)}", span, help=help)
+    layers = [block for block in enclosing if block.DESCRIPTOR.name in ("LayerParameter", "V1LayerParameter")]
+    notes = way_around(layers[0]) if layers and (help is _FROM_A_FORK or _unknown_layer_type(enclosing)) else []
+    return Diagnostic("unknown-field", f"{descriptor.name} has no field {quoted(name)}", span, notes=notes, help=help)
+
+
+def way_around(layer: Message) -> list[str]:
+    """A note on how to run the rest of a net without this layer. A layer that is half read may lack its blobs."""
+    if layer.bottom:
+        blobs = printable(",".join(name for name in layer.bottom if name not in layer.top)) or "BLOB"
+        return [f"to compile or export only the layers before it, add --outputs {blobs} (in Python, outputs=)"]
+    if layer.top:
+        return [f"to compile or export with an input in its place, add --shape {printable(layer.top[0])}=N,C,H,W"]
+    return ["to compile or export without it, cut the net with --outputs, or replace a data layer with --shape"]
 
 
 def _other_file_kind(descriptor: Any, names: list[str]) -> str | None:

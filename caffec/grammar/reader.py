@@ -7,32 +7,36 @@ from typing import Any
 from lark import Token
 
 from caffec.diagnostics import Diagnostic, Origin, Source, Span
+from caffec.grammar import Skipped
 from caffec.grammar.hints import unknown_field
 from caffec.grammar.scalars import BadValue, scalar_value
 from caffec.grammar.syntax import Block, Field, Value, Values, parse_fields, span_of
 from caffec.proto import Message, is_repeated
 
 
-def read_into(message: Message, source: Source, skipped: list[Diagnostic] | None = None) -> Origin:
+def read_into(message: Message, source: Source, skipped: Skipped | None = None) -> Origin:
     return _Reader(source, skipped).fill(message, parse_fields(source), Span(source, 1, 1))
 
 
 class _Reader:
-    def __init__(self, source: Source, skipped: list[Diagnostic] | None) -> None:
+    def __init__(self, source: Source, skipped: Skipped | None) -> None:
         self.source = source
         self.skipped = skipped
         self.enclosing: list[Message] = []
+        self.outermost: Span | None = None
 
     def fill(self, message: Message, fields: list[Field], span: Span) -> Origin:
         origin = Origin(span)
         self.enclosing.append(message)
+        if len(self.enclosing) == 2:
+            self.outermost = span
         for name, value in fields:
             try:
                 self._read_field(message, name, value, origin, fields)
             except Diagnostic as error:
                 if self.skipped is None:
                     raise
-                self.skipped.append(error)
+                self.skipped[error] = self.outermost if len(self.enclosing) > 1 else None
         self.enclosing.pop()
         if not message.IsInitialized():
             missing = " and ".join(message.FindInitializationErrors())

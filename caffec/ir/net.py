@@ -24,11 +24,13 @@ MAX_TABLE = 2**24
 
 @dataclass(frozen=True)
 class NetState:
-    """What include and exclude rules are matched against."""
+    """What chooses a net's layers. Include and exclude rules are matched against its phase, level and stages."""
 
     phase: str = TEST
     level: int = 0
     stages: tuple[str, ...] = ()
+    # If any, these blobs are the net's outputs, and the layers that they do not depend on are cut away.
+    outputs: tuple[str, ...] = ()
 
 
 @dataclass(eq=False)
@@ -49,6 +51,7 @@ class Layer:
     # Its place in the file. A Split layer that the compiler adds has that of the layer before it.
     number: int = 0
     # Its net's layers before any Split is inserted, for the few types whose meaning depends on their neighbours.
+    # Those that were cut away are among them, so that a cut changes the meaning of none.
     peers: tuple[Layer, ...] = field(default=(), repr=False)
 
     @classmethod
@@ -122,5 +125,5 @@ class LayerGraph:
     excluded: list[Layer] = field(default_factory=list)
     # For each blob that is one array with others in Caffe: all of them, itself included.
     sharing: dict[str, list[str]] = field(default_factory=dict)
-    # The blobs that nothing reads, sorted bytewise as in Caffe.
+    # The state's, or else the blobs that nothing reads, sorted bytewise as in Caffe.
     outputs: list[str] = field(default_factory=list)

@@ -89,7 +89,7 @@ def serialise(info: NetInfo, programs: Sequence[StoredProgram]) -> Serialised:
     record = _NetRecord(
         net.sharing,
         net.outputs,
-        [writer.layers[layer] for layer in net.layers[0].peers],
+        [writer.layers[layer] for layer in _running_peers(net)],
         [_param_record(param, writer.layers[param.owner]) for param in params],
         [[_UseRecord(params[use.param], use.shape, use.owned) for use in uses] for uses in info.uses],
         info.bottom_shapes,
@@ -145,9 +145,14 @@ def deserialise(serialised: Serialised, state: NetState, origin: Origin) -> tupl
 def have_same_layers(a: LayerGraph, b: LayerGraph) -> bool:
     def facts(net: LayerGraph) -> list[Any]:
         layers = [[getattr(layer, name) for name in ("message", *_LAYER_FIELDS)] for layer in net.layers]
-        return [layers, net.sharing, net.outputs, [layer.number for layer in net.layers[0].peers]]
+        return [layers, net.sharing, net.outputs, [layer.number for layer in _running_peers(net)]]
 
     return facts(a) == facts(b)
+
+
+def _running_peers(net: LayerGraph) -> list[Layer]:
+    running = set(net.layers)
+    return [layer for layer in net.layers[0].peers if layer in running]
 
 
 def _param_record(param: Param, owner: int) -> _ParamRecord:

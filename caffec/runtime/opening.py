@@ -4,23 +4,28 @@ from collections.abc import Iterable
 
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.formats.files import FilePath
-from caffec.grammar import parse_file
+from caffec.grammar import Skipped, parse_file
 from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.proto import Document
 
 
-def read_net(path: FilePath) -> Document:
-    return upgrade_net(parse_file(path, "NetParameter"))
+def read_net(path: FilePath, skipped: Skipped | None = None) -> Document:
+    document = parse_file(path, "NetParameter", skipped)
+    for problem, block in (skipped or {}).items():
+        # Only a layer can turn out not to matter.
+        if block is None or not (document.message.layer or document.message.layers):
+            raise problem
+    return upgrade_net(document)
 
 
 def read_solver(path: FilePath) -> Document:
     return upgrade_solver(parse_file(path, "SolverParameter"))
 
 
-def read_net_or_solver(path: FilePath) -> Document:
+def read_net_or_solver(path: FilePath, skipped: Skipped | None = None) -> Document:
     try:
-        return read_net(path)
+        return read_net(path, skipped)
     except Diagnostic as problem:
         # The parser tells a solver by all its fields, so one misspelt field does not mislead it.
         if problem.code != "solver-as-net":

@@ -25,7 +25,7 @@ def insert_splits(net: LayerGraph) -> None:
             if len(readers[top]) + bool(_loss_weight(top)) > 1:
                 layers.append(_split(top, readers[top]))
     net.layers = layers
-    net.outputs = _unread_blobs(net)
+    net.outputs = list(net.state.outputs) or _unread_blobs(net)
 
 
 def _find_readers(net: LayerGraph) -> dict[_End, list[_End]]:

@@ -1,6 +1,7 @@
 """Looks each layer's type up in the registry, holds the layer to it, and picks its engine."""
 
-from caffec.diagnostics import quoted, warn
+from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.grammar.hints import way_around
 from caffec.ir.kernels import KernelTable
 from caffec.ir.net import Layer, LayerGraph
 from caffec.layers import LayerType, layer_types
@@ -9,7 +10,7 @@ from caffec.layers.base import Count
 
 def select_engines(net: LayerGraph, table: KernelTable) -> None:
     for index, layer in enumerate(net.layers):
-        layer_type = layer_types.get(layer.type, layer.span("type"))
+        layer_type = _look_up(layer)
         if layer_type.loss:
             layer.tops = layer.tops or [f"(automatic {index})"]
             layer.loss_weights = layer.loss_weights or [1.0]
@@ -24,6 +25,14 @@ def select_engines(net: LayerGraph, table: KernelTable) -> None:
             raise layer.problem("bad-propagate-down", message, "propagate_down")
         _warn_of_surprises(layer, layer_type)
         layer.engine = table.choose_engine(layer) if layer_type.expand else "host"
+
+
+def _look_up(layer: Layer) -> LayerType:
+    try:
+        return layer_types.get(layer.type, layer.span("type"))
+    except Diagnostic as problem:
+        problem.notes += (*way_around(layer.message),)
+        raise
 
 
 def _check_count(layer: Layer, field: str, actual: int, allowed: Count) -> None:
