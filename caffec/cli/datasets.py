@@ -3,12 +3,11 @@
 import argparse
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
 from caffec.cli.actions import Argument, Flag, action
+from caffec.cli.images import progress
 from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.formats.atomic import replacing
 from caffec.ir.types import Array, Shape, shape_text
@@ -22,19 +21,8 @@ from caffec.runtime.data.images import MAX_SIDE, Color, encode_image, resize
 from caffec.runtime.data.lists import ImageList, ListedImage
 from caffec.runtime.data.writer import create_database
 
-T = TypeVar("T")
-
 _NEW_DATABASE = Argument("db", "the database to create")
 _BACKEND = Flag("backend", "lmdb", "the database's format", choices=("lmdb", "leveldb"))
-
-
-def _progress(items: Iterable[T], total: int | None) -> Iterator[T]:
-    if not sys.stderr.isatty():
-        yield from items
-        return
-    from tqdm import tqdm
-
-    yield from tqdm(items, total=total, unit=" images", leave=False)
 
 
 def _log_processed(count: int) -> None:
@@ -86,7 +74,7 @@ def convert_imageset(args: argparse.Namespace) -> None:
 
     first_shape = None
     with create_database(args.db, args.backend) as database:
-        for place, entry in enumerate(_progress(entries, len(entries))):
+        for place, entry in enumerate(progress(entries, len(entries))):
             try:
                 file, pixels = images.read(entry, Color.GRAY if args.gray else Color.BGR)
             except Diagnostic as problem:
@@ -151,7 +139,7 @@ def convert_mnist_data(args: argparse.Namespace) -> None:
     with create_database(args.db, args.backend) as database:
         logger.info("A total of %d items.", len(images))
         logger.info("Rows: %d Cols: %d", *images.shape[1:])
-        for place, label in enumerate(_progress(labels, len(labels))):
+        for place, label in enumerate(progress(labels, len(labels))):
             database.put(f"{place:08d}", datums.serialize_array(images[place][None], label=label))
     _log_processed(database.count)
 
@@ -185,7 +173,7 @@ def _mean_image(path: str) -> Array:
     reader = DatabaseReader(path)
     total: Array = np.zeros(0)
     count = 0
-    for record in _progress(reader, reader.size):
+    for record in progress(reader, reader.size):
         name = datums.record_name(record[0], path)
         [datum] = datums.parse_datums([record], path)
         image = datums.datum_array(datum, name)
