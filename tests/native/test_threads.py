@@ -189,6 +189,14 @@ def test_fork_and_exit_while_other_threads_infer():
     subprocess.run([sys.executable, "-c", BUSY], check=True, timeout=60)
 
 
+@pytest.mark.parametrize(
+    ("setting", "given", "threads"), [("3", None, 3), (" 1,4", None, 1), ("3", 2, 2), ("0", None, 0), ("x", None, 0)]
+)
+def test_threads_follow_openmps_setting(setting, given, threads, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", setting)
+    assert CpuDevice(Options(threads=given)).threads == (threads or usable_cores())
+
+
 def test_zero_threads_is_an_error():
     with pytest.raises(Diagnostic, match="0 threads"):
         run(0)

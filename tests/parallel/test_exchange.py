@@ -153,11 +153,14 @@ def far(view):
 
 
 def test_ranks_share_the_cores_that_they_have_in_common(monkeypatch):
-    monkeypatch.setattr(placement, "usable_cores", lambda: 8)
+    monkeypatch.setattr("caffec.backends.cpu.cores.usable_cores", lambda: 8)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)), raising=False)
     assert placement.threads_for(Neighbours(here, far, far)) == 4
     assert placement.threads_for(Neighbours(lambda view: (view[0], {8, 9}))) == 8
     assert placement.threads_for(Neighbours(*[here] * 9)) == 1
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert placement.threads_for(Neighbours(here, far, far)) == 3
 
 
 def test_each_rank_on_a_machine_takes_the_next_gpu():

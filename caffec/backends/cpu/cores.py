@@ -14,6 +14,13 @@ def usable_cores(root: Path = Path("/")) -> int:
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
 
 
+def default_threads(sharers: int = 1) -> int:
+    """OMP_NUM_THREADS, which is for each process, or else this one's share of the cores."""
+    # Further numbers in its list are for nested loops. Like OpenMP, this passes over a value that is no count.
+    first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return (int(first) if first.isdecimal() else 0) or max(1, usable_cores() // sharers)
+
+
 def usable_memory(root: Path = Path("/")) -> int:
     """The machine's memory in bytes, cut down to the limit of any control group, and to that of `ulimit -v`."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]

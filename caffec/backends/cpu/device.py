@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers
-from caffec.backends.cpu.cores import usable_cores
+from caffec.backends.cpu.cores import default_threads
 from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import HostMemory, Slabs
 from caffec.backends.cpu.reference import python_call, reference
@@ -34,7 +34,7 @@ Call = Callable[[], None]
 
 class CpuDevice(Device):
     def __init__(self, options: Options) -> None:
-        self.threads = usable_cores() if options.threads is None else options.threads
+        self.threads = default_threads() if options.threads is None else options.threads
         if not 1 <= self.threads <= _MAX_THREADS:
             raise Diagnostic("bad-threads", f"cannot run on {self.threads} threads", help=f"use 1 to {_MAX_THREADS}")
         self.options = options

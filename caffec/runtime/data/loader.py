@@ -17,7 +17,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
-from caffec.backends.cpu.cores import usable_cores
+from caffec.backends.cpu.cores import default_threads
 from caffec.ir.net import TRAIN, Layer
 from caffec.ir.types import Array, Shape
 from caffec.layers.host import HostContext
@@ -235,7 +235,7 @@ class Loader:
             self._prefetcher = None
 
 
-_max_workers = functools.cache(usable_cores)
+_max_workers = functools.cache(default_threads)
 _loaders: "weakref.WeakValueDictionary[int, Loader]" = weakref.WeakValueDictionary()
 # Held while a reader is opened, across a fork, and from the process's exit on.
 _opening = threading.RLock()

@@ -4,7 +4,7 @@ import os
 import platform
 from collections.abc import Sequence
 
-from caffec.backends.cpu.cores import usable_cores
+from caffec.backends.cpu.cores import default_threads
 from caffec.diagnostics import Diagnostic
 from caffec.runtime.ranks.group import Group
 
@@ -14,7 +14,7 @@ def threads_for(group: Group) -> int:
     host, cores = platform.node(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
     # A launcher may have bound each rank to cores of its own.
     sharers = sum(other == host and not cores.isdisjoint(theirs) for other, theirs in group.gather((host, cores)))
-    return max(1, min(group.gather(usable_cores() // sharers)))
+    return min(group.gather(default_threads(sharers)))
 
 
 def gpu_for(group: Group, choices: Sequence[int]) -> int:
