@@ -5,7 +5,7 @@ import operator
 import random
 import threading
 
-from caffec.diagnostics import Diagnostic
+from caffec.diagnostics import Diagnostic, warn
 from caffec.ir.options import Options
 from caffec.log import log_to_stderr, logger
 
@@ -29,6 +29,7 @@ class _Process:
     # A new object for each call of `set_random_seed`, from which nets draw their seeds.
     seeds = random.Random()
     logging_started = False
+    warned_of_cpu = False
 
 
 _choice = _Choice()
@@ -39,18 +40,31 @@ def set_mode_cpu() -> None:
 
 
 def set_mode_gpu() -> None:
-    """Nets that exist already move at their next pass. Without a usable GPU this raises, and changes nothing."""
-    _check_gpu(_choice.gpu)
-    _choice.make("on_gpu", True)
+    """Nets that exist already move at their next pass. With a GPU that cannot be used this raises."""
+    if _has_gpu():
+        _check_gpu(_choice.gpu)
+        _choice.make("on_gpu", True)
 
 
 def set_device(device_id: int) -> None:
     number = operator.index(device_id)
     if number < 0:
         raise Diagnostic("bad-gpu", f"there is no GPU {number}", help="to run on the CPU, call set_mode_cpu()")
-    if _choice.on_gpu:
+    if _has_gpu() and _choice.on_gpu:
         _check_gpu(number)
     _choice.make("gpu", number)
+
+
+def _has_gpu() -> bool:
+    """Nearly every script asks for one, and runs as well without."""
+    from caffec.backends.cuda.presence import is_gpu_absent
+
+    if not is_gpu_absent():
+        return True
+    if not _Process.warned_of_cpu:
+        _Process.warned_of_cpu = True
+        warn(Diagnostic("running-on-cpu", "there is no NVIDIA GPU, so the script runs on the CPU"))
+    return False
 
 
 def _check_gpu(number: int) -> None:

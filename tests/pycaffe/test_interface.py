@@ -10,7 +10,9 @@ import pytest
 from PIL import Image
 
 import caffe
+from caffe import _context
 from caffe import layers as L
+from caffec.backends.cuda import presence
 from caffec.cli.main import main
 from caffec.diagnostics import Diagnostic
 
@@ -68,9 +70,45 @@ def test_a_mistake_raises_and_the_net_carries_on(files, misuse, error, words):
     np.testing.assert_allclose(net.forward(data=np.ones((4, 3, 8, 8)))["mean"], 1)
 
 
-def test_an_absent_gpu_is_an_error_that_changes_nothing(files):
-    caffe.set_device(4096)
-    with pytest.raises(Diagnostic):
+@pytest.fixture
+def no_cupy(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy", None)
+    monkeypatch.setattr(_context._Process, "warned_of_cpu", False)
+
+
+def test_without_a_gpu_a_script_is_warned_once_and_runs(files, no_cupy, monkeypatch, caplog):
+    monkeypatch.setattr(presence, "has_nvidia_hardware", lambda: False)
+    for _ in range(2):
+        caffe.set_device(3)
+        caffe.set_mode_gpu()
+    assert caplog.text.count("warning[running-on-cpu]") == 1
+    assert caffe.Net(*files, caffe.TEST).forward()["mean"].shape == (4, 3)
+
+
+@pytest.mark.parametrize(
+    ("contents", "found"),
+    [
+        ({"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/class": "0x030200\n"}, True),
+        ({"sys/bus/pci/devices/1/vendor": "0x10de\n", "sys/bus/pci/devices/1/class": "0x060400\n"}, False),
+        ({"sys/bus/pci/devices/1/vendor": "0x8086\n", "sys/bus/pci/devices/1/class": "0x030000\n"}, False),
+        ({"dev/nvidia2": ""}, True),
+        ({"nvidia-smi": "#!/bin/sh\necho 'GPU 0: Some GPU'"}, True),
+        ({"nvidia-smi": "#!/bin/sh\necho 'No devices were found'; exit 6"}, False),
+    ],
+)
+def test_a_gpu_is_found_without_cupy(contents, found, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    for name, text in contents.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(text)
+        Path(name).chmod(0o755)
+    assert presence.has_nvidia_hardware(tmp_path) == found
+
+
+def test_a_gpu_that_cannot_be_used_is_an_error_that_changes_nothing(files, no_cupy, monkeypatch):
+    monkeypatch.setattr(presence, "has_nvidia_hardware", lambda: True)
+    caffe.set_device(0)
+    with pytest.raises(Diagnostic, match="pip install"):
         caffe.set_mode_gpu()
     assert caffe.Net(*files, caffe.TEST).forward()["mean"].shape == (4, 3)
 
