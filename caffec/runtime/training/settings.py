@@ -1,5 +1,6 @@
 """A solver file, checked, with the nets that it names."""
 
+import copy
 import math
 import os
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from caffec import proto
-from caffec.diagnostics import Diagnostic, Span, quoted, suggest, warn
+from caffec.diagnostics import Diagnostic, Origin, Span, quoted, suggest, warn
 from caffec.formats.files import FilePath
 from caffec.grammar.editing import blocks, present
 from caffec.ir.net import TEST, TRAIN, NetState
@@ -16,13 +17,22 @@ from caffec.proto import Document, Message
 from caffec.registry import Registry
 from caffec.runtime.opening import read_net, read_solver
 from caffec.solvers import rate_policies, solver_types
+from caffec.solvers.policies import RatePolicy
 
 # Test nets are copied from the first two.
 _SHARED_NET_FIELDS = ("net", "net_param")
 T = TypeVar("T")
 
 _TRAIN_NET_FIELDS = (*_SHARED_NET_FIELDS, "train_net", "train_net_param")
-_LEAST = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "test_interval": 0}
+_DEVICE_FIELDS = ("solver_mode", "device_id")
+# They are read only when the solver opens.
+_FIXED_FIELDS = (
+    *_TRAIN_NET_FIELDS,
+    *_DEVICE_FIELDS,
+    *("test_net", "test_net_param", "train_state", "test_state"),
+    *("type", "solver_type", "random_seed", "weights", "layer_wise_reduce"),
+)
+_MINIMUMS = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "test_interval": 0}
 _FINITE = ("base_lr", "gamma", "power", "momentum", "weight_decay", "delta")
 _FRACTIONS = {"RMSProp": ("rms_decay",), "Adam": ("momentum", "momentum2")}
 
@@ -41,6 +51,8 @@ class Settings:
     `net` stands in for the train net that the solver names. `level` and `stages` apply to the train net.
     """
 
+    policy: RatePolicy
+
     def __init__(
         self,
         document: Document,
@@ -53,12 +65,7 @@ class Settings:
         self.message: Message = document.message
         self.path = Path(path)
         self.solver_type = self._look_up(solver_types, "type")
-        if not self.message.lr_policy:
-            raise self.problem("missing-field", "sets no `lr_policy`", "lr_policy", help='add lr_policy: "fixed"')
-        self.policy = self._look_up(rate_policies, "lr_policy")
-        self._check_numbers()
-        self._check_rule()
-        self._check_policy()
+        self._check_fields()
         self._net_field = self._find_net_field(required=net is None)
         source = f"{self._net_field} file: {getattr(self.message, self._net_field)}"
         if net is not None:
@@ -70,6 +77,27 @@ class Settings:
         state = NetState(state.phase, state.level if level is None else level, (*state.stages, *stages))
         self.train_net = NetChoice(net, state, source)
         self.test_nets = self._choose_test_nets()
+
+    def check_changeable(self, name: str) -> None:
+        if name in _FIXED_FIELDS:
+            advice = "choose the device with set_mode_gpu and set_device" if name in _DEVICE_FIELDS else None
+            message = f"the solver's `{name}` cannot change once it is open"
+            raise Diagnostic("fixed-field", message, help=advice or "write it in a solver file, and open that")
+
+    def change_to(self, message: Message) -> None:
+        """Take all of its fields, or else raise and change nothing."""
+        changed = [x for x in message.DESCRIPTOR.fields_by_name if getattr(message, x) != getattr(self.message, x)]
+        for name in changed:
+            self.check_changeable(name)
+        if len(message.test_iter) != len(self.message.test_iter):
+            raise Diagnostic("fixed-field", "the solver's number of test nets cannot change once it is open")
+        # The file no longer shows these values.
+        fields = {name: found for name, found in self.document.origin.fields.items() if name not in changed}
+        trial = copy.copy(self)
+        trial.document, trial.message = Document(message, Origin(None, fields)), message
+        trial._check_fields()
+        self.message.CopyFrom(message)
+        self.policy, self.document.origin = trial.policy, trial.document.origin
 
     def span(self, *path: str | int) -> Span | None:
         return self.document.origin.at(*path).span
@@ -164,9 +192,17 @@ class Settings:
         if not holds:
             raise self.problem("bad-value", f"needs `{name}` to be {what}", name, index, help=f"set {name} so")
 
+    def _check_fields(self) -> None:
+        if not self.message.lr_policy:
+            raise self.problem("missing-field", "sets no `lr_policy`", "lr_policy", help='add lr_policy: "fixed"')
+        self.policy = self._look_up(rate_policies, "lr_policy")
+        self._check_numbers()
+        self._check_rule()
+        self._check_policy()
+
     def _check_numbers(self) -> None:
-        for name, least in _LEAST.items():
-            self._require(getattr(self.message, name) >= least, name, f"{least} or more")
+        for name, minimum in _MINIMUMS.items():
+            self._require(getattr(self.message, name) >= minimum, name, f"{minimum} or more")
         for index, batches in enumerate(self.message.test_iter):
             self._require(batches >= 0, "test_iter", "0 or more", index)
         for name in _FINITE:

@@ -4,6 +4,7 @@ import functools
 import math
 import os
 import secrets
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from caffec.diagnostics import Diagnostic, printable, quoted, warn
@@ -11,6 +12,7 @@ from caffec.formats.files import FilePath
 from caffec.formats.state import SolverSnapshot, read_state
 from caffec.formats.weights import WeightsFile
 from caffec.log import logger
+from caffec.proto import Message
 from caffec.runtime import interrupts, loading, progress, tracing
 from caffec.runtime.net import Net
 from caffec.runtime.ranks.group import FailedElsewhere, Group
@@ -153,6 +155,14 @@ class Solver:
         with interrupts.held():
             self._update([])
             self._finish_iteration()
+
+    def reconfigure(self, message: Message) -> None:
+        """Go on with other settings. The programs hold the old ones, so they are compiled again."""
+        self.settings.change_to(message)
+        self.keep_updates = bool(message.snapshot_diff)
+        self._display.losses = deque(self._display.losses, message.average_loss)
+        self._check_destination.cache_clear()
+        self.net.move_to(self.net.options)
 
     @property
     def smoothed_loss(self) -> float:
