@@ -1,5 +1,7 @@
 """`caffe.SGDSolver` and its siblings."""
 
+import functools
+import weakref
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -7,6 +9,7 @@ from caffe import _context, _parallel
 from caffe._live.net import LiveNet
 from caffe._live.params import notice_edits
 from caffe._net import Net
+from caffe._solver_param import SolverParam
 from caffec.api.nets import open_solver
 from caffec.diagnostics import quoted, warn
 from caffec.formats.files import FilePath
@@ -26,10 +29,10 @@ class Solver:
     def _open(self, document: Document, filename: FilePath) -> None:
         _parallel.require_one_solver()
         _context.start_logging()
-        self.param = document.message
-        written = self.param.type if self.param.HasField("type") else None
-        self.param.type = self._type or self.param.type
+        written = document.message.type if document.message.HasField("type") else None
+        document.message.type = self._type or document.message.type
         settings = training.Settings(document, filename)
+        self._param = SolverParam(settings)
         if written not in (None, self.param.type):
             message = f"has the type {quoted(str(written))}, which {type(self).__name__} overrides"
             warn(settings.problem("ignored-field", message, "type", help="open it with caffe.get_solver"))
@@ -40,11 +43,16 @@ class Solver:
         self.net, *self.test_nets = map(Net._of, nets.values())
 
     @property
+    def param(self) -> SolverParam:
+        return self._param
+
+    @property
     def iter(self) -> int:
         return self._solver.iter
 
     @property
     def lr(self) -> float:
+        self._take_changes()
         return self._solver.settings.rate(self.iter)
 
     def step(self, iters: int) -> None:
@@ -72,10 +80,18 @@ class Solver:
         net.share_with(self.net)
 
     def add_callback(self, on_start: Callable[[], None], on_gradients_ready: Callable[[], None]) -> None:
-        self._solver.on_start.append(on_start)
-        self._solver.on_gradients_ready.append(on_gradients_ready)
+        # A callback may set a field of `param`. The reference is weak, so that `del solver` frees it at once.
+        take_changes = functools.partial(Solver._take_changes, weakref.proxy(self))
+        self._solver.on_start += [on_start, take_changes]
+        self._solver.on_gradients_ready += [on_gradients_ready, take_changes]
+
+    def _take_changes(self) -> None:
+        if (message := self._param._changed()) is not None:
+            with self.net._live.using():
+                self._solver.reconfigure(message)
 
     def _ready(self) -> LiveNet:
+        self._take_changes()
         net = self.net._ready()
         for test_net in self.test_nets:
             test_net._ready()

@@ -1,0 +1,41 @@
+"""`solver.param`: a solver's settings, which a script may change between iterations."""
+
+import copy
+from typing import Any
+
+from caffec.proto import Message
+from caffec.runtime.training.settings import Settings
+
+
+class SolverParam:
+    """Reads and writes like a SolverParameter. Changes wait in a draft, since one field may need another."""
+
+    def __init__(self, settings: Settings) -> None:
+        vars(self).update(_settings=settings, _draft=copy.deepcopy(settings.message))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._draft, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value != getattr(self._draft, name):
+            self._settings.check_changeable(name)
+        setattr(self._draft, name, value)
+        if name == "base_lr":
+            # No program depends on it, and schedules set it in every iteration.
+            self._settings.message.base_lr = value
+
+    def __dir__(self) -> list[str]:
+        return sorted({*dir(self._draft), *self._draft.DESCRIPTOR.fields_by_name})
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._draft == (other._draft if isinstance(other, SolverParam) else other))
+
+    def __repr__(self) -> str:
+        return repr(self._draft)
+
+    def __reduce__(self) -> Any:
+        """A copy is a plain message, which belongs to no solver."""
+        return copy.deepcopy, (self._draft,)
+
+    def _changed(self) -> Message | None:
+        return None if self._draft == self._settings.message else self._draft
