@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 from lark import Token
@@ -10,12 +11,26 @@ from caffec.diagnostics import Diagnostic, Origin, Source, Span
 from caffec.grammar import Skipped
 from caffec.grammar.hints import unknown_field
 from caffec.grammar.scalars import BadValue, scalar_value
-from caffec.grammar.syntax import Block, Field, Value, Values, parse_fields, span_of
+from caffec.grammar.syntax import Block, Field, Strings, Value, Values, parse_fields, span_of
 from caffec.proto import Message, is_repeated
 
 
 def read_into(message: Message, source: Source, skipped: Skipped | None = None) -> Origin:
     return _Reader(source, skipped).fill(message, parse_fields(source), Span(source, 1, 1))
+
+
+def unknown_scalars(block: Span, message: Message) -> dict[str, str]:
+    """The text of each value that the schema has no field for, at any depth in the outermost block at this span."""
+
+    def walk(value: Value | Values, descriptor: Any) -> Iterator[tuple[str, str]]:
+        for name, inner in value.fields if isinstance(value, Block) else ():
+            field = descriptor and descriptor.fields_by_name.get(name)
+            yield from walk(inner, field and field.message_type)
+            if not field and isinstance(inner, Token | Strings):
+                yield str(name), str(inner) if isinstance(inner, Token) else "".join(x[1:-1] for x in inner.parts)
+
+    blocks = [value for name, value in parse_fields(block.source) if span_of(block.source, name) == block]
+    return {name: text for value in blocks for name, text in walk(value, message.DESCRIPTOR)}
 
 
 class _Reader:
