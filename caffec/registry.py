@@ -1,20 +1,27 @@
 """The one registry class, behind layers, solvers, rate policies, kernels, data sources and actions."""
 
 import functools
+import os
+import sys
+import traceback
+import zlib
 from collections.abc import Callable, Iterator
-from importlib import metadata
+from importlib import machinery, metadata, util
+from pathlib import Path
 from typing import Any, Generic, TypeVar
 
-from caffec.diagnostics import Diagnostic, Span, quoted, suggest
+from caffec.diagnostics import Diagnostic, Source, Span, quoted, suggest, unreadable_file
 
 T = TypeVar("T")
 
 PLUGIN_GROUP = "caffec.plugins"
+# The environment variable that lists plugins of one file each.
+PLUGIN_FILES = "CAFFEC_PLUGINS"
 
 
 @functools.cache
 def load_plugins() -> None:
-    """Import the modules that other packages name as entry points; importing one registers its entries."""
+    """Import the modules that other packages name as entry points, and the files that the environment names."""
     for entry_point in metadata.entry_points(group=PLUGIN_GROUP):
         try:
             entry_point.load()
@@ -24,6 +31,43 @@ def load_plugins() -> None:
                 f"the plugin {quoted(entry_point.value)} failed to load: {error}",
                 help="repair or uninstall the package that provides it",
             ) from error
+    for path in filter(None, os.environ.get(PLUGIN_FILES, "").split(os.pathsep)):
+        load_plugin_file(path)
+
+
+def load_plugin_file(path: str) -> None:
+    """Import it once, under its own name if that is free, so that a Python layer or a script can import it too."""
+    file = Path(path).resolve()
+    try:
+        source = file.read_bytes()
+    except OSError as error:
+        raise unreadable_file(path, error) from None
+    name = file.stem
+    if not name.isidentifier() or _module_file(name) not in (None, file):
+        name = f"caffec_plugin_{zlib.crc32(bytes(file)):08x}"
+    if name in sys.modules:
+        return
+    loader = machinery.SourceFileLoader(name, str(file))
+    spec = machinery.ModuleSpec(name, loader, origin=str(file))
+    spec.has_location = True
+    module = sys.modules[name] = util.module_from_spec(spec)
+    try:
+        loader.exec_module(module)
+    except Exception as error:
+        del sys.modules[name]
+        lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
+        line = lines[-1] if lines else getattr(error, "lineno", None)
+        span = Span(Source(path, source.decode(errors="replace")), line, 1) if line else None
+        reason = error.message if isinstance(error, Diagnostic) else f"{type(error).__name__}: {error}"
+        raise Diagnostic("broken-plugin", f"the plugin {quoted(path)} failed to load: {reason}", span) from error
+
+
+def _module_file(name: str) -> Path | None:
+    """Where the module of that name comes from, if there is one."""
+    if name in sys.modules:
+        return Path(getattr(sys.modules[name], "__file__", None) or name).resolve()
+    spec = util.find_spec(name)
+    return Path(spec.origin or name).resolve() if spec else None
 
 
 class Registry(Generic[T]):

@@ -61,6 +61,7 @@ class Flag:
 
 
 COMMON_FLAGS = (
+    Flag("plugin", None, "a Python file that adds layers or solvers; may be repeated", repeat=True, metavar="FILE"),
     Flag("log_dir", None, "also write the log to a file in this folder (or set GLOG_log_dir)"),
     Flag("minloglevel", None, "1 hides information, 2 warnings too", type=int, choices=range(4)),
     Flag("logtostderr", False, "write no log file, even with a log folder"),

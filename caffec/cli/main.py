@@ -21,6 +21,7 @@ from caffec.cli.actions import ACTIONS, Action
 from caffec.diagnostics import Diagnostic
 from caffec.fatal import report_fatal
 from caffec.log import LogFile, log_to_stderr, logger
+from caffec.registry import PLUGIN_FILES, load_plugin_file
 from caffec.runtime.ranks.launcher import launch
 from caffec.version import VERSION
 
@@ -107,7 +108,8 @@ def _dispatch(program: str, command: str | None, words: list[str], log_file: con
         problem.notes += (usage.synopsis(action, invocation),)
         raise
     log_file.enter_context(_logging_flags(program, args))
-    action.run(args)
+    with _plugins(args.plugin):
+        action.run(args)
 
 
 def _take_command(program: str, words: list[str]) -> Action:
@@ -123,6 +125,21 @@ def _take_command(program: str, words: list[str]) -> Action:
     if named:
         return ACTIONS.get(words.pop(named[0]))
     raise Diagnostic("usage", "no known command was given\n" + usage.overview(program))
+
+
+@contextlib.contextmanager
+def _plugins(paths: Sequence[str]) -> Iterator[None]:
+    """The environment takes them to the ranks that this process starts."""
+    for path in paths:
+        load_plugin_file(path)
+    earlier = os.environ.get(PLUGIN_FILES, "")
+    if paths:
+        os.environ[PLUGIN_FILES] = os.pathsep.join([earlier, *map(os.path.abspath, paths)])
+    try:
+        yield
+    finally:
+        if paths:
+            os.environ[PLUGIN_FILES] = earlier
 
 
 @contextlib.contextmanager
