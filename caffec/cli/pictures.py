@@ -30,18 +30,19 @@ def draw(args: argparse.Namespace) -> None:
 
 @action(
     "plot",
-    "plot loss and accuracy from the logs of caffec or Caffe",
+    "plot loss, accuracy and learning rate from the logs of caffec or Caffe",
     Argument("logs", "one or more logs; a resumed run continues the one before it", repeat=True),
-    Flag("output", "", "a .png or .svg file; NAME.png in the working directory if not given", short="o"),
+    Flag("output", "", "a .png, .svg or .csv file; NAME.png in the working directory if not given", short="o"),
 )
 def plot(args: argparse.Namespace) -> None:
     from caffec.export.logs import read_runs
-    from caffec.export.plotting import plot_runs
+    from caffec.export.plotting import plot_runs, tabulate_runs
 
     target = args.output or f"{Path(args.logs[0]).stem}.png"
-    suffix = suffix_of(target, ".png", ".svg")
+    suffix = suffix_of(target, ".png", ".svg", ".csv")
     refuse_to_overwrite([target], args.logs)
-    _write(target, plot_runs(read_runs(args.logs), suffix[1:]))
+    runs = read_runs(args.logs)
+    _write(target, tabulate_runs(runs) if suffix == ".csv" else plot_runs(runs, suffix[1:]))
 
 
 def _write(path: str, content: bytes) -> None:

@@ -11,6 +11,7 @@ from caffec.diagnostics import Diagnostic, quoted, unreadable_file
 
 _NUMBER = r"(?P<value>[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf))"
 _LOSS = re.compile(rf"Iteration (?P<iteration>\d+)(?: \([^)]*\))?, loss = {_NUMBER}")
+_RATE = re.compile(rf"Iteration (?P<iteration>\d+), lr = {_NUMBER}")
 _TESTING = re.compile(r"Iteration (?P<iteration>\d+), Testing net(?: \(#(?P<net>\d+)\))?")
 _OUTPUT = re.compile(rf"(?P<phase>Train|Test) net output #\d+: (?P<name>.*) = {_NUMBER}(?P<weight> \(\* .* loss\))?$")
 # Before outputs had names.
@@ -20,13 +21,14 @@ _RESUMING = re.compile(r"(?:Resuming|Restoring previous solver status) from (?P<
 
 
 class Series(NamedTuple):
-    # "train", "test", or "test #1" and so on for further test nets.
+    # "solver", "train", "test", or "test #1" and so on for further test nets.
     source: str
     name: str
     is_loss: bool
 
 
 TRAINING_LOSS = Series("train", "loss", True)
+LEARNING_RATE = Series("solver", "learning rate", False)
 
 
 @dataclass(eq=False)
@@ -100,6 +102,8 @@ def _parse(lines: Iterable[str], title: str) -> list[Run]:
                 runs[-1].curves[TRAINING_LOSS][iteration] = float(match["value"])
             else:
                 test_net = int(match["net"] or 0)
+        elif match := _RATE.search(line):
+            runs[-1].curves[LEARNING_RATE][int(match["iteration"])] = float(match["value"])
         elif match := _OUTPUT.search(line) or _SCORE.search(line):
             source = "train" if match["phase"] == "Train" else f"test #{test_net}" if test_net else "test"
             series = Series(source, match["name"], bool(match["weight"]))

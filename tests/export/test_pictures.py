@@ -1,5 +1,6 @@
 """`caffec draw` and `caffec plot`."""
 
+import csv
 import itertools
 import math
 from pathlib import Path
@@ -12,7 +13,7 @@ from caffec.cli.main import main
 from caffec.export.drawing import dot_source, draw_net
 from caffec.export.drawing.diagram import diagram_of
 from caffec.export.drawing.scene import DIRECTIONS, compose
-from caffec.export.logs import TRAINING_LOSS, Series, read_runs
+from caffec.export.logs import LEARNING_RATE, TRAINING_LOSS, Series, read_runs
 from caffec.grammar import parse_text
 from tests.export.nets import conv, layer
 
@@ -107,6 +108,7 @@ def test_a_resumed_run_joins_the_one_that_wrote_its_snapshot():
         assert other.curves == {
             TRAINING_LOSS: {0: 2, 10: 2},
             ACCURACY: {0: 0, 10: 0.1},
+            LEARNING_RATE: {0: 0.01, 10: 0.01},
             Series("test", "loss", True): {0: 2, 10: 2},
         }
 
@@ -118,6 +120,17 @@ def test_old_logs_and_divergence():
     (run,) = read_runs(["log"])
     assert run.curves[TRAINING_LOSS][5] == 1e-5 and math.isnan(run.curves[TRAINING_LOSS][9])
     assert run.curves[Series("test", "score #0", False)] == {5: 0.5}
+
+
+def test_the_learning_rate_is_plotted_and_all_curves_go_to_csv():
+    Path("=a.log").write_text(log([0, 10], 1))
+    assert main(["plot", "=a.log", "-o", "a.csv"]) == 0
+    rows = list(csv.DictReader(Path("a.csv").read_text().splitlines()))
+    found = [(row["log"], row["iteration"], row["learning rate"], row["test accuracy"]) for row in rows]
+    assert found == [("./=a.log", "0", "0.01", "0.0"), ("./=a.log", "10", "0.01", "0.1")]
+    pytest.importorskip("matplotlib")
+    assert main(["plot", "=a.log", "-o", "a.svg"]) == 0
+    assert "learning rate" in texts(Path("a.svg").read_bytes())
 
 
 def test_plot(capsys):
