@@ -28,7 +28,8 @@ def names(word: str) -> tuple[str, ...]:
 WEIGHTS = Flag("weights", "", "weights to load; of several, between commas, the later ones win")
 PHASE = Flag("phase", "", "TRAIN or TEST")
 GPU = Flag("gpu", "", "run on the GPU with this number; training takes several, as 0,1 or all", metavar="IDS")
-SNAPSHOT = Flag("snapshot", "", "the solver state to resume from")
+RANK_BY = Flag("rank_by", "", "the output that ranks a folder of --weights", metavar="[min:|max:]BLOB")
+SNAPSHOT = Flag("snapshot", "", "the solver state to resume from, or `latest`, which starts afresh if there is none")
 KERNELS = Flag("kernels", False, "also print each kernel's time, GFLOP/s and bytes moved")
 OUTPUTS = Flag("outputs", (), "cut the net after these blobs, between commas", type=names, metavar="BLOBS")
 STATE = (
@@ -41,7 +42,7 @@ CODE = (
     Flag("precision", None, "tf32 lets a GPU round the inputs of products", choices=("exact", "tf32")),
     Flag("deterministic", False, "make GPU runs repeat bit for bit, as CPU runs always do"),
 )
-RUNNING = (GPU, Flag("threads", None, "CPU threads; all that are allowed if not given", type=count), *CODE)
+RUNNING = (GPU, Flag("threads", None, "CPU threads; if not given, OMP_NUM_THREADS or all cores", type=count), *CODE)
 SIGNALS = (
     Flag("sigint_effect", "stop", "what Ctrl-C does to training", choices=_EFFECTS),
     Flag("sighup_effect", "snapshot", "what a hang-up does to training", choices=_EFFECTS),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import os
 from typing import TYPE_CHECKING
 
 from caffec.cli import flags
@@ -39,7 +40,11 @@ def chosen_phase(args: argparse.Namespace, plan: Plan, preferred: str) -> str:
     return phase_name(args.phase) if args.phase else plan.phase_or_only(preferred)
 
 
-@action("test", "score a trained net on its test data", *flags.with_caffes_others(*_COMMON))
+@action(
+    "test",
+    "score a trained net on its test data, or rank a folder of snapshots",
+    *flags.with_caffes_others(*_COMMON, flags.RANK_BY),
+)
 def score_model(args: argparse.Namespace) -> None:
     score_plan(args, _draft(args, "TEST"))
 
@@ -54,11 +59,28 @@ def score_plan(args: argparse.Namespace, plan: Plan) -> None:
     check_is_whole(plan, "test")
     if not (args.weights or plan.weights):
         raise Diagnostic("usage", "there are no weights to score", help="give --weights")
+    if os.path.isdir(args.weights):
+        _rank_snapshots(args, plan)
+        return
+    if args.rank_by:
+        raise Diagnostic("usage", "--rank_by needs a folder of snapshots", help="give it to --weights")
     options = flags.run_options(args, plan.options)
     net = open_trained(plan, phase_name(args.phase or "TEST"), options, args.weights, input_shapes(plan))
     with contextlib.closing(net):
         log_setup(net)
         score(net, args.iterations or ITERATIONS)
+
+
+def _rank_snapshots(args: argparse.Namespace, plan: Plan) -> None:
+    from caffec.api.nets import input_shapes, open_plan
+    from caffec.runtime.opening import phase_name
+    from caffec.runtime.ranking import choose_criterion, find_snapshots, ranking_table, score_snapshots
+
+    paths, options = find_snapshots(args.weights), flags.run_options(args, plan.options)
+    with contextlib.closing(open_plan(plan, phase_name(args.phase or "TEST"), options, input_shapes(plan))) as net:
+        criterion = choose_criterion(net, args.rank_by)
+        net.device  # noqa: B018 (a missing GPU is no fault of a snapshot's)
+        print(ranking_table(score_snapshots(net, paths, args.iterations or ITERATIONS), criterion))
 
 
 @action(

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 # The flags that not every job takes.
 _JOBS = {
     "train": ("solver", "snapshot", "iterations"),
-    "test": ("iterations", "phase"),
+    "test": ("iterations", "phase", "rank_by"),
     "time": ("iterations", "phase", "kernels"),
     "forward": ("phase", "input", "output", "blobs"),
 }
@@ -40,6 +40,7 @@ _JOBS = {
     Flag("output", "", "forward: the .npy or .npz to write; if not given, print", short="o"),
     Flag("blobs", (), "forward: the blobs to give in place of the outputs, between commas", type=flags.names),
     flags.KERNELS,
+    flags.RANK_BY,
     *flags.RUNNING,
     *flags.SIGNALS,
     flags.RANK_TIMEOUT,

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from caffec.runtime.ranks.group import Group
     from caffec.runtime.training import Settings
 
+_LATEST = "latest"
+
 
 @action(
     "train",
@@ -136,14 +138,18 @@ def _solve(
     from caffec.api.nets import open_solver
     from caffec.runtime.loading import read_weight_files
     from caffec.runtime.training.signals import handling_signals
+    from caffec.runtime.training.snapshots import latest_state
 
-    if args.weights and args.snapshot:
+    if args.weights and args.snapshot not in ("", _LATEST):
         raise Diagnostic("usage", "give a snapshot to resume from or weights to fine-tune from, but not both")
     gpus = ", ".join(map(str, group.gather(options.gpu)))
     logger.info("Use CPU." if options.backend == "cpu" else f"Using GPUs {gpus}")
     if group.size > 1:
         logger.info("Training on %d ranks; an iteration takes a batch on each", group.size)
-    snapshot, until = group.broadcast((args.snapshot, args.iterations))
+    snapshot = latest_state(settings) if args.snapshot == _LATEST and group.leads else args.snapshot
+    if args.snapshot and not snapshot:
+        logger.info("There is no snapshot with the prefix %s yet, so training starts afresh", settings.snapshot_prefix)
+    snapshot, until = group.broadcast((snapshot, args.iterations))
     # A snapshot has its own weights. None leaves the choice to the solver file.
     weights = [] if snapshot or not group.leads else read_weight_files(args.weights) or (plan and plan.weights) or None
     solver = open_solver(settings, options, plan, weights=weights, group=group)

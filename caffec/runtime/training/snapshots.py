@@ -45,11 +45,23 @@ def check_overwrites(settings: Settings, start: int, last: int, interval: int) -
     """Refuse a write-protected file among the snapshots at multiples of `interval`, after `start` and up to `last`."""
     if interval <= 0 or last // interval == start // interval:
         return
-    stem = f"{settings.snapshot_prefix}_iter_"
-    numbers = (re.search(r"_iter_([0-9]+)\.[a-z5.]+$", path) for path in glob.iglob(glob.escape(stem) + "*"))
-    for iteration in sorted({int(number[1]) for number in numbers if number}):
+    for iteration in sorted(set(_existing(settings).values())):
         if start < iteration <= last and iteration % interval == 0:
             check_pair(settings, iteration)
+
+
+def latest_state(settings: Settings) -> str:
+    """The solver state with the highest iteration under the solver's prefix, in either format, or ""."""
+    states = {x: number for x, number in _existing(settings).items() if x.endswith((".solverstate", ".solverstate.h5"))}
+    return max(states, key=lambda path: (states[path], os.path.getmtime(path)), default="")
+
+
+def _existing(settings: Settings) -> dict[str, int]:
+    """The files of the solver's snapshots, with their iterations."""
+    stem = f"{settings.snapshot_prefix}_iter_"
+    name = re.compile(re.escape(os.path.basename(stem)) + r"([0-9]+)\.(caffemodel|solverstate)(\.h5)?")
+    matches = ((path, name.fullmatch(os.path.basename(path))) for path in glob.iglob(glob.escape(stem) + "*"))
+    return {path: int(match[1]) for path, match in matches if match}
 
 
 def check_pair(settings: Settings, iteration: int) -> None:
