@@ -72,8 +72,8 @@ class Classes(Decoder):
             scores /= scores.sum(1, keepdims=True)
         labels = np.argsort(-scores, axis=1, kind="stable")[:, : limits.top or _TOP_CLASSES]
         rows = zip(labels.tolist(), np.take_along_axis(scores, labels, 1).tolist(), strict=True)
-        least = -math.inf if limits.threshold is None else limits.threshold
-        return [[Answer(*pair) for pair in zip(*row, strict=True) if not pair[1] < least] for row in rows]
+        minimum = -math.inf if limits.threshold is None else limits.threshold
+        return [[Answer(*pair) for pair in zip(*row, strict=True) if not pair[1] < minimum] for row in rows]
 
 
 class Detections(Decoder):
@@ -88,14 +88,14 @@ class Detections(Decoder):
         return f"boxes, from blob {quoted(self.blobs[0])}"
 
     def decode(self, blobs: Mapping[str, Array], count: int, limits: Limits) -> list[list[Answer]]:
-        least = _MIN_BOX_SCORE if limits.threshold is None else limits.threshold
-        rows = self._rows(blobs, least).reshape(-1, _DETECTION_ROW)
-        rows = rows[(rows[:, 1] >= 0) & (rows[:, 2] >= least) & np.isfinite(rows).all(1)]
+        minimum = _MIN_BOX_SCORE if limits.threshold is None else limits.threshold
+        rows = self._rows(blobs, minimum).reshape(-1, _DETECTION_ROW)
+        rows = rows[(rows[:, 1] >= 0) & (rows[:, 2] >= minimum) & np.isfinite(rows).all(1)]
         rows = rows[np.argsort(-rows[:, 2], kind="stable")]
         images = (rows[rows[:, 0] == image][: limits.top] for image in range(count))
         return [[Answer(int(x[1]), float(x[2]), tuple(x[3:].clip(0, 1).tolist())) for x in each] for each in images]
 
-    def _rows(self, blobs: Mapping[str, Array], least: float) -> Array:
+    def _rows(self, blobs: Mapping[str, Array], minimum: float) -> Array:
         return blobs[self.blobs[0]]
 
 
@@ -112,8 +112,8 @@ class PriorOffsets(Detections):
     def describe(self) -> str:
         return f"boxes, from blobs {' and '.join(map(quoted, self.blobs))} with the priors {_priors_text(self._sides)}"
 
-    def _rows(self, blobs: Mapping[str, Array], least: float) -> Array:
-        settings = {"num_classes": self.classes, "code_type": "CENTER_SIZE", "confidence_threshold": least}
+    def _rows(self, blobs: Mapping[str, Array], minimum: float) -> Array:
+        settings = {"num_classes": self.classes, "code_type": "CENTER_SIZE", "confidence_threshold": minimum}
         message = proto.new("LayerParameter", detection_output_param=settings)
         message.detection_output_param.nms_param.nms_threshold = _MAX_OVERLAP
         layer = DetectionOutput(Layer.of(message), HostContext())

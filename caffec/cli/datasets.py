@@ -1,6 +1,7 @@
 """Caffe's tools for making databases and their mean images."""
 
 import argparse
+import dataclasses
 import os
 import sys
 
@@ -9,18 +10,24 @@ import numpy as np
 from caffec.cli.actions import Argument, Flag, action
 from caffec.cli.images import progress
 from caffec.diagnostics import Diagnostic, quoted, warn
-from caffec.formats.atomic import replacing
+from caffec.formats.atomic import all_or_none, replacing
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.log import logger
 from caffec.proto import message_class
 from caffec.runtime.data import datums
+from caffec.runtime.data.cifar import read_cifar
 from caffec.runtime.data.databases import DatabaseReader
-from caffec.runtime.data.draws import Purpose, permutation
+from caffec.runtime.data.draws import Purpose, draw, permutation
 from caffec.runtime.data.idx import read_idx
 from caffec.runtime.data.images import MAX_SIDE, Color, encode_image, resize
 from caffec.runtime.data.lists import ImageList, ListedImage
-from caffec.runtime.data.writer import create_database
+from caffec.runtime.data.writer import DatabaseWriter, create_database
 
+_CIFAR_BATCHES = 5
+_IDX_FILES = (
+    Argument("images", "the idx3 file of images, which may be gzipped"),
+    Argument("labels", "the idx1 file of labels, which may be gzipped"),
+)
 _NEW_DATABASE = Argument("db", "the database to create")
 _BACKEND = Flag("backend", "lmdb", "the database's format", choices=("lmdb", "leveldb"))
 
@@ -122,26 +129,66 @@ def _image_record(args: argparse.Namespace, entry: ListedImage, pixels: Array, f
     return datums.serialize_encoded(file, entry.label)
 
 
-@action(
-    "convert_mnist_data",
-    "make a database from MNIST's idx files",
-    Argument("images", "the idx3 file of images, which may be gzipped"),
-    Argument("labels", "the idx1 file of labels, which may be gzipped"),
-    _NEW_DATABASE,
-    _BACKEND,
-)
+@action("convert_mnist_data", "make a database from MNIST's idx files", *_IDX_FILES, _NEW_DATABASE, _BACKEND)
 def convert_mnist_data(args: argparse.Namespace) -> None:
+    images, labels = _read_mnist(args)
+    with create_database(args.db, args.backend) as database:
+        _log_sizes(images)
+        for place, label in enumerate(progress(labels, len(labels))):
+            database.put(f"{place:08d}", datums.serialize_array(images[place][None], label=label))
+    _log_processed(database.count)
+
+
+@action(
+    "convert_mnist_siamese_data",
+    "make a database of random pairs from MNIST's idx files, labelled 1 if they are of one class",
+    *_IDX_FILES,
+    _NEW_DATABASE,
+    dataclasses.replace(_BACKEND, default="leveldb"),
+)
+def convert_mnist_siamese_data(args: argparse.Namespace) -> None:
+    images, labels = _read_mnist(args)
+    pairs = draw(0, Purpose.RECORD_ORDER, np.arange(2 * len(images)), len(images)).reshape(-1, 2).tolist()
+    with create_database(args.db, args.backend) as database:
+        _log_sizes(images)
+        for place, (a, b) in enumerate(progress(pairs, len(pairs))):
+            database.put(f"{place:08d}", datums.serialize_array(images[[a, b]], label=int(labels[a] == labels[b])))
+
+
+def _read_mnist(args: argparse.Namespace) -> tuple[Array, list[int]]:
     images = read_idx(args.images, "image file", axes=3)
     labels = read_idx(args.labels, "label file", axes=1).tolist()
     if len(images) != len(labels):
         counts = f"{len(images)} images, but {quoted(args.labels)} has {len(labels)} labels"
         raise Diagnostic("bad-idx", f"{quoted(args.images)} has {counts}")
-    with create_database(args.db, args.backend) as database:
-        logger.info("A total of %d items.", len(images))
-        logger.info("Rows: %d Cols: %d", *images.shape[1:])
-        for place, label in enumerate(progress(labels, len(labels))):
-            database.put(f"{place:08d}", datums.serialize_array(images[place][None], label=label))
-    _log_processed(database.count)
+    return images, labels
+
+
+def _log_sizes(images: Array) -> None:
+    logger.info("A total of %d items.", len(images))
+    logger.info("Rows: %d Cols: %d", *images.shape[1:])
+
+
+@action(
+    "convert_cifar_data",
+    "make a training and a test database from CIFAR-10's binary batches",
+    Argument("input", "the folder with data_batch_1.bin to data_batch_5.bin, and test_batch.bin"),
+    Argument("output", "the folder in which to create cifar10_train_TYPE and cifar10_test_TYPE"),
+    Argument("type", "lmdb or leveldb", choices=_BACKEND.choices),
+)
+def convert_cifar_data(args: argparse.Namespace) -> None:
+    def add(database: DatabaseWriter, batch: str) -> None:
+        for image, label in zip(*read_cifar(os.path.join(args.input, f"{batch}.bin")), strict=True):
+            database.put(f"{database.count:05d}", datums.serialize_array(image, label=label))
+
+    train, test = (os.path.join(args.output, f"cifar10_{part}_{args.type}") for part in ("train", "test"))
+    with all_or_none(), create_database(train, args.type) as training, create_database(test, args.type) as testing:
+        logger.info("Writing Training data")
+        for number in range(1, _CIFAR_BATCHES + 1):
+            logger.info("Training Batch %d", number)
+            add(training, f"data_batch_{number}")
+        logger.info("Writing Testing data")
+        add(testing, "test_batch")
 
 
 @action(

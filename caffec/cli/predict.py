@@ -1,4 +1,4 @@
-"""`caffec predict`."""
+"""`caffec predict`, and the `classification` program of Caffe's examples."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, TextIO
 
 from caffec.cli import flags, images
-from caffec.cli.actions import Argument, Flag, action
+from caffec.cli.actions import ACTIONS, Argument, Flag, action
 from caffec.cli.compile import SHAPE
 from caffec.cli.outputs import refuse_to_overwrite, suffix_of
 from caffec.diagnostics import Diagnostic, quoted, warn
@@ -76,6 +76,31 @@ def predict(args: argparse.Namespace) -> None:
         _write(file, format, predictions, labels, predictor.decoder.finds_boxes, paths)
     for target in filter(None, (args.output, args.draw)):
         logger.info("Wrote %s", target)
+
+
+@action(
+    "classification",
+    "print an image's five best classes, as Caffe's C++ example does",
+    Argument("net", "a deploy net"),
+    Argument("weights", "its caffemodel"),
+    Argument("mean", "a .binaryproto, whose channels' means are subtracted"),
+    Argument("labels", "a text file with a class on each line"),
+    Argument("image", "an image file"),
+)
+def classification(args: argparse.Namespace) -> None:
+    from caffec.api.answers import Limits
+    from caffec.runtime.data.preprocessing import Preprocessing
+
+    same = ACTIONS.get("predict").parse(["--", args.net, args.image], "classification")
+    same.weights, same.labels = args.weights, args.labels
+    same.mean = Preprocessing.choose(mean=args.mean).mean.mean((1, 2))
+    predictor, whole = _open(same, [args.image])
+    with contextlib.closing(predictor.model):
+        labels = _labels(same, predictor, whole)
+        [prediction] = _readable(predictor.predict([args.image], Limits()))
+    print(f"---------- Prediction for {args.image} ----------")
+    for answer in prediction.answers:
+        print(f'{answer.score:.4f} - "{labels.get(answer.label, "")}"')
 
 
 def _open(args: argparse.Namespace, paths: Sequence[str]) -> tuple[Predictor, LayerGraph]:

@@ -1,6 +1,7 @@
 """Every comparison here is exact."""
 
 import json
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -149,6 +150,20 @@ def test_convert_mnist_data(real_caffe, capsys, backend):
     samples.write_idx("y", noise(1001) % 10)
     run_both(real_caffe, capsys, f"convert_mnist_data -backend {backend} x y OUT")
     assert list(DatabaseReader("ours")) == list(DatabaseReader("theirs"))
+
+
+def test_convert_cifar_data(real_caffe, capsys):
+    records = np.random.default_rng(0).integers(0, 10, (10_000, 3073), np.uint8)
+    records.tofile("test_batch.bin")
+    for number in range(1, 6):
+        Path(f"data_batch_{number}.bin").symlink_to("test_batch.bin")
+    Path("theirs").mkdir()
+    run_both(real_caffe, capsys, "convert_cifar_data . OUT lmdb")
+    for part in ("train", "test"):
+        ours, theirs = (DatabaseReader(f"{folder}/cifar10_{part}_lmdb") for folder in ("ours", "theirs"))
+        assert all(a == b for a, b in zip(ours, theirs, strict=True))
+    # Half a gigabyte is too much to leave behind.
+    shutil.rmtree("ours"), shutil.rmtree("theirs")
 
 
 def test_compute_image_mean(real_caffe, capsys, backend):

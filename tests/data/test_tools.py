@@ -11,6 +11,8 @@ from caffec.cli.main import main
 from caffec.proto import message_class
 from caffec.runtime.data import writer
 from caffec.runtime.data.databases import DatabaseReader
+from caffec.runtime.data.datums import decode_records
+from caffec.runtime.data.images import Color
 from tests.data import samples
 from tests.data.samples import noise, write_idx, write_images
 
@@ -120,3 +122,27 @@ def test_compute_image_mean(backend, terminal, capsys, monkeypatch):
     assert "mean_value channel [0]: 71.25\n" in log
     assert log.count("Processed 2 files.") == 1
     assert ("images/s" in log) == terminal
+
+
+def test_siamese_pairs_are_labelled_by_whether_their_classes_agree():
+    samples.write_idx("x", np.arange(200, dtype=np.uint8).reshape(200, 1, 1).repeat(2, 2))
+    samples.write_idx("y", np.arange(200, dtype=np.uint8) % 2)
+    assert main(["convert_mnist_siamese_data", "x", "y", "pairs", "--backend", "lmdb"]) == 0
+    records = list(DatabaseReader("pairs"))
+    pairs, labels = decode_records(records, "pairs", Color.AS_STORED)
+    assert pairs.shape == (200, 2, 1, 2) and records[-1][0] == b"00000199"
+    assert labels == (pairs[:, 0, 0, 0] % 2 == pairs[:, 1, 0, 0] % 2).tolist()
+    assert 70 < sum(labels) < 130 and len(np.unique(pairs)) > 150
+
+
+def test_cifar_gives_both_databases_or_neither(capsys):
+    record = bytes([7]) + bytes(range(256)) * 12
+    for number in range(1, 6):
+        Path(f"data_batch_{number}.bin").write_bytes(record * 2)
+    Path("test_batch.bin").write_bytes(record[:-1])
+    assert main(["convert_cifar_data", ".", "out", "lmdb"]) == 1
+    assert "error[bad-cifar]" in capsys.readouterr().err and not list(Path("out").iterdir())
+    Path("test_batch.bin").write_bytes(record)
+    assert main(["convert_cifar_data", ".", "out", "lmdb"]) == 0
+    images, labels = decode_records(list(DatabaseReader("out/cifar10_train_lmdb")), "train", Color.AS_STORED)
+    assert labels == [7] * 10 and images.shape == (10, 3, 32, 32) and images[9].tobytes() == record[1:]

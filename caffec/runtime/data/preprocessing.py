@@ -33,7 +33,7 @@ Size = tuple[int, int]
 
 def find_images(paths: Iterable[FilePath]) -> Iterator[str]:
     """Each path that is not a folder, and by name the images in each folder and below, leaving out hidden ones."""
-    for path in map(os.fspath, paths):
+    for path in (os.fspath(each) for each in paths):
         yield from _walk(path, ()) if os.path.isdir(path) else [path]
 
 
