@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import dataclasses
 import functools
+import os
 import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -132,13 +133,23 @@ def _warn_of_cpu(settings: Settings, reason: str) -> None:
     warn(Diagnostic("running-on-cpu", message, settings.span("solver_mode"), notes=[reason]))
 
 
+def _find_state(word: str, settings: Settings) -> str:
+    from caffec.runtime.training.snapshots import latest_state
+
+    if word != _LATEST:
+        # Caffe's own train_full.sh leaves the suffix out.
+        return f"{word}.h5" if word and not os.path.lexists(word) and os.path.isfile(f"{word}.h5") else word
+    if not (path := latest_state(settings)):
+        logger.info("There is no snapshot with the prefix %s yet, so training starts afresh", settings.snapshot_prefix)
+    return path
+
+
 def _solve(
     args: argparse.Namespace, settings: Settings, options: Options, group: Group, plan: Plan | None = None
 ) -> bool:
     from caffec.api.nets import open_solver
     from caffec.runtime.loading import read_weight_files
     from caffec.runtime.training.signals import handling_signals
-    from caffec.runtime.training.snapshots import latest_state
 
     if args.weights and args.snapshot not in ("", _LATEST):
         raise Diagnostic("usage", "give a snapshot to resume from or weights to fine-tune from, but not both")
@@ -146,10 +157,7 @@ def _solve(
     logger.info("Use CPU." if options.backend == "cpu" else f"Using GPUs {gpus}")
     if group.size > 1:
         logger.info("Training on %d ranks; an iteration takes a batch on each", group.size)
-    snapshot = latest_state(settings) if args.snapshot == _LATEST and group.leads else args.snapshot
-    if args.snapshot and not snapshot:
-        logger.info("There is no snapshot with the prefix %s yet, so training starts afresh", settings.snapshot_prefix)
-    snapshot, until = group.broadcast((snapshot, args.iterations))
+    snapshot, until = group.broadcast((_find_state(args.snapshot, settings) if group.leads else "", args.iterations))
     # A snapshot has its own weights. None leaves the choice to the solver file.
     weights = [] if snapshot or not group.leads else read_weight_files(args.weights) or (plan and plan.weights) or None
     solver = open_solver(settings, options, plan, weights=weights, group=group)

@@ -25,6 +25,13 @@ def test_a_requeued_job_starts_afresh_and_then_goes_on(capsys):
     assert_equal(stored_weights("run[1]_iter_12.caffemodel"), stored_weights("whole_iter_12.caffemodel"))
 
 
+@pytest.mark.parametrize("word", ["latest", "run_iter_2.solverstate"])
+def test_a_state_in_hdf5_is_found(word, capsys):
+    command = f"train -O0 --solver {samples.write_solver(SEEDED + ' snapshot_format: HDF5')} --iterations"
+    assert caffec(f"{command} 2") == caffec(f"{command} 3 --snapshot {word}") == 0
+    assert "Resuming from run_iter_2.solverstate.h5" in capsys.readouterr().err
+
+
 @pytest.fixture
 def snapshots():
     Path("out").mkdir()
