@@ -128,7 +128,12 @@ def _open(args: argparse.Namespace, paths: Sequence[str]) -> tuple[Predictor, La
         outputs=args.outputs or image_nets.answer_blobs(whole),
     )
     plan.weights = files
-    return Predictor(plan, whole, flags.run_options(args, plan.options), settings, shape, args.priors), whole
+    try:
+        return Predictor(plan, whole, flags.run_options(args, plan.options), settings, shape, args.priors), whole
+    except Diagnostic as problem:
+        if problem.code == "weights-mismatch":
+            problem.help = f"if the weights are this net's, give its input's size: --shape {layer.tops[0]}=1,C,H,W"
+        raise
 
 
 def _read_plan(args: argparse.Namespace) -> tuple[Plan, LayerGraph]:

@@ -145,8 +145,8 @@ def test_a_trained_detector_finds_the_face(corpus, capsys):
     [row] = capsys.readouterr().out.splitlines()[1:]
     *_, score, left, top, right, bottom, label = row.split()
     assert label == "face" and float(score) > 0.99
-    # What the script that comes with the model gives.
-    np.testing.assert_allclose(list(map(int, (left, top, right, bottom))), [193, 71, 348, 282], atol=15)
+    # What the script that comes with the model gives. It rounds down.
+    np.testing.assert_allclose(list(map(int, (left, top, right, bottom))), [188, 78, 346, 272], atol=1)
     assert main(["predict", *words, "--priors=16,32/64"]) == 1
     assert "has 3, 2, 2, 3 in its maps" in capsys.readouterr().err
 

@@ -1,6 +1,7 @@
 """Tells a machine that has no NVIDIA GPU from one whose GPU cannot be used."""
 
 import contextlib
+import functools
 import subprocess
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def is_gpu_absent() -> bool:
         return problem.code == "no-gpu" or not has_nvidia_hardware()
 
 
+@functools.cache
 def has_nvidia_hardware(root: Path = Path("/")) -> bool:
     """The bus shows a GPU that has no driver. A Jetson's is on no bus, and under WSL only nvidia-smi sees one."""
     for device in root.glob("sys/bus/pci/devices/*"):

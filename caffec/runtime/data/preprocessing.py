@@ -112,11 +112,11 @@ def _layer_mean(layer: Layer) -> Mean:
 
 
 def _declared_size(layer: Layer) -> Size | None:
-    """What the layer resizes its images to."""
-    sizes = [(layer.message.image_data_param.new_height, layer.message.image_data_param.new_width)]
-    sizes += [
-        (x.height, x.width) for each, x in layer.message.transform_param.ListFields() if each.name == "resize_param"
-    ]
+    """That of the layer's images before any crop, if its settings give one."""
+    message = layer.message
+    resizes = [block for each, block in message.transform_param.ListFields() if each.name == "resize_param"]
+    sizes = [(block.height, block.width) for block in (*resizes, message.memory_data_param)]
+    sizes.append((message.image_data_param.new_height, message.image_data_param.new_width))
     return next(filter(all, sizes), None)
 
 
