@@ -84,11 +84,11 @@ def test_inputs_that_only_the_head_reads_are_dropped():
 
 def test_a_layer_keeps_the_meaning_that_a_cut_neighbour_gave_it():
     norms = layer("first", "BN", "data") + layer("second", "BN", "first", fields="bn_param { bn_mode: INFERENCE }")
-    Path("net.prototxt").write_text(INPUT + norms)
+    Path("net.prototxt").write_text(INPUT + norms + layer("out", "TanH", "first"))
     whole = caffec.load("net.prototxt").run({"data": X}, "first")
-    caffec.compile("net.prototxt", outputs=["first"]).save("net.plan")
+    caffec.compile("net.prototxt", outputs=["out"]).save("net.plan")
     # Another blob than the output makes the plan compile again.
-    assert_close([caffec.load("net.plan").run({"data": X}, ["first", "data"])["first"]], [whole["first"]])
+    assert_close([caffec.load("net.plan").run({"data": X}, "first")["first"]], [whole["first"]])
 
 
 @pytest.mark.parametrize(

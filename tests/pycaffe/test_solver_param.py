@@ -28,8 +28,8 @@ def weights(solver):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"momentum": 0.9, "weight_decay": 0.3, "regularization_type": "L1", "clip_gradients": 0.5, "iter_size": 2},
-        {"lr_policy": "step", "stepsize": 3, "gamma": 0.1, "base_lr": 0.2},
+        {"momentum": 0.9, "weight_decay": 0.3, "regularization_type": "L1", "clip_gradients": 0.5},
+        {"lr_policy": "step", "stepsize": 3, "gamma": 0.1, "base_lr": 0.2, "iter_size": 2},
     ],
 )
 def test_a_change_is_that_of_resuming_with_another_file(solver, fields, in_callback):
