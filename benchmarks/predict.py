@@ -1,6 +1,7 @@
 """`caffec predict` beside a loop that only decodes and runs: `python -m benchmarks.predict --corpus DIR [--files N]`.
 
-Both sides are whole processes. The loop is timed one image at a time and, where the net allows, in batches.
+Both sides are whole processes, which take turns, and the best time of each counts. The loop is timed one image at a
+time and, where the net allows, in batches.
 """
 
 import argparse
@@ -55,7 +56,7 @@ def measure(*words: object) -> tuple[float, int]:
     return time.perf_counter() - start, usage.ru_maxrss >> 10
 
 
-def run(case: Case, corpus: Path, files: int, scratch: Path) -> str:
+def run(case: Case, corpus: Path, files: int, repeats: int, scratch: Path) -> str:
     photo = cv2.imencode(".jpg", cv2.resize(cv2.imread(str(corpus / _PHOTO)), (case.width, case.height)))[1].tobytes()
     few, all_files = scratch / "few", scratch / "all"
     for folder, count in ((few, files // 10), (all_files, files)):
@@ -66,8 +67,11 @@ def run(case: Case, corpus: Path, files: int, scratch: Path) -> str:
     predict = ["-m", "caffec", "predict", net, "--weights", weights, "--mean=127", "--scale=1/128", "-o"]
     # The first run fills the cache of kernels.
     _, few_memory = [measure(*predict, scratch / "out.csv", few) for _ in range(2)][-1]
-    seconds, memory = measure(*predict, scratch / "out.csv", all_files)
-    loop = min(measure("-c", _LOOP, net, weights, all_files, batch)[0] for batch in case.batches)
+    ours, loops = [], []
+    for _ in range(repeats):
+        ours.append(measure(*predict, scratch / "out.csv", all_files))
+        loops += [measure("-c", _LOOP, net, weights, all_files, batch)[0] for batch in case.batches]
+    (seconds, memory), loop = min(ours), min(loops)
     return f"{files / seconds:.0f} | {files / loop:.0f} | {loop / seconds:.0%} | {few_memory} | {memory}"
 
 
@@ -75,11 +79,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--corpus", type=Path, required=True)
     parser.add_argument("--files", type=int, default=10_000)
+    parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--net", choices=CASES, action="append")
     args = parser.parse_args()
     print("| Net | `predict`, files/s | The loop | Ratio | MiB for a tenth | MiB for all |\n|---|---|---|---|---|---|")
-    for name, case in CASES.items():
+    for name in args.net or CASES:
         with tempfile.TemporaryDirectory() as scratch:
-            print(f"| {name} | {run(case, args.corpus, args.files, Path(scratch))} |", flush=True)
+            print(f"| {name} | {run(CASES[name], args.corpus, args.files, args.repeats, Path(scratch))} |", flush=True)
 
 
 if __name__ == "__main__":

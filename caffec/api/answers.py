@@ -72,8 +72,9 @@ class Classes(Decoder):
             scores /= scores.sum(1, keepdims=True)
         labels = np.argsort(-scores, axis=1, kind="stable")[:, : limits.top or _TOP_CLASSES]
         rows = zip(labels.tolist(), np.take_along_axis(scores, labels, 1).tolist(), strict=True)
-        minimum = -math.inf if limits.threshold is None else limits.threshold
-        return [[Answer(*pair) for pair in zip(*row, strict=True) if not pair[1] < minimum] for row in rows]
+        answers = [list(map(Answer, *row)) for row in rows]
+        minimum = limits.threshold
+        return answers if minimum is None else [[x for x in row if x.score >= minimum] for row in answers]
 
 
 class Detections(Decoder):
@@ -107,17 +108,17 @@ class PriorOffsets(Detections):
         cells = [_priors(grid[1:], size, each) for grid, each in zip(grids, sides, strict=True)]
         centres, extents = np.split(np.concatenate(cells).clip(0, 1), 2, 1)
         corners = np.hstack([centres - extents / 2, centres + extents / 2])
+        settings = {"num_classes": classes, "code_type": "CENTER_SIZE", "nms_param": {"nms_threshold": _MAX_OVERLAP}}
+        message = proto.new("LayerParameter", detection_output_param=settings)
+        self._layer = DetectionOutput(Layer.of(message), HostContext())
         self._priors = np.stack([corners, np.broadcast_to(_VARIANCES, corners.shape)]).reshape(1, 2, -1)
 
     def describe(self) -> str:
         return f"boxes, from blobs {' and '.join(map(quoted, self.blobs))} with the priors {_priors_text(self._sides)}"
 
     def _rows(self, blobs: Mapping[str, Array], minimum: float) -> Array:
-        settings = {"num_classes": self.classes, "code_type": "CENTER_SIZE", "confidence_threshold": minimum}
-        message = proto.new("LayerParameter", detection_output_param=settings)
-        message.detection_output_param.nms_param.nms_threshold = _MAX_OVERLAP
-        layer = DetectionOutput(Layer.of(message), HostContext())
-        return layer.forward([*(blobs[name] for name in self.blobs), self._priors])[0]
+        self._layer.settings.confidence_threshold = minimum
+        return self._layer.forward([*(blobs[name] for name in self.blobs), self._priors])[0]
 
 
 def _priors(grid: Shape, size: Shape, sides: Sequence[float]) -> Array:

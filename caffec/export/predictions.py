@@ -23,8 +23,10 @@ _COLORS = ("#00a000", "#e6194b", "#0060e0", "#d07000", "#911eb4", "#008080", "#c
 
 
 def _pixels(answer: Answer, prediction: Prediction) -> list[int]:
+    if not answer.box:
+        return []
     height, width = prediction.size
-    return [round(side * size) for side, size in zip(answer.box, (width, height, width, height), strict=False)]
+    return [round(side * size) for side, size in zip(answer.box, (width, height, width, height), strict=True)]
 
 
 def _rounded(score: float) -> float:
