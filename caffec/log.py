@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 logger = logging.getLogger("caffec")
@@ -84,3 +85,14 @@ def log_to_stderr() -> None:
         handler.setFormatter(GlogFormatter())
         logger.addHandler(handler)
     logger.setLevel(_GLOG_LEVELS.get(os.environ.get("GLOG_minloglevel", "0"), logging.INFO))  # noqa: SIM112
+
+
+@contextlib.contextmanager
+def quiet() -> Iterator[None]:
+    """For opening a net again, when its warnings have been given."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -54,7 +54,7 @@ class Calibration:
 
 
 def calibrate(exact: Net, open_net: Callable[[Options], Net], batches: Sequence[Batch]) -> Calibration:
-    """`open_net` gives the same net with other options. Layers that gain nothing on this CPU keep their scales."""
+    """`open_net` gives the same net with other options. Only layers that were tried in int8 get a scale."""
     layers = exact.graph.layers
     candidates = [i for i, x in enumerate(layers) if layer_types.get(x.type).filter_block and len(x.bottoms) == 1]
     if not candidates:
@@ -74,7 +74,7 @@ def calibrate(exact: Net, open_net: Callable[[Options], Net], batches: Sequence[
     tops = [layers[index].tops[0] for index in heads]
     expected = [exact.forward(batch, whole, tops).blobs for batch in batches[:_BATCHES_FOR_NET]]
     while True:
-        scales = {index: scale for index, scale in scales.items() if index not in ranked[:spared]}
+        scales = {index: scales[index] for index in sorted(ranked[spared:])}
         with quantised() as net:
             found = [net.forward(batch, whole, tops).blobs for batch in batches[:_BATCHES_FOR_NET]]
         error = max(_error([each[top] for each in found], [each[top] for each in expected]) for top in tops)

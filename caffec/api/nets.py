@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
-import logging
 import secrets
 import zlib
 from collections.abc import Callable, Iterable, Mapping
@@ -15,7 +15,7 @@ from caffec.backends import backends
 from caffec.diagnostics import Diagnostic, warn
 from caffec.formats.files import FilePath
 from caffec.formats.mapping import spilled
-from caffec.formats.plan import CompiledNet, Plan, check_options, saved_options
+from caffec.formats.plan import CompiledNet, Plan, check_options, check_weights_may_change, saved_options
 from caffec.ir.description import NetInfo
 from caffec.ir.net import TEST, LayerGraph, NetState
 from caffec.ir.options import Options
@@ -24,7 +24,7 @@ from caffec.ir.serialise import deserialise, have_same_layers, serialise
 from caffec.ir.types import Shape
 from caffec.ir.verifier import verify_net
 from caffec.layers import HostContext, layer_types
-from caffec.log import logger
+from caffec.log import quiet
 from caffec.proto import Document, Message
 from caffec.runtime.hosts import Hosts
 from caffec.runtime.loading import check_weights, read_weight_files
@@ -34,6 +34,7 @@ from caffec.runtime.weights import check_fillers
 from caffec.version import VERSION
 
 if TYPE_CHECKING:
+    from caffec.compiler import pipeline
     from caffec.compiler.pipeline import Observer
     from caffec.runtime.training import Settings, Solver
 
@@ -100,15 +101,17 @@ def open_twin(net: Net, document: Document, options: Options) -> Net:
     from caffec.compiler.net.describe import describe
     from caffec.compiler.pipeline import build_layers
 
-    # Its warnings have been given for `net`.
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
+    with quiet():
         graph = build_layers(document, net.graph.state, backends.get(options.backend).kernels(options))
         info = describe(graph, options.dtype, net.hosts.probe)
-    finally:
-        logger.setLevel(level)
-    return Net(info, net.hosts, Programs(options, functools.partial(_compiler, lambda: info, None, 1, None)))
+
+    def make_compiler(options: Options) -> Compiler:
+        # The same layers run on bytes, with weights that are rounded alike.
+        compiler = _compiler(lambda: info, None, 1, None, options)
+        compiler.table = dataclasses.replace(compiler.table, int8_limit=net.programs.table.int8_limit)
+        return compiler
+
+    return Net(info, net.hosts, Programs(options, make_compiler))
 
 
 def open_plan(plan: Plan, phase: str, options: Options, shapes: Mapping[str, Shape] | None = None) -> Net:
@@ -123,6 +126,8 @@ def open_trained(
     """A net whose every layer has its weights, from the files given or else from the plan."""
     net = open_plan(plan, phase, options, shapes)
     files = read_weight_files(weights)
+    if files:
+        check_weights_may_change(options)
     if not (files or plan.weights) and net.info.params:
         warn(Diagnostic("no-weights", "no weights were given, so the net runs untrained", help="give a .caffemodel"))
     net.device  # noqa: B018 (a missing GPU is reported now, not at the first run)
@@ -211,7 +216,7 @@ def _is_as_described(info: NetInfo, hosts: Hosts, index: int) -> bool:
 
 def _compiler(
     get_info: Callable[[], NetInfo], solver: Message | None, ranks: int, observe: Observer | None, options: Options
-) -> Compiler:
+) -> pipeline.Compiler:
     from caffec.compiler import pipeline
 
     info, table = get_info(), backends.get(options.backend).kernels(options)

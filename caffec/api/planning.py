@@ -22,14 +22,15 @@ from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import Options
 from caffec.ir.unit import Mode, Unit
 from caffec.layers import layer_types
-from caffec.log import logger
+from caffec.log import logger, quiet
 from caffec.proto import Document, Message
-from caffec.runtime.loading import check_weights, read_weight_files
+from caffec.runtime.loading import assign_weights, check_weights, read_weight_files
 from caffec.runtime.net import Net
 from caffec.runtime.opening import direct_state, is_solver, phase_name, read_net_or_solver, read_solver
 from caffec.runtime.programs import USUALLY_FREE_AXES
 
 if TYPE_CHECKING:
+    from caffec.api.samples import Samples
     from caffec.compiler.pipeline import Observer
     from caffec.runtime.training import Settings
 
@@ -51,20 +52,31 @@ def compile(
     dtype: str = "float32",
     optimize: bool = True,
     precision: str = "exact",
+    calibrate: Samples | None = None,
     deterministic: bool = False,
     observe: Observer | None = None,
 ) -> Plan:
     """Compile a net or a solver file, for both phases unless `phase` names one. `observe` sees each pass.
 
-    With `outputs`, only the layers that those blobs depend on are compiled, for inference.
+    With `outputs`, only the layers that those blobs depend on are compiled, for inference. So is a net in "int8",
+    which needs inputs to `calibrate` on: by name, arrays whose first axis runs over the samples.
     """
     from caffec.compiler.pipeline import listing
 
     options = Options(backend, dtype, optimize, precision=precision, deterministic=deterministic)
+    if (precision == "int8") != (calibrate is not None):
+        advice = "give both --precision int8 and --calibrate, with a few dozen typical inputs"
+        raise Diagnostic("not-calibrated", "int8 needs sample inputs, and no other precision takes them", help=advice)
+    if calibrate is not None:
+        if solver is not None or phase_name(phase or TEST) != TEST:
+            raise Diagnostic("usage", "int8 is for inference", help="give the net alone, in phase TEST")
+        options, phase = dataclasses.replace(options, scales=()), TEST
     plan = draft_plan(
         path, options, solver=solver, phase=phase, stages=stages, level=level, shapes=shapes, outputs=outputs
     )
     plan.weights = read_weight_files(weights)
+    if calibrate is not None:
+        _calibrate(plan, calibrate)
     listings, names = [], set()
     for number, (name, state) in enumerate(plan.states.items()):
         message = (plan.solver or default_solver()).message if name == TRAIN and not state.outputs else None
@@ -83,6 +95,27 @@ def compile(
             WeightsFile(file.name, [layer for layer in file.layers if layer.name in names]) for file in plan.weights
         ]
     return plan
+
+
+def _calibrate(plan: Plan, samples: Samples) -> None:
+    from caffec.api.calibration import calibrate
+    from caffec.api.model import Model
+    from caffec.api.samples import sample_batches
+
+    def opened(options: Options) -> Net:
+        with quiet():
+            net = _open_net(dataclasses.replace(plan, options=options), plan.state(TEST), None, None)
+            assign_weights(net, plan.weights, complete=True)
+        return net
+
+    if not plan.weights:
+        raise Diagnostic("no-weights", "int8 needs the trained weights", help="add --weights MODEL.caffemodel")
+    with contextlib.closing(opened(dataclasses.replace(plan.options, precision="exact"))) as exact:
+        batches = sample_batches(exact, samples, Model(exact, plan).input_array)
+        found = calibrate(exact, opened, batches)
+    plan.options, plan.report = dataclasses.replace(plan.options, scales=found.scales), found.report()
+    for line in plan.report:
+        logger.info("%s", line)
 
 
 def read_plan(path: FilePath) -> Plan:

@@ -1,15 +1,21 @@
 """`caffec compile`."""
 
+from __future__ import annotations
+
 import argparse
 from collections.abc import Callable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from caffec.cli import flags
+from caffec.cli import flags, images
 from caffec.cli.actions import Argument, Flag, action
 from caffec.cli.outputs import refuse_to_overwrite
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.ir.options import Options
 from caffec.log import logger
+
+if TYPE_CHECKING:
+    from caffec.api.samples import SampleFiles
 
 _FINAL, _ALL = "final", "all"
 
@@ -37,6 +43,8 @@ SHAPE = Flag("shape", None, "an input's shape; may be repeated", type=shape, rep
     SHAPE,
     flags.OUTPUTS,
     *flags.CODE,
+    Flag("calibrate", "", "for int8: a .npy or .npz of inputs, or a folder of those or of images", metavar="SAMPLES"),
+    *images.PREPROCESSING,
     Flag("dump-ir", None, "print the final IR, or the IR after a pass, or after all", bare=_FINAL, metavar="PASS"),
     Flag("output", "", "the plan to write; NAME.plan in the working directory if not given", short="o"),
 )
@@ -51,7 +59,7 @@ def compile_plan(args: argparse.Namespace) -> None:
             "unknown-pass", f"unknown pass {quoted(args.dump_ir)}", notes=notes, help=suggest(args.dump_ir, known)
         )
     target = args.output or f"{Path(args.source).stem}.plan"
-    refuse_to_overwrite([target], [args.source, args.solver, *flags.names(args.weights)])
+    refuse_to_overwrite([target], [args.source, args.solver, args.calibrate, *flags.names(args.weights)])
 
     def dump(name: str, text: Callable[[], str]) -> None:
         if args.dump_ir == _ALL:
@@ -73,6 +81,7 @@ def compile_plan(args: argparse.Namespace) -> None:
         dtype=options.dtype,
         optimize=options.optimize,
         precision=options.precision,
+        calibrate=_samples(args),
         deterministic=options.deterministic,
         observe=dump,
     )
@@ -80,3 +89,16 @@ def compile_plan(args: argparse.Namespace) -> None:
     logger.info("Wrote %s, for %s on %s", target, " and ".join(plan.states), args.backend)
     if args.dump_ir == _FINAL:
         print(plan.listing, end="")
+
+
+def _samples(args: argparse.Namespace) -> SampleFiles | None:
+    from caffec.api.image_nets import data_layer, read_layers
+    from caffec.api.samples import SampleFiles
+    from caffec.runtime.data.preprocessing import find_images
+
+    if Path(args.calibrate).is_dir() and args.calibrate and any(find_images([args.calibrate])):
+        layer = data_layer(read_layers(args.source, args.level, args.stage))
+        return SampleFiles(args.calibrate, images.preprocessing(args, layer))
+    if given := [flag.name for flag in images.PREPROCESSING if getattr(args, flag.name)]:
+        raise Diagnostic("usage", f"--{given[0]} is for --calibrate with a folder of images")
+    return SampleFiles(args.calibrate) if args.calibrate else None

@@ -25,6 +25,8 @@ def names(word: str) -> tuple[str, ...]:
     return tuple(name for name in word.split(",") if name)
 
 
+_PRECISIONS = ("exact", "tf32", "int8")
+
 WEIGHTS = Flag("weights", "", "weights to load; of several, between commas, the later ones win")
 PHASE = Flag("phase", "", "TRAIN or TEST")
 GPU = Flag("gpu", "", "run on the GPU with this number; training takes several, as 0,1 or all", metavar="IDS")
@@ -39,7 +41,7 @@ STATE = (
 CODE = (
     Flag("dtype", None, "the type of all numbers; float32 if not given", choices=("float32", "float64")),
     Flag("optimize", None, "-O0 turns off every optimisation", type=int, choices=range(4), short="O", metavar="N"),
-    Flag("precision", None, "tf32 lets a GPU round the inputs of products", choices=("exact", "tf32")),
+    Flag("precision", None, "tf32 on a GPU, or int8 on a CPU, rounds the inputs of products", choices=_PRECISIONS),
     Flag("deterministic", False, "make GPU runs repeat bit for bit, as CPU runs always do"),
 )
 RUNNING = (GPU, Flag("threads", None, "CPU threads; if not given, OMP_NUM_THREADS or all cores", type=count), *CODE)
@@ -87,7 +89,11 @@ def code_options(args: argparse.Namespace, base: Options) -> Options:
 
 def run_options(args: argparse.Namespace, base: Options | None = None) -> Options:
     """`base`, changed by those of the `RUNNING` flags that were given."""
+    from caffec.formats.plan import check_weights_may_change
+
     options = dataclasses.replace(code_options(args, base or Options()), threads=args.threads)
+    if options.scales is not None and vars(args).get("weights"):
+        check_weights_may_change(options)
     ids = gpu_ids(args.gpu)
     if len(ids) > 1:
         raise Diagnostic("usage", "this command runs on one GPU", help=f"write --gpu {ids[0]}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from caffec.cli import flags, measure, train
 from caffec.cli.actions import Argument, Flag, action
-from caffec.diagnostics import Diagnostic, printable, quoted, unreadable_file
+from caffec.diagnostics import Diagnostic, printable, quoted
 from caffec.log import logger
 
 if TYPE_CHECKING:
@@ -80,23 +80,12 @@ def _forward(args: argparse.Namespace, plan: Plan) -> None:
 
 
 def read_inputs(words: Sequence[str], inputs: Sequence[str]) -> dict[str, Array]:
-    import zipfile
-    import zlib
-
-    import numpy as np
+    from caffec.formats.arrays import read_arrays
 
     arrays: dict[str, Array] = {}
     for word in words:
         name, path = word.split("=", 1) if "=" in word and not os.path.exists(word) else ("", word)
-        try:
-            with open(path, "rb") as file:
-                content = np.load(file, allow_pickle=False)
-                found = {name: content} if isinstance(content, np.ndarray) else dict(content)
-        except OSError as error:
-            raise unreadable_file(path, error) from None
-        except (ValueError, EOFError, zipfile.BadZipFile, zlib.error):
-            message = f"{quoted(path)} is not a whole .npy or .npz file of numbers"
-            raise Diagnostic("bad-input", message, help="write it with numpy.save or numpy.savez") from None
+        found = {key or name: array for key, array in read_arrays(path).items()}
         if "" in found:
             if len(inputs) != 1:
                 message = f"the net has {len(inputs)} inputs, so {quoted(path)} needs a name"

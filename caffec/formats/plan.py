@@ -25,7 +25,7 @@ from caffec.formats.mapping import MappedFile, mapped_file_of
 from caffec.formats.weights import StoredLayer, WeightsFile
 from caffec.ir.layout import ALIGNMENT
 from caffec.ir.net import TEST, TRAIN, NetState
-from caffec.ir.options import Options
+from caffec.ir.options import InputScale, Options
 from caffec.ir.serialise import Serialised
 from caffec.ir.types import Array, Shape
 from caffec.proto import Document
@@ -87,6 +87,8 @@ class Plan:
     compiled: dict[str, CompiledNet] = field(default_factory=dict)
     # The programs with their buffers, for people to read. A plan read from a file leaves them there.
     listing: str = ""
+    # What calibration found, as it was logged. It is not stored.
+    report: list[str] = field(default_factory=list)
 
     def state(self, phase: str) -> NetState:
         if phase not in self.states:
@@ -181,7 +183,7 @@ def read_plan(path: FilePath, parse: Parser) -> Plan:
 
 
 def saved_options(options: Options) -> dict[str, Any]:
-    return {name: getattr(options, name) for name in _SAVED_OPTIONS}
+    return {name: getattr(options, name) for name in (*_SAVED_OPTIONS, "scales")}
 
 
 def check_options(options: Options) -> Options:
@@ -193,11 +195,23 @@ def check_options(options: Options) -> Options:
     if options.backend.casefold() == "gpu":
         # By spelling, the nearest backend is "cpu".
         raise Diagnostic("unknown-backend", f"unknown backend {quoted(options.backend)}", help='did you mean "cuda"?')
+    if options.precision == "int8" and (options.backend, options.dtype) != ("cpu", "float32"):
+        advice = "for another backend or type, choose another precision too"
+        raise Diagnostic("bad-option", "int8 is for float32 nets on the CPU", help=advice)
+    if options.precision == "int8" and options.scales is None:
+        advice = "compile a plan with --precision int8 --calibrate SAMPLES, and run that"
+        raise Diagnostic("not-calibrated", "int8 needs scales, which are found from sample inputs", help=advice)
     if options.threads is not None and not (isinstance(options.threads, int | np.integer) and options.threads >= 1):
         raise Diagnostic(
             "bad-option", f"cannot run on {options.threads!r} threads", help="give a whole number, 1 or more"
         )
     return options
+
+
+def check_weights_may_change(options: Options) -> None:
+    if options.precision == "int8":
+        message = "an int8 plan's scales suit only the weights that it was compiled with"
+        raise Diagnostic("calibrated-weights", message, help="compile and calibrate the net with the other weights")
 
 
 def checked_shapes(shapes: Mapping[str, Sequence[int]]) -> dict[str, Shape]:
@@ -219,6 +233,13 @@ def _strings(values: Any) -> tuple[str, ...]:
     return tuple(_typed(value, str) for value in _typed(values, list))
 
 
+def _input_scale(entry: Any) -> InputScale:
+    layer, scale, zero_point = entry
+    if not (0 < _typed(scale, float) < math.inf and 0 <= _typed(zero_point, int) <= 255):
+        raise ValueError("the manifest has an impossible scale")
+    return InputScale(_typed(layer, int), scale, zero_point)
+
+
 class _Reader:
     def __init__(self, archive: zipfile.ZipFile, mapped: MappedFile, path: str, parse: Parser) -> None:
         self.archive = archive
@@ -238,6 +259,8 @@ class _Reader:
             message = f"the plan {quoted(self.path)} {versions}"
             raise Diagnostic("newer-plan", message, help="upgrade caffec, or compile the net again")
         options = {name: _typed(manifest["options"][name], type(getattr(Options, name))) for name in _SAVED_OPTIONS}
+        scales = manifest["options"].get("scales")
+        options["scales"] = None if scales is None else tuple(map(_input_scale, _typed(scales, list)))
         states = {phase: self._state(state) for phase, state in _typed(manifest["states"], dict).items()}
         if not states or not set(states) <= {TRAIN, TEST}:
             raise ValueError("the manifest's phases are wrong")

@@ -22,14 +22,16 @@ def time_net(net: Net, iterations: int, feed: Feed | None = None) -> dict[Node, 
 
     Timing each kernel slows a pass, so the totals come from passes of their own.
     """
+    # A net in int8 has no backward pass.
+    run = net.forward if net.options.precision == "int8" else net.accumulate_gradients
     logger.info("Performing Forward")
-    loss = net.accumulate_gradients(feed).loss
+    loss = run(feed).loss
     logger.info("Initial loss: %g\nPerforming Backward", loss)
     logger.info("*** Benchmark begins ***\nTesting for %d iterations.", iterations)
     total = 0.0
     for number in range(iterations):
         start = time.perf_counter()
-        net.accumulate_gradients(feed)
+        run(feed)
         seconds = time.perf_counter() - start
         total += seconds
         logger.info("Iteration: %d forward-backward time: %g ms.", number + 1, 1e3 * seconds)
@@ -40,7 +42,7 @@ def time_net(net: Net, iterations: int, feed: Feed | None = None) -> dict[Node, 
             setattr(host, section, _timed(getattr(host, section), by_role, Role(host.layer, section)))
     by_node = net.executor.timings = {}
     for _ in range(iterations):
-        net.accumulate_gradients(feed)
+        run(feed)
     net.executor.timings = None
     by_node = {node: seconds for node, seconds in by_node.items() if not isinstance(node.op, HostCall)}
     for node, seconds in by_node.items():

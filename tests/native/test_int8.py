@@ -6,7 +6,7 @@ import random
 import numpy as np
 import pytest
 
-from caffec.api.nets import open_net
+from caffec.api.nets import open_net, open_twin
 from caffec.backends.cpu.native import integer, self_check, tiles
 from caffec.backends.cpu.native.codegen import dot_products, jit
 from caffec.backends.cpu.native.codegen.dot_products import dot_product_of
@@ -16,9 +16,9 @@ from caffec.ir.net import NetState
 from caffec.ir.options import InputScale, Options
 from caffec.ir.target import INSTRUCTION_SETS
 from caffec.ir.unit import Mode
-from tests.compiler.nets import given, layer
 from tests.native import guarded  # noqa: F401 (registers the backend)
 from tests.native.nets import FILLERS, convolution, make_net
+from tests.plans.nets import BYTES
 
 TARGETS = {host_target(name, dot): (name, dot) for name in supported() for dot in (True, False)}
 
@@ -71,34 +71,9 @@ def test_one_row_by_large_weights(options, monkeypatch):
     assert "vecmat" in assert_exact(layers, (1, 301), options, 3)
 
 
-def conv(name, bottom, settings):
-    return layer(name, "Convolution", bottom, fields=f"convolution_param {{ {settings} {FILLERS} }}")
-
-
-def relu(name):
-    return layer(f"{name}/relu", "ReLU", name, name)
-
-
-BLOCKS = (
-    given("data", 2, 3, 41, 37)
-    + conv("stem", "data", "num_output: 20 kernel_size: 3 pad: 1")
-    + relu("stem")
-    + layer("pool", "Pooling", "stem", fields="pooling_param { kernel_size: 3 stride: 2 }")
-    + conv("a", "pool", "num_output: 7 kernel_size: 1")
-    + conv("b", "pool", "num_output: 13 kernel_size: 3 pad: 1")
-    + layer("both", "Concat", "a b")
-    + conv("c", "both", "num_output: 20 kernel_size: 3 pad: 1")
-    + layer("sum", "Eltwise", "c pool")
-    + relu("sum")
-    + conv("depthwise", "sum", "num_output: 20 group: 20 kernel_size: 3 pad: 1")
-    + relu("depthwise")
-    + conv("out", "depthwise", "num_output: 9 kernel_size: 1")
-)
-
-
 def test_values_stay_in_bytes_between_layers(options):
     def opened(**chosen):
-        return open_net(parse_text(BLOCKS, "NetParameter"), NetState("TEST"), Options(**chosen), seed=0)
+        return open_net(parse_text(BYTES, "NetParameter"), NetState("TEST"), Options(**chosen), seed=0)
 
     exact, feed = opened(), {"data": np.random.default_rng(0).standard_normal((2, 3, 41, 37))}
     bottoms = {i: each.bottoms[0] for i, each in enumerate(exact.graph.layers) if each.type == "Convolution"}
@@ -106,9 +81,14 @@ def test_values_stay_in_bytes_between_layers(options):
     ends = {index: (min(blobs[name].min(), 0), blobs[name].max()) for index, name in bottoms.items()}
     scales = [InputScale(i, float(b - a) / 255, round(255 * a / (a - b))) for i, (a, b) in ends.items()]
     net = opened(scales=tuple(scales), verify_passes=True, **options)
-    for each in net, opened(scales=tuple(scales), precision="int8", optimize=False):
-        error = np.linalg.norm(each.forward(feed).blobs["out"] - blobs["out"]) / np.linalg.norm(blobs["out"])
-        assert 1e-4 < error < 0.02
+    imitating = Options(optimize=False, precision="int8", scales=tuple(scales))
+    found, expected = (
+        x.forward(feed).blobs["out"] for x in (net, open_twin(net, parse_text(BYTES, "NetParameter"), imitating))
+    )
+    # Only numbers that lie at a tie may round the other way.
+    assert (
+        10 * np.linalg.norm(found - expected) < np.linalg.norm(expected - blobs["out"]) < np.linalg.norm(expected) / 20
+    )
     *inner, product, _ = [node for node in net.graphs(Mode.FORWARD)[0].nodes if node.engine]
     assert {value.dtype for node in inner for value in node.outputs} == {"uint8"}
     assert product.pattern == "depthwise+casting_map+integer_conv+map"

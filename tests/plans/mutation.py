@@ -21,6 +21,7 @@ from unittest import mock
 
 import numpy as np
 
+import caffe
 import caffec
 from caffec.api.nets import open_net
 from caffec.api.planning import default_solver
@@ -30,7 +31,7 @@ from caffec.ir.opset import op_types
 from caffec.ir.types import ITEMSIZES
 from caffec.log import logger
 from tests.native.guarded import GuardedDevice
-from tests.plans.nets import NETS
+from tests.plans.nets import BYTES, NETS
 
 _SECONDS_TO_A_HANG = 120
 # What a net is told that the machine has, and what the process may then really take.
@@ -56,7 +57,11 @@ def compile_plans(folder):
         Path(folder, "net.prototxt").write_text(text)
         plan = caffec.compile(Path(folder, "net.prototxt"), optimize=optimize)
         subjects += [(name, plan, phase) for phase in plan.compiled]
-    return subjects
+    net, weights = Path(folder, "net.prototxt"), Path(folder, "net.caffemodel")
+    net.write_text(BYTES)
+    caffe.Net(net, caffe.TEST).save(weights)
+    samples = {"data": np.random.default_rng(0).standard_normal((2, 3, 41, 37))}
+    return [*subjects, ("int8", caffec.compile(net, weights=weights, precision="int8", calibrate=samples), "TEST")]
 
 
 def _places(holder, key):

@@ -89,6 +89,22 @@ HOSTS = (
     + python("more", "Gain", "b")
     + layer("loss", "Reduction", "more", fields=LOSS)
 )
+# For int8.
+BYTES = (
+    given("data", 2, 3, 41, 37)
+    + convolution("stem", "data", "num_output: 20 kernel_size: 3 pad: 1")
+    + layer("stem/relu", "ReLU", "stem", "stem")
+    + layer("pool", "Pooling", "stem", fields="pooling_param { kernel_size: 3 stride: 2 }")
+    + convolution("a", "pool", "num_output: 7 kernel_size: 1")
+    + convolution("b", "pool", "num_output: 13 kernel_size: 3 pad: 1")
+    + layer("both", "Concat", "a b")
+    + convolution("c", "both", "num_output: 20 kernel_size: 3 pad: 1")
+    + layer("sum", "Eltwise", "c pool")
+    + layer("sum/relu", "ReLU", "sum", "sum")
+    + convolution("depthwise", "sum", "num_output: 20 group: 20 kernel_size: 3 pad: 1")
+    + layer("depthwise/relu", "ReLU", "depthwise", "depthwise")
+    + convolution("out", "depthwise", "num_output: 9 kernel_size: 1")
+)
 NETS = {
     "convolutions": CONVOLUTIONS,
     "images": IMAGES,

@@ -41,7 +41,7 @@ class _Bytes(NamedTuple):
 
 @graph_pass("quantise", ensures=[no_dead_nodes])
 def quantise(graph: Graph, job: Job) -> None:
-    if job.options.scales and job.unit.mode is Mode.FORWARD and graph.dtype == "float32":
+    if job.options.precision == "int8" and job.options.scales and job.unit.mode is Mode.FORWARD:
         graph.rewrite(_Quantiser(job, job.options.scales).visit)
         remove_dead_nodes(graph)
 

@@ -60,7 +60,7 @@ class Checker:
     def __init__(self, net: Net, document: Document, inputs: Mapping[str, Array], seed: int) -> None:
         self._net = net
         # The net on the reference engine, by type.
-        self._twin = functools.cache(lambda dtype: open_twin(net, document, Options(dtype=dtype, optimize=False)))
+        self._twin = functools.cache(lambda dtype: open_twin(net, document, _reference_options(net.options, dtype)))
         self._layers, self._info, self._dtype = net.graph.layers, net.info, net.options.dtype
         self._trains = net.graph.state.phase == TRAIN
         self._generator = np.random.default_rng(seed)
@@ -231,3 +231,10 @@ def _top(index: int, name: str) -> _Result:
 
 def _severity(finding: Finding) -> float:
     return finding.error.share if finding.error else 0.0
+
+
+def _reference_options(options: Options, dtype: str) -> Options:
+    """In int8 the reference rounds as the net does, so what is checked is the kernels, and not the calibration."""
+    if options.precision == "int8":
+        return Options(optimize=False, precision="int8", scales=options.scales)
+    return Options(dtype=dtype, optimize=False)

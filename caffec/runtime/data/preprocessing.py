@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted, unreadable_file, warn
+from caffec.formats.arrays import read_arrays
 from caffec.formats.blobs import read_blob_file
 from caffec.formats.files import FilePath
 from caffec.ir.net import Layer
@@ -124,12 +125,7 @@ def _read_mean(path: FilePath) -> Array:
     name = f"mean in {quoted(os.fspath(path))}"
     if not os.fspath(path).lower().endswith(".npy"):
         return _planes(read_blob_file(path).array, 0, name)
-    try:
-        return _planes(np.load(path, allow_pickle=False), 0, name)
-    except OSError as error:
-        raise unreadable_file(path, error) from None
-    except (ValueError, EOFError):
-        raise Diagnostic("bad-input", f"{quoted(os.fspath(path))} is not a whole .npy file of numbers") from None
+    return _planes(read_arrays(path).get("", ()), 0, name)
 
 
 def _planes(numbers: object, default: float, name: str) -> Array:
