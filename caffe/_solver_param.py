@@ -11,10 +11,13 @@ class SolverParam:
     """Reads and writes like a SolverParameter. Changes wait in a draft, since one field may need another."""
 
     def __init__(self, settings: Settings) -> None:
-        vars(self).update(_settings=settings, _draft=copy.deepcopy(settings.message))
+        vars(self).update(_settings=settings, _draft=copy.deepcopy(settings.message), _may_differ=False)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._draft, name)
+        value = getattr(self._draft, name)
+        # A list, a block or a method can change it at any later time.
+        vars(self)["_may_differ"] |= not isinstance(value, str | int | float)
+        return value
 
     def __setattr__(self, name: str, value: Any) -> None:
         if value != getattr(self._draft, name):
@@ -23,6 +26,8 @@ class SolverParam:
         if name == "base_lr":
             # No program depends on it, and schedules set it in every iteration.
             self._settings.message.base_lr = value
+        else:
+            vars(self)["_may_differ"] = True
 
     def __dir__(self) -> list[str]:
         return sorted({*dir(self._draft), *self._draft.DESCRIPTOR.fields_by_name})
@@ -38,4 +43,4 @@ class SolverParam:
         return copy.deepcopy, (self._draft,)
 
     def _changed(self) -> Message | None:
-        return None if self._draft == self._settings.message else self._draft
+        return self._draft if self._may_differ and self._draft != self._settings.message else None

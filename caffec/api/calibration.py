@@ -25,6 +25,8 @@ _BATCHES_FOR_NET = 32
 _BINS = 2048
 # The shares of a blob's whole range that are tried. Clipping its tails leaves finer steps for the rest.
 _CLIPS = np.linspace(0.3, 1, 36)
+# Peaks matter more than their squares say, and other inputs will have higher ones.
+_CLIPPING_PENALTY = 16
 _REPORTED_LAYERS = 5
 
 
@@ -105,12 +107,15 @@ def _bottoms(net: Net, candidates: Sequence[int], batch: Batch) -> list[Array]:
 
 def _choose_scales(net: Net, candidates: Sequence[int], batches: Sequence[Batch]) -> list[InputScale]:
     ranges = np.zeros((len(candidates), 2))
+    means: dict[int, list[Array]] = {index: [] for index in candidates}
     for batch in batches:
         for ends, index, x in zip(ranges, candidates, _bottoms(net, candidates, batch), strict=True):
             ends[:] = np.minimum(ends[0], x.min(initial=0)), np.maximum(ends[1], x.max(initial=0))
             if not np.isfinite(ends).all():
                 advice = "check the samples' mean and scale, and the weights"
                 raise net.graph.layers[index].problem("not-finite", "is given NaN or infinity", help=advice)
+            if x.size and x.ndim > 1:
+                means[index].append(x.mean((0, *range(2, x.ndim)), np.float64))
     ranges[ranges[:, 0] == ranges[:, 1]] = 0, 1
     counts = np.zeros((len(candidates), _BINS + 1))
     for batch in batches:
@@ -119,7 +124,12 @@ def _choose_scales(net: Net, candidates: Sequence[int], batches: Sequence[Batch]
             places = (x[x != 0].astype(np.float64) - low) * (_BINS / (high - low)) + 0.5
             row += np.bincount(places.astype(np.intp).clip(0, _BINS), minlength=len(row))
     found = zip(candidates, ranges.tolist(), counts, strict=True)
-    return [InputScale(index, *_best_scale(low, high, row)) for index, (low, high), row in found]
+    return [InputScale(index, *_best_scale(low, high, row), _mean(means[index])) for index, (low, high), row in found]
+
+
+def _mean(batches: Sequence[Array]) -> tuple[float, ...]:
+    """To a few digits, since it is stored as text."""
+    return tuple(float(f"{mean:.3g}") for mean in np.mean(batches, 0)) if len(set(map(len, batches))) == 1 else ()
 
 
 def _best_scale(low: float, high: float, counts: Array) -> tuple[float, int]:
@@ -129,7 +139,7 @@ def _best_scale(low: float, high: float, counts: Array) -> tuple[float, int]:
         scale = float(np.float32(clip * (high - low) / 255))
         zero_point = round(-low * clip / scale)
         clipped = values - values.clip(-zero_point * scale, (255 - zero_point) * scale)
-        error = float(counts @ np.where(clipped == 0, scale**2 / 12, clipped**2))
+        error = float(counts @ (_CLIPPING_PENALTY * clipped**2 + scale**2 / 12))
         best = min(best, (error, scale, zero_point), key=lambda each: each[0])
     return best[1:]
 

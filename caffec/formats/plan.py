@@ -234,10 +234,10 @@ def _strings(values: Any) -> tuple[str, ...]:
 
 
 def _input_scale(entry: Any) -> InputScale:
-    layer, scale, zero_point = entry
+    layer, scale, zero_point, means = entry
     if not (0 < _typed(scale, float) < math.inf and 0 <= _typed(zero_point, int) <= 255):
         raise ValueError("the manifest has an impossible scale")
-    return InputScale(_typed(layer, int), scale, zero_point)
+    return InputScale(_typed(layer, int), scale, zero_point, tuple(_typed(mean, float) for mean in means))
 
 
 class _Reader:

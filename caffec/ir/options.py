@@ -10,6 +10,8 @@ class InputScale(NamedTuple):
     layer: int
     scale: float
     zero_point: int
+    # Of each channel, if known. With them, what rounding the weights adds to a result on average is taken off again.
+    means: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Calibrating a net for int8, and what can be done with its plan."""
 
+import dataclasses
 import pickle
 import zipfile
 from pathlib import Path
@@ -73,6 +74,14 @@ def test_the_report_gives_the_error_against_float32():
     assert 1e-3 < error < 0.03
     assert plan.report[0] == f"3 of 3 layers run in int8, and the result is {error:.1%} from float32's"
     assert all(f'"{name}"' in plan.report[1] for name in ("first", "second", "scores"))
+
+
+def test_rounding_the_weights_leaves_no_bias():
+    plan = compiled({"data": SAMPLES / 50 + 100})
+    corrected = error_of(plan, SAMPLES / 50 + 100)
+    plan.options = dataclasses.replace(plan.options, scales=tuple(x._replace(means=()) for x in plan.options.scales))
+    plan.compiled.clear()
+    assert corrected < 0.9 * error_of(plan, SAMPLES / 50 + 100)
 
 
 def test_the_scales_travel_with_the_plan():

@@ -8,6 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.compiler.rewrites.affine import affine_op
@@ -91,12 +93,17 @@ class _Quantiser:
         sums = ops.emit(opset.QuantisedConv(op.window.unpadded, op.groups), padded, w, factors)
         if held.zero_point:
             sums = sums - by_output(ops.sum(ops.round_weights(w, factors), within) * held.zero_point)
-        return sums * by_output(held.scale / factors)
+        result = sums * by_output(held.scale / factors)
+        if wanted.means and x.shape[1] % len(wanted.means) == 0:
+            result += by_output(_mean_rounding_loss(w, factors, wanted.means, op.groups))
+        return result
 
     def _quantised(self, x: Value, wanted: InputScale, exactly: bool = False) -> _Bytes:
         """Unless `exactly`, bytes that are there already will do if their range is about the same."""
         for held in self._bytes[x]:
-            if held.serves(wanted) and (not exactly or held[1:] == wanted[1:]):
+            if held.serves(wanted) and (
+                not exactly or (held.scale, held.zero_point) == (wanted.scale, wanted.zero_point)
+            ):
                 return held
         node = x.producer
         if node and isinstance(node.op, opset.View):
@@ -107,11 +114,20 @@ class _Quantiser:
             held = held._replace(value=ops.emit(opset.QuantisedMaxPool(node.op.window, node.op.size), held.value))
         elif node and isinstance(node.op, opset.Concat):
             parts = [self._quantised(part, wanted, exactly=True).value for part in node.inputs]
-            held = _Bytes(ops.concat(parts, node.op.axis), *wanted[1:])
+            held = _Bytes(ops.concat(parts, node.op.axis), wanted.scale, wanted.zero_point)
         else:
-            held = _Bytes(_rounded(x, wanted), *wanted[1:])
+            held = _Bytes(_rounded(x, wanted), wanted.scale, wanted.zero_point)
         self._bytes[x].append(held)
         return held
+
+
+def _mean_rounding_loss(w: Value, factors: Value, means: Sequence[float], groups: int) -> Value:
+    """For each output. Inputs are mostly positive, so it does not average out as the other errors do."""
+    grouped = ops.reshape(w, (groups, w.shape[0] // groups, *w.shape[1:]))
+    scales = ops.broadcast(ops.reshape(factors, grouped.shape[:2]), grouped.shape, [0, 1])
+    inputs = w.graph.constant(np.repeat(means, groups * w.shape[1] // len(means)).reshape(groups, -1))
+    lost = (grouped - ops.floor(grouped * scales + 0.5) / scales) * ops.broadcast(inputs, grouped.shape, [0, 2])
+    return ops.reshape(ops.sum(lost, range(2, grouped.rank)), w.shape[:1])
 
 
 def _has_no_empty_window(node: Node[Any]) -> bool:
