@@ -76,11 +76,14 @@ class Registry(Generic[T]):
     def __init__(self, kind: str) -> None:
         self.kind = kind
         self._entries: dict[str, T] = {}
+        self._replaceable: set[str] = set()
 
-    def add(self, name: str, entry: T) -> None:
-        if name in self._entries:
+    def add(self, name: str, entry: T, replaceable: bool = False) -> None:
+        """A `replaceable` entry gives way to the next of its name: forks share names, and a plugin may follow any."""
+        if name in self._entries and (replaceable or name not in self._replaceable):
             raise Diagnostic("duplicate-registration", f"the {self.kind} {quoted(name)} is registered twice")
         self._entries[name] = entry
+        (self._replaceable.add if replaceable else self._replaceable.discard)(name)
 
     def register(self, name: str) -> Callable[[T], T]:
         """`add` as a decorator."""
@@ -110,7 +113,7 @@ class Registry(Generic[T]):
         return self._entries[name] if name in self else None
 
     def __contains__(self, name: str) -> bool:
-        if name not in self._entries:
+        if name not in self._entries or name in self._replaceable:
             load_plugins()
         return name in self._entries
 

@@ -7,6 +7,7 @@ from caffec.diagnostics import printable, quoted, suggest
 from caffec.export.inspection import Inspection, LayerFacts
 from caffec.ir.net import Layer
 from caffec.layers import layer_types
+from caffec.proto.origins import layer_advice
 
 _HEADINGS = ("layer", "type", "output", "parameters", "FLOPs", "memory")
 _TEXT_COLUMNS = 3
@@ -31,7 +32,7 @@ def summary(inspection: Inspection) -> str:
     if inspection.unsupported:
         lines += ["", "Unsupported layers:"]
         for layer in inspection.unsupported:
-            nearest = suggest(layer.type, layer_types)
+            nearest = layer_advice(layer.type) or suggest(layer.type, layer_types)
             lines.append(_mention(layer) + (f"; {nearest}" if nearest else ""))
     if inspection.without_weights:
         lines += ["", "Layers without weights:", *map(_mention, inspection.without_weights)]

@@ -5,6 +5,7 @@ from typing import Any
 
 from caffec.diagnostics import Diagnostic, Span, printable, quoted, suggest
 from caffec.proto import Message, file_descriptor
+from caffec.proto.origins import fork_of_field, fork_of_layer
 from caffec.registry import layer_types
 
 _FILE_KINDS = {"NetParameter": "net", "SolverParameter": "solver"}
@@ -16,7 +17,7 @@ _OLD_LAYER_FIELDS = {
 _MAX_BLOCKS_NAMED = 4
 _BLOCK_SUFFIX = "_param"
 _FROM_A_FORK = (
-    "it may come from a fork of Caffe, whose results depend on it; "
+    "it {}, whose results depend on it; "
     "a plugin can declare it with caffec.proto.extend, in a layer type that does what the fork does"
 )
 
@@ -29,12 +30,14 @@ def unknown_field(name: str, span: Span, enclosing: Sequence[Message], siblings:
         wanted = _FILE_KINDS[descriptor.name]
         message = f"this file describes a {other}, but a {wanted} is needed here"
         return Diagnostic(f"{other}-as-{wanted}", message, span, help=f"give the {wanted}'s prototxt instead")
+    fork = fork_of_field(name)
     help = (
         _unknown_layer_type(enclosing)
         or _right_place(name, enclosing)
+        or (fork and _FROM_A_FORK.format(f"comes from {fork}"))
         or _respelling(name, list(descriptor.fields_by_name))
         or _other_owner(name)
-        or _FROM_A_FORK
+        or _FROM_A_FORK.format("may come from a fork of Caffe")
     )
     layers = [block for block in enclosing if block.DESCRIPTOR.name in ("LayerParameter", "V1LayerParameter")]
     notes = way_around(layers[0]) if layers and (help is _FROM_A_FORK or _unknown_layer_type(enclosing)) else []
@@ -67,9 +70,9 @@ def _unknown_layer_type(enclosing: Sequence[Message]) -> str | None:
     known = set(layer_types)
     for block in enclosing:
         if known and block.DESCRIPTOR.name == "LayerParameter" and block.type and block.type not in known:
-            return (
-                f"caffec has no layer type {quoted(block.type)}; if it comes from a fork of Caffe, a plugin can add it"
-            )
+            fork = fork_of_layer(block.type)
+            origin = f", which comes from {fork};" if fork else "; if it comes from a fork of Caffe,"
+            return f"caffec has no layer type {quoted(block.type)}{origin} a plugin can add it"
     return None
 
 

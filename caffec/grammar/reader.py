@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from lark import Token
@@ -13,6 +13,7 @@ from caffec.grammar.hints import unknown_field
 from caffec.grammar.scalars import BadValue, scalar_value
 from caffec.grammar.syntax import Block, Field, Strings, Value, Values, parse_fields, span_of
 from caffec.proto import Message, is_repeated
+from caffec.proto.notation import LIST_SUFFIX
 
 
 def read_into(message: Message, source: Source, skipped: Skipped | None = None) -> Origin:
@@ -31,6 +32,10 @@ def unknown_scalars(block: Span, message: Message) -> dict[str, str]:
 
     blocks = [value for name, value in parse_fields(block.source) if span_of(block.source, name) == block]
     return {name: text for value in blocks for name, text in walk(value, message.DESCRIPTOR)}
+
+
+def _items(value: Value | Values) -> Sequence[Value]:
+    return value.items if isinstance(value, Values) else [value]
 
 
 class _Reader:
@@ -67,9 +72,12 @@ class _Reader:
             names = [str(sibling.name) for sibling in siblings]
             raise unknown_field(name, span_of(self.source, name), self.enclosing, names)
         occurrences = origin.fields.setdefault(field.name, [])
-        if not is_repeated(field):
+        if several := message.DESCRIPTOR.fields_by_name.get(name + LIST_SUFFIX):
+            if sum(len(_items(each.value)) for each in siblings if each.name == name) > 1:
+                field, origin.fields[several.name] = several, occurrences
+        elif not is_repeated(field):
             self._check_single(name, value, occurrences)
-        for item in value.items if isinstance(value, Values) else [value]:
+        for item in _items(value):
             occurrences.append(self._store(message, field, name, item))
 
     def _check_single(self, name: Token, value: Value | Values, earlier: list[Origin]) -> None:

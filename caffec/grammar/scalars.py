@@ -10,6 +10,7 @@ from lark import Token
 
 from caffec.diagnostics import quoted, suggest
 from caffec.grammar.syntax import Strings
+from caffec.proto.origins import layer_advice
 
 _INTEGER_RANGES = {
     FieldDescriptor.TYPE_INT32: range(-(2**31), 2**31),
@@ -113,7 +114,8 @@ def _enum(enum: Any, literal: str) -> int:
     number = _whole_number(literal)
     if number is None or number not in [value.number for value in enum.values]:
         names = [value.name for value in enum.values]
-        help = suggest(_shown(literal), names) or "use one of " + ", ".join(names)
+        origin = layer_advice(literal) if enum.name == "LayerType" else None
+        help = origin or suggest(_shown(literal), names) or "use one of " + ", ".join(names)
         raise BadValue("unknown-enum", f"cannot be {_shown(literal)}", help)
     return number
 

@@ -134,11 +134,15 @@ F = TypeVar("F", bound=Callable[..., Expansion])
 H = TypeVar("H", bound=type[HostLayer])
 
 
+def _is_from_fork(implementation: object) -> bool:
+    return implementation.__module__.startswith("caffec.layers.forks.")
+
+
 def layer(name: str, **traits: Any) -> Callable[[F], F]:
     """Register `function(site, *bottoms) -> Expansion`. The traits are those of `LayerType`."""
 
     def register(function: F) -> F:
-        layer_types.add(name, LayerType(name, expand=function, **traits))
+        layer_types.add(name, LayerType(name, expand=function, **traits), replaceable=_is_from_fork(function))
         return function
 
     return register
@@ -148,7 +152,7 @@ def host_layer(name: str, **traits: Any) -> Callable[[H], H]:
     """Register a `HostLayer` class."""
 
     def register(cls: H) -> H:
-        layer_types.add(name, LayerType(name, host=cls, **traits))
+        layer_types.add(name, LayerType(name, host=cls, **traits), replaceable=_is_from_fork(cls))
         return cls
 
     return register

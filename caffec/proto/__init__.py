@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import threading
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from caffec.diagnostics import Diagnostic, Origin, quoted, suggest
-from caffec.proto.notation import describe, schema_error
+from caffec.proto.notation import LIST_SUFFIX, describe, schema_error
 from caffec.registry import load_plugins
 
 Message: TypeAlias = Any
@@ -66,10 +67,10 @@ def extend(declarations: str) -> None:
     """Declare messages, enums, and new fields or enum values of existing ones (see `notation`):
 
         extend('''
-            ReorgParameter
-                1 stride: uint32 = 2
+            PixelShuffleParameter
+                1 factor: uint32 = 2
             LayerParameter
-                301 reorg_param: ReorgParameter
+                301 pixel_shuffle_param: PixelShuffleParameter
             PoolingParameter
                 count_padding: bool = true
         ''')
@@ -104,7 +105,13 @@ def new(name: str, /, **fields: Any) -> Message:
 def to_text(message: Message) -> str:
     from google.protobuf import text_format
 
-    return str(text_format.MessageToString(message, as_utf8=True))
+    text = text_format.MessageToString(message, as_utf8=True)
+    return re.sub(rf"^( *\w+){LIST_SUFFIX}\b", r"\1", text, flags=re.MULTILINE) if LIST_SUFFIX in text else str(text)
+
+
+def values_of(message: Message, field: str) -> list[Any]:
+    """What was given for a field of which BVLC takes one value and a fork takes several; else its default."""
+    return list(getattr(message, field + LIST_SUFFIX)) or [getattr(message, field)]
 
 
 def enum_name(message: Message, field: str) -> str:

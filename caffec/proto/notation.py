@@ -20,6 +20,8 @@ from typing import Any
 from caffec.diagnostics import Diagnostic, quoted
 
 PACKAGE = "caffe"
+# Where BVLC takes one value and a fork takes several, they go to a repeated field of the same name with this ending.
+LIST_SUFFIX = "__list"
 
 _SCALARS = {"bool", "bytes", "double", "float", "int32", "int64", "string", "uint32", "uint64"}
 _ENUM = re.compile(r"enum (?P<name>\w+):(?P<values>( +\w+(=-?\d+)?)+)")
@@ -45,8 +47,8 @@ def schema_error(message: str) -> Diagnostic:
 def describe(caffe: str, forks: Iterable[str], extensions: Iterable[str]) -> Any:
     """The FileDescriptorProto of everything that the texts declare.
 
-    Forks reuse each other's numbers, and an extension may follow any fork. So it can renumber a field of `forks`,
-    or take that field's number for one of its own.
+    Forks reuse each other's names and numbers, and an extension may follow any fork. So it can declare a field of
+    `forks` anew, or take that field's number for one of its own.
     """
     from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
@@ -58,7 +60,9 @@ def describe(caffe: str, forks: Iterable[str], extensions: Iterable[str]) -> Any
         for text in texts:
             _declare(text, file, messages, fields)
     for key in firm.keys() & movable.keys():
-        _require_agreement(key[0], movable[key], firm[key], ignored="number")
+        # Other layers may look for a block, so a block stays one.
+        if movable[key]["type"] in messages and firm[key]["type"] not in messages:
+            _require_agreement(key[0], movable[key], firm[key])
     taken = {(owner, line["number"]) for (owner, _), line in firm.items()}
     # Fields come last, so that they may name a type declared anywhere.
     for (owner, name), line in (firm | {key: line for key, line in movable.items() if key not in firm}).items():
@@ -67,8 +71,8 @@ def describe(caffe: str, forks: Iterable[str], extensions: Iterable[str]) -> Any
     return file
 
 
-def _require_agreement(owner: str, earlier: re.Match[str], later: re.Match[str], ignored: str = "") -> None:
-    if any(earlier[part] != later[part] for part in _FIELD.groupindex if part != ignored):
+def _require_agreement(owner: str, earlier: re.Match[str], later: re.Match[str]) -> None:
+    if earlier.groupdict() != later.groupdict():
         raise schema_error(f"{owner} already has the field {quoted(earlier.string)}")
 
 

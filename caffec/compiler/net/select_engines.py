@@ -6,6 +6,7 @@ from caffec.ir.kernels import KernelTable
 from caffec.ir.net import Layer, LayerGraph
 from caffec.layers import LayerType, layer_types
 from caffec.layers.base import Count
+from caffec.proto.origins import layer_advice
 
 
 def select_engines(net: LayerGraph, table: KernelTable) -> None:
@@ -31,6 +32,7 @@ def _look_up(layer: Layer) -> LayerType:
     try:
         return layer_types.get(layer.type, layer.span("type"))
     except Diagnostic as problem:
+        problem.help = layer_advice(layer.type) or problem.help
         problem.notes += (*way_around(layer.message),)
         raise
 
