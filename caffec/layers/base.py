@@ -52,6 +52,8 @@ class LayerType:
     # Turns the arrays that a fork stored for a layer into those that it has here, given the shapes of those.
     # Their number stays, and arrays that it does not recognise come back as they are.
     adapt_weights: Callable[[Layer, Sequence[Array], Sequence[Shape]], Sequence[Array]] | None = None
+    # What Caffe's forward pass leaves in one of a layer's learnable blobs, given that blob. The update starts from it.
+    overwrites_params: Callable[[Layer, Value], Value] = lambda layer, blob: blob
     # Spells a layer for other readers, in BVLC's layers where it can, with nothing left for its neighbours to decide.
     # It is given a copy of the message to edit and its bottoms' shapes. The first layer that it gives has the weights.
     spell: Callable[[Layer, Message, Sequence[Shape]], Sequence[Message]] | None = None

@@ -9,6 +9,7 @@ from caffec.ir.graph import COMMITTED, GRADIENT_NORM, ITERATION, RATE, Graph, No
 from caffec.ir.opset import ConvWeightGrad, Matmul, Scatter, View
 from caffec.ir.types import REAL_TYPES
 from caffec.ir.unit import Mode
+from caffec.layers import layer_types
 from caffec.proto import Message
 from caffec.solvers import UpdateSite, solver_types
 
@@ -93,7 +94,7 @@ def _apply_rule(
     graph: Graph, solver: Message, param: Param, gradient: Value, condition: Value | None, moves: bool
 ) -> Value:
     solver_type = solver_types.get(solver.type)
-    weights = graph.input(param.port, param.shape)
+    weights = layer_types.get(param.owner.type).overwrites_params(param.owner, graph.input(param.port, param.shape))
     if solver.iter_size > 1:
         gradient = gradient * (1 / solver.iter_size)
     decay = solver.weight_decay * param.decay_mult
