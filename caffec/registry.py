@@ -105,6 +105,9 @@ class Registry(Generic[T]):
             )
         return self._entries[name]
 
+    def is_replaceable(self, name: str) -> bool:
+        return name in self._replaceable
+
     def loaded(self) -> dict[str, T]:
         """The entries so far, without looking for plugins, which is slow."""
         return self._entries

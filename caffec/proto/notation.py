@@ -97,8 +97,12 @@ def _declare(text: str, file: Any, messages: dict[str, Any], fields: _Fields) ->
 
 
 def _add_enum_values(scope: Any, name: str, values: list[str]) -> None:
+    """A negative number only holds a place, so a later declaration of that value replaces it."""
     existing = [enum for enum in scope.enum_type if enum.name == name]
     enum = existing[0] if existing else scope.enum_type.add(name=name)
+    labels = [value.partition("=")[0] for value in values]
+    for held in [each for each in enum.value[1:] if each.number < 0 and each.name in labels]:
+        enum.value.remove(held)
     numbers = {value.name: value.number for value in enum.value}
     for value in values:
         label, _, written = value.partition("=")

@@ -52,10 +52,10 @@ _FORKS = (
     ),
     _Fork(
         "DeepLab (TheLegendAli/DeepLab-Context)",
-        "DenseCRF ImageSegData MatRead MatWrite Padding SegAccuracy",
-        "hole strict_dim softmaxloss_param label_type has_label",
+        "DenseCRF DomainTransform MatRead MatWrite Padding",
+        "hole strict_dim softmaxloss_param has_label",
     ),
-    _Fork("DeconvNet (HyeonwooNoh/caffe)", "EltwiseAccuracy ImageSegData WindowSegData", "label_type"),
+    _Fork("DeconvNet (HyeonwooNoh/caffe)", "WindowSegData"),
     _Fork(
         "MS-CNN (zhaoweicai/mscnn)",
         "BboxAccuracy BoxOutput DecodeBBox DetectionAccuracy DetectionLoss ImageGtData ProposalTarget",

@@ -155,7 +155,8 @@ def test_caffe_agrees_on_every_old_layer_type(real_caffe, tmp_path):
             setattr(every_setting, field.name, type(field.default_value)(1))
     settings = to_text(every_setting)
     every_v0 = "".join(f'layers {{ layer {{ type: "{kind}" {settings} }} }}' for kind in v0._TYPES)
-    kinds = sorted(set(message_class("V1LayerParameter").LayerType.keys()) - {"CROP"})  # That one is a fork's.
+    # The other numbers are forks'.
+    kinds = sorted(kind for kind, number in message_class("V1LayerParameter").LayerType.items() if 0 <= number < 40)
     every_v1 = "".join(f"layers {{ type: {kind} }}" for kind in kinds)
     # V1 runs alone: once any layer has data fields to move, Caffe adds empty blocks to every data layer.
     for text in (V0 + every_v0, V1, every_v1):

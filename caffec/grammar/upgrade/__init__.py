@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from caffec.diagnostics import Diagnostic, Origin, warn
 from caffec.grammar import editing as edit
+from caffec.grammar.upgrade.intel import move_batch_norm_fillers
 from caffec.grammar.upgrade.v0 import upgrade_v0_layers
 from caffec.grammar.upgrade.v1 import upgrade_v1_layers
 from caffec.proto import Document, enum_name
@@ -35,6 +36,7 @@ def _upgrade_net_in_place(net: Document) -> None:
     upgrade_v1_layers(net)
     _make_input_layer(net)
     _freeze_batch_norm_statistics(net)
+    move_batch_norm_fillers(net)
 
 
 def _make_input_layer(net: Document) -> None:

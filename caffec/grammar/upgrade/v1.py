@@ -10,6 +10,7 @@ from caffec.proto import Document, enum_name
 _IRREGULAR_TYPES = {
     "ABSVAL": "AbsVal",
     "ARGMAX": "ArgMax",
+    "BN": "BN",
     "BNLL": "BNLL",
     "HDF5_DATA": "HDF5Data",
     "HDF5_OUTPUT": "HDF5Output",
