@@ -66,7 +66,7 @@ def page() -> str:
     built_in = [each for each in map(layer_types.get, layer_types) if home(each).startswith("caffec.")]
     parts = [INTRODUCTION]
     for from_fork, title in SECTIONS.items():
-        rows = [row(each) for each in built_in if (".forks." in home(each)) == from_fork]
+        rows = [row(each) for each in built_in if layer_types.is_replaceable(each.name) == from_fork]
         parts.append("\n".join([title, "", HEADER, *rows, ""]))
     return "\n".join(parts)
 

@@ -28,12 +28,12 @@ def relu(site: LayerSite, x: Value) -> Expansion:
 
 @layer("Dropout", blocks=("dropout_param",), in_place=True, any_size=True)
 def dropout(site: LayerSite, x: Value) -> Expansion:
-    """Faster R-CNN's `scale_train: false` moves the scaling from training to testing."""
+    """Faster R-CNN's `scale_train: false` moves the scaling to testing. SegNet can go on dropping there."""
     ratio, scale_train = site.message.dropout_param.dropout_ratio, site.message.dropout_param.scale_train
     if not 0 <= ratio < 1:
         message = f"has dropout_ratio {ratio:g}, which must be at least 0 and below 1"
         raise site.error("bad-ratio", message, "dropout_param", "dropout_ratio")
-    if not site.training:
+    if not (site.training or site.message.dropout_param.sample_weights_test):
         scale = 1 if scale_train else 1 - ratio
         return Expansion(_affine(x, scale), lambda dy: _affine(dy, scale))
     gain = ops.where(site.uniform(x.shape) >= ratio, 1 / (1 - ratio) if scale_train else 1, 0)
@@ -68,9 +68,10 @@ def clip(site: LayerSite, x: Value) -> Expansion:
 
 @layer("ELU", blocks=("elu_param",), in_place=True, any_size=True, backward_reads=all_blobs)
 def elu(site: LayerSite, x: Value) -> Expansion:
-    alpha = site.message.elu_param.alpha
+    """With NVCaffe's `lambda` it is SELU."""
+    alpha, gain = site.message.elu_param.alpha, getattr(site.message.elu_param, "lambda")
     y = ops.where(x > 0, x, alpha * (ops.exp(ops.minimum(x, 0)) - 1))
-    return Expansion(y, lambda dy: dy * leaky_gain(x, y + alpha))
+    return Expansion(_affine(y, gain), lambda dy: _affine(dy * leaky_gain(x, y + alpha), gain))
 
 
 def _affine(x: Value, scale: float, shift: float = 0) -> Value:

@@ -8,6 +8,7 @@ from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
 from caffec.layers.base import Expansion, all_tops, later_bottoms, layer
+from caffec.layers.forks.segnet import class_weights
 from caffec.layers.loss_support import ignored_label, normalizer, read_labels
 from caffec.layers.site import LayerSite
 
@@ -34,13 +35,14 @@ def softmax(site: LayerSite, x: Value) -> Expansion:
 @layer(
     "SoftmaxWithLoss",
     bottoms=2,
-    tops=(1, 2),
+    tops=(1, 3),
     blocks=("softmax_param", "loss_param"),
     loss=True,
     any_size=True,
     backward_reads=later_bottoms,
 )
 def softmax_with_loss(site: LayerSite, x: Value, label: Value) -> Expansion:
+    """A second top has the probabilities, and a third, as in R-FCN, each position's loss."""
     axis = _class_axis(site, x)
     labels = read_labels(site, x, label, axis, ignored_label(site.message.loss_param))
     if axis > 0 and label.rank > 0 and label.shape[0] != x.shape[0]:
@@ -49,13 +51,20 @@ def softmax_with_loss(site: LayerSite, x: Value, label: Value) -> Expansion:
     divisor = normalizer(site, math.prod(x.shape[:axis]), labels.positions, labels.valid)
     probabilities = ops.softmax(x, axis)
     surprise = -ops.log(ops.maximum(labels.pick(probabilities), _MIN_PROBABILITY))
-    loss = ops.sum(labels.masked(surprise)) / divisor
+    weights = class_weights(site, labels)
+    losses = labels.masked(surprise if weights is None else surprise * weights)
 
-    def backward(loss_diff: Value, probability_diff: Value | None = None) -> Value:
-        dx = labels.masked(probabilities - labels.one_hot) * (loss_diff / divisor)
+    def backward(loss_diff: Value, probability_diff: Value | None = None, each_diff: Value | None = None) -> Value:
+        gain = loss_diff / divisor
+        if each_diff is not None:
+            gain = gain + ops.reshape(each_diff, losses.shape)
+        if weights is not None:
+            gain = gain * weights
+        dx = labels.masked(probabilities - labels.one_hot) * (labels.spread(gain) if gain.rank else gain)
         return dx if probability_diff is None else dx + _softmax_grad(probabilities, probability_diff, axis)
 
-    return Expansion([loss, probabilities][: site.top_count], backward)
+    tops = [ops.sum(losses) / divisor, probabilities, ops.reshape(losses, label.shape)]
+    return Expansion(tops[: site.top_count], backward)
 
 
 @layer("Accuracy", bottoms=2, tops=(1, 2), blocks=("accuracy_param",), any_size=True)

@@ -35,6 +35,11 @@ def read_window(site: LayerSite, spatial_axes: int) -> Window:
 def _per_axis(site: LayerSite, axes: int, field: str, stem: str | None, default: int, minimum: int) -> Shape:
     param = site.message.convolution_param
     values = list(getattr(param, field))
+    # video-caffe gives them as shapes.
+    if stem and param.HasField(f"{stem}_shape"):
+        if values:
+            raise site.error("bad-window", f"sets {stem}_shape beside {field}", _BLOCK, f"{stem}_shape")
+        values = list(getattr(param, f"{stem}_shape").dim)
     given = [name for name in (f"{stem}_h", f"{stem}_w") if stem and param.HasField(name)]
     if given:
         if values or axes != 2:
@@ -84,8 +89,10 @@ def convolve(
     transposed: bool = False,
     groups: int | None = None,
     outputs: int | None = None,
+    block: str = _BLOCK,
+    window: Window | None = None,
 ) -> Expansion:
-    param = site.message.convolution_param
+    param = getattr(site.message, block)
     shape = bottoms[0].shape
     if len(bottoms) != site.top_count:
         raise site.error("wrong-top-count", f"needs a top for each of its {len(bottoms)} bottoms", "top")
@@ -94,13 +101,13 @@ def convolve(
     channels, size, outputs = shape[axis], shape[axis + 1 :], outputs or param.num_output
     groups = param.group if groups is None else groups
     if outputs == 0:
-        raise site.error("missing-field", "needs a num_output of 1 or more", _BLOCK, "num_output")
+        raise site.error("missing-field", "needs a num_output of 1 or more", block, "num_output")
     if groups == 0 or channels % groups or outputs % groups:
         message = f"cannot divide {channels} channels and {outputs} outputs into {groups} groups"
         raise site.error("bad-group", message, _BLOCK, "group")
-    window = read_window(site, len(size))
+    window = window or read_window(site, len(size))
     top_size = window.deconvolved(size) if transposed else window.convolved(size)
-    require_output(site, bottoms[0], window, top_size, _BLOCK)
+    require_output(site, bottoms[0], window, top_size, block)
 
     leading = (channels, outputs // groups) if transposed else (outputs, channels // groups)
     weights = site.param((*leading, *window.kernel), param.weight_filler)

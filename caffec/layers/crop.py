@@ -26,13 +26,17 @@ def _spell(crop: Layer, message: Message, bottoms: Sequence[Shape]) -> list[Mess
 
 @layer("Crop", bottoms=2, blocks=("crop_param",), any_size=True, value_bottoms=1, spell=_spell)
 def crop(site: LayerSite, x: Value, model: Value) -> Expansion:
+    return cut(site, x, model, _offsets(site.layer, x.rank))
+
+
+def cut(site: LayerSite, x: Value, model: Value, given: Sequence[int]) -> Expansion:
+    """`given` has one offset, or one for each cropped axis."""
     param = site.message.crop_param
     if x.rank != model.rank:
         message = f"needs bottoms with as many axes, but gets {shape_text(x.shape)} and {shape_text(model.shape)}"
         raise site.error("shape-mismatch", message, "bottom", 1)
     axes = range(site.axis(param.axis, x, "crop_param", "axis"), x.rank)
-    given = _offsets(site.layer, x.rank)
-    offsets = given if len(given) > 1 else given * len(axes)
+    offsets = given if len(given) > 1 else [*given] * len(axes)
     if len(offsets) != len(axes):
         message = f"gives {len(offsets)} offsets for {len(axes)} cropped axes"
         raise site.error("bad-offset", message, "crop_param", "offset", help="give one, or one for each axis")

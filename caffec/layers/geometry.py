@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from caffec.ir.types import Shape
 from caffec.ir.window import Window
-from caffec.proto import Message
+from caffec.proto import Message, values_of
 
 
 class Geometry(NamedTuple):
@@ -32,7 +32,8 @@ def deconvolved(message: Message) -> Geometry | None:
 
 def pooled(message: Message) -> Geometry | None:
     param = message.pooling_param
-    window = _window(param, [param.kernel_size], [param.stride], [param.pad], [])
+    kernel, stride, pad = (values_of(param, field) for field in ("kernel_size", "stride", "pad"))
+    window = _window(param, kernel, stride, pad, [])
     return Geometry(window) if window else None
 
 

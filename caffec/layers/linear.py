@@ -4,8 +4,15 @@ import math
 
 from caffec.ir import ops
 from caffec.ir.graph import Value
+from caffec.ir.net import Layer
 from caffec.layers.base import Expansion, all_bottoms, layer
+from caffec.layers.forks.faces import unit_rows
 from caffec.layers.site import LayerSite
+
+
+def _as_used(layer: Layer, blob: Value) -> Value:
+    """With NormFace's `normalize`, each output's weights have a length of 1."""
+    return unit_rows(blob) if layer.message.inner_product_param.normalize and blob.rank == 2 else blob
 
 
 @layer(
@@ -14,15 +21,21 @@ from caffec.layers.site import LayerSite
     any_size=True,
     backward_reads=all_bottoms,
     filter_block="inner_product_param",
+    overwrites_params=_as_used,
 )
 def inner_product(site: LayerSite, x: Value) -> Expansion:
     param = site.message.inner_product_param
     axis = site.axis(param.axis, x, "inner_product_param", "axis")
     if param.num_output == 0:
         raise site.error("missing-field", "needs a num_output of 1 or more", "inner_product_param", "num_output")
+    if param.normalize and param.transpose:
+        raise site.error(
+            "conflicting-fields", "cannot normalize transposed weights", "inner_product_param", "normalize"
+        )
     features, outputs = math.prod(x.shape[axis:]), param.num_output
     rows = ops.reshape(x, (math.prod(x.shape[:axis]), features))
     stored = site.param((features, outputs) if param.transpose else (outputs, features), param.weight_filler)
+    stored = _as_used(site.layer, stored)
     y = ops.matmul(rows, stored if param.transpose else ops.transpose(stored))
     if param.bias_term:
         y = y + ops.broadcast(site.param((outputs,), param.bias_filler), y.shape, [1])

@@ -14,6 +14,7 @@ from caffec.ir.net import Layer
 from caffec.ir.types import Array, shape_text
 from caffec.layers.activations import softplus
 from caffec.layers.base import Expansion, all_bottoms, later_bottoms, layer
+from caffec.layers.forks import edges
 from caffec.layers.loss_support import ignored_label, normalizer, read_labels
 from caffec.layers.site import LayerSite
 
@@ -116,22 +117,27 @@ def multinomial_logistic_loss(site: LayerSite, x: Value, labels: Value) -> Expan
     loss=True,
     any_size=True,
     backward_reads=later_bottoms,
+    spell=edges.spell_balance,
 )
 def sigmoid_cross_entropy_loss(site: LayerSite, x: Value, labels: Value) -> Expansion:
     logits, targets = _paired_rows(site, x, labels)
     ignored = ignored_label(site.message.loss_param)
     valid = None if ignored is None else ops.not_equal(ops.trunc(targets), ignored)
     divisor = normalizer(site, x.shape[0], x.size, valid, default="BATCH_SIZE")
+    balance = edges.balance_of(site.layer)
+    for_loss, for_gradient = (None, None) if balance == "BVLC" else edges.balancing_weights(balance, targets)
 
-    def masked(value: Value) -> Value:
+    def weighted(value: Value, weights: Value | None) -> Value:
+        if weights is not None:
+            return value * weights
         return value if valid is None else ops.where(valid, value, 0)
 
     def backward(dy: Value) -> Value:
-        return ops.reshape(masked(ops.sigmoid(logits) - targets) * (dy / divisor), x.shape)
+        return ops.reshape(weighted(ops.sigmoid(logits) - targets, for_gradient) * (dy / divisor), x.shape)
 
     # The large terms cancel first, so that they do not swallow the small one.
     losses = logits * ((logits >= 0) - targets) + softplus(-abs(logits))
-    return Expansion(ops.sum(masked(losses)) / divisor, backward)
+    return Expansion(ops.sum(weighted(losses, for_loss)) / divisor, backward)
 
 
 @layer(

@@ -16,9 +16,12 @@ from caffec.layers.forks.ceil_mode import rounds_up
 from caffec.layers.patches import Patches
 from caffec.layers.shape_checks import require_images, require_output
 from caffec.layers.site import LayerSite
+from caffec.proto import Message
+from caffec.proto.notation import LIST_SUFFIX
 
 _BLOCK = "pooling_param"
 _ONES, _ZEROS = (1, 1), (0, 0)
+_WINDOW_FIELDS = ("kernel_size", "stride", "pad")
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class _Pooled:
 )
 def pooling(site: LayerSite, x: Value) -> Expansion:
     param = site.message.pooling_param
+    if x.rank > 4 or _per_axis_fields(param, *_WINDOW_FIELDS):
+        return pool_any_axes(site, x)
     method = proto.enum_name(param, "pool")
     require_images(site, x)
     window = _read_window(site, x, method)
@@ -56,6 +61,81 @@ def pooling(site: LayerSite, x: Value) -> Expansion:
     if pooled.places is None:
         raise site.error("wrong-top-count", f"has a second top, which MAX pooling has but {method} has not", "top", 1)
     return Expansion([pooled.result, pooled.places], lambda dy, _: pooled.backward(dy))
+
+
+def pool_any_axes(site: LayerSite, x: Value) -> Expansion:
+    """Pooling in the forks that take any number of axes after the channels."""
+    param, axes = site.message.pooling_param, x.rank - 2
+    method = proto.enum_name(param, "pool")
+    site.axis(2, x, "bottom")
+    if method == "STOCHASTIC" or site.top_count > 1:
+        raise site.error("bad-rank", "can sample, or give a mask, only with BVLC's window over two axes", "bottom")
+    if param.global_pooling:
+        pooled = _pool_globally(site, ops.reshape(x, (*x.shape[:2], math.prod(x.shape[2:]), 1)), method)
+        y = ops.reshape(pooled.result, x.shape[:2] + (1,) * axes)
+        return Expansion(y, lambda dy: ops.reshape(pooled.backward(ops.reshape(dy, pooled.result.shape)), x.shape))
+    kernel, stride, pad = (_per_axis(site, field, axes) for field in _WINDOW_FIELDS)
+    window = Window(kernel, stride, pad, (1,) * axes)
+    return pool_window(site, x, method, window, _pooled_size(window, x.shape[2:], rounds_up(site)), _BLOCK)
+
+
+def pool_window(site: LayerSite, x: Value, method: str, window: Window, size: Shape, block: str) -> Expansion:
+    """MAX or AVE over any number of axes: the last two, then each before them. The first of ties still wins."""
+    _check_pad(site, window.kernel, window.pad, block)
+    require_output(site, x, window, size, block)
+    y, stages, earlier = x, [], max(len(size) - 2, 0)
+    for axes in [slice(earlier, len(size)), *(slice(axis, axis + 1) for axis in reversed(range(earlier)))]:
+        y, stage = _pool_axes(site, y, method, window, size, axes)
+        stages.append(stage)
+
+    def backward(dy: Value) -> Value:
+        for stage in reversed(stages):
+            dy = stage(dy)
+        return dy
+
+    return Expansion(y, backward)
+
+
+def _pool_axes(
+    site: LayerSite, x: Value, method: str, window: Window, size: Shape, axes: slice
+) -> tuple[Value, Callable[[Value], Value]]:
+    """Over the last two spatial axes, or over any one."""
+    before, plane, after = x.shape[1 : 2 + axes.start], x.shape[2:][axes], x.shape[2 + axes.stop :]
+    rest = (math.prod(after),) if len(plane) == 1 else ()
+    kernel, stride = (each[axes] + (1,) * len(rest) for each in (window.kernel, window.stride))
+    flat = Window(kernel, stride, window.pad[axes] + (0,) * len(rest), _ONES)
+    images = ops.reshape(x, (x.shape[0], math.prod(before), *plane, *rest))
+    pooled = _pool(site, images, method, flat, size[axes] + rest)
+    y = ops.reshape(pooled.result, (x.shape[0], *before, *size[axes], *after))
+    return y, lambda dy: ops.reshape(pooled.backward(ops.reshape(dy, pooled.result.shape)), x.shape)
+
+
+def _per_axis_fields(param: Message, *fields: str) -> dict[str, Shape]:
+    """What is given under the names that forks have for these fields: as lists, in Intel Caffe and in video-caffe."""
+    found = {}
+    for field in fields:
+        shape = field.removesuffix("_size") + "_shape"
+        found[field] = tuple(getattr(param, field + LIST_SUFFIX))
+        found |= {f"{field}_3d": tuple(getattr(param, f"{field}_3d")), shape: tuple(getattr(param, shape).dim)}
+    return {name: values for name, values in found.items() if values}
+
+
+def _per_axis(site: LayerSite, field: str, axes: int) -> Shape:
+    param, stem = site.message.pooling_param, field.removesuffix("_size")
+    given = _per_axis_fields(param, field)
+    given |= {each: (getattr(param, each),) for each in (field, f"{stem}_h", f"{stem}_w") if param.HasField(each)}
+    name, values = next(iter(given.items()), (field, (getattr(param, field),)))
+    is_planar = name.endswith(("_h", "_w"))
+    if len(given) > 1 or is_planar or len(values) not in (1, axes) or min(values) < (field != "pad"):
+        message = f"needs one {field}, or one for each of its {axes} spatial axes" + ", of 1 or more" * (field != "pad")
+        raise site.error("bad-window", message, _BLOCK, name)
+    return values * (axes // len(values))
+
+
+def _check_pad(site: LayerSite, kernel: Shape, pad: Shape, block: str) -> None:
+    if any(p >= k for p, k in zip(pad, kernel, strict=True)):
+        message = f"has pad {shape_text(pad)}, which must be less than its kernel {shape_text(kernel)}"
+        raise site.error("pad-too-large", message, block, "pad" if getattr(site.message, block).pad else "pad_h")
 
 
 @layer("SPP", blocks=("spp_param",), any_size=True)
@@ -102,9 +182,7 @@ def _read_window(site: LayerSite, x: Value, method: str) -> Window:
             raise site.error("conflicting-fields", message, _BLOCK, "global_pooling")
         return Window(x.shape[2:], stride, pad, _ONES)
     kernel = _pair(site, "kernel_size", "kernel", minimum=1)
-    if any(p >= k for p, k in zip(pad, kernel, strict=True)):
-        message = f"has pad {shape_text(pad)}, which must be less than its kernel {shape_text(kernel)}"
-        raise site.error("pad-too-large", message, _BLOCK, "pad" if param.HasField("pad") else "pad_h")
+    _check_pad(site, kernel, pad, _BLOCK)
     if method == "STOCHASTIC" and pad != _ZEROS:
         raise site.error("bad-window", "has a pad, which only MAX and AVE pooling take", _BLOCK, "pool")
     return Window(kernel, stride, pad, _ONES)

@@ -5,7 +5,7 @@ gradient, covers all time steps at once.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from caffec.ir import ops
@@ -90,44 +90,47 @@ def lstm_unit(site: LayerSite, previous: Value, gate_inputs: Value, cont: Value)
     return Expansion([c, h], backward)
 
 
-class _Recurrence:
-    """What LSTM and RNN share: the bottoms, the affine map from x and h to the gate inputs, and the carry-over."""
+class Weights(NamedTuple):
+    """Of the affine map from x, the static inputs and h to the gate inputs; or their gradients."""
 
-    def __init__(self, site: LayerSite, bottoms: Sequence[Value], states: int, gates: int) -> None:
-        self.site = site
-        self.param: Any = site.message.recurrent_param
-        self.exposed = states if self.param.expose_hidden else 0
-        self._check(bottoms)
-        self.x, self.cont, *self.statics = bottoms[: len(bottoms) - self.exposed]
-        self.steps, self.streams = self.cont.shape
-        self.size: int = self.param.num_output
-        self.gates = gates
+    input: Value
+    bias: Value
+    statics: list[Value]
+    hidden: Value
 
-        self.rows = _rows(self.x)
-        self.static_rows = [ops.reshape(each, (self.streams, math.prod(each.shape[1:]))) for each in self.statics]
-        width, filler = gates * self.size, self.param.weight_filler
-        self.input_weights = site.param((width, self.rows.shape[1]), filler)
-        bias = site.param((width,), self.param.bias_filler)
-        self.static_weights = [site.param((width, rows.shape[1]), filler) for rows in self.static_rows]
-        self.hidden_weights = site.param((width, self.size), filler)
 
-        driven = _linear(self.rows, self.input_weights)
-        driven = self.sequence(driven + ops.broadcast(bias, driven.shape, [1]))
-        for rows, weights in zip(self.static_rows, self.static_weights, strict=True):
-            driven = driven + ops.broadcast(_linear(rows, weights), driven.shape, [1, 2])
-        self._driven = ops.split(driven, 2, [self.size] * gates)
+# Those of x and of the static inputs, and those of the weights.
+_Gradients = tuple[list[Value], Weights]
+
+
+class Recurrence:
+    """The time steps of one pass, from the `initial` states, of which h is the first."""
+
+    def __init__(
+        self, x: Value, cont: Value, statics: Sequence[Value], weights: Weights, initial: Sequence[Value]
+    ) -> None:
+        self.x, self.cont, self.statics, self.weights = x, cont, statics, weights
+        self.steps, self.streams = cont.shape
+        self.size = weights.hidden.shape[1]
+        self.gates = weights.hidden.shape[0] // self.size
+        self.rows = _rows(x)
+        self.static_rows = [ops.reshape(each, (self.streams, math.prod(each.shape[1:]))) for each in statics]
+
+        driven = _linear(self.rows, weights.input)
+        driven = self.sequence(driven + ops.broadcast(weights.bias, driven.shape, [1]))
+        for rows, matrix in zip(self.static_rows, weights.statics, strict=True):
+            driven = driven + ops.broadcast(_linear(rows, matrix), driven.shape, [1, 2])
+        self._driven = ops.split(driven, 2, [self.size] * self.gates)
         # What each h is multiplied by before the next time step reads it. For the last, any number will do.
-        following = ops.narrow(ops.concat([self.cont, self.cont], 0), 0, 1, self.steps)
+        following = ops.narrow(ops.concat([cont, cont], 0), 0, 1, self.steps)
         self._next_cont = _per_unit(following, self.size)
-        self._kept = [] if self.exposed else [site.state((self.streams, self.size)) for _ in range(states)]
-        given = bottoms[len(bottoms) - self.exposed :]
-        self._initial = [ops.reshape(state, (1, self.streams, self.size)) for state in [*given, *self._kept]]
+        self._initial = [ops.reshape(state, (1, self.streams, self.size)) for state in initial]
 
     def sequence(self, rows: Value) -> Value:
         return ops.reshape(rows, (self.steps, self.streams, rows.shape[1]))
 
     def forward(self, step: Body) -> tuple[list[Value], list[Value]]:
-        """The tops for the final states, if they are exposed, and the sequences of h and of what `step` gives out.
+        """The final states, and the sequences of h and of what `step` gives out.
 
         `step` takes the gate inputs, the states after h, and cont. It gives the states, h first.
         """
@@ -140,14 +143,12 @@ class _Recurrence:
         h, *others = self._initial
         first = h * _per_unit(ops.narrow(self.cont, 0, 0, 1), self.size)
         sequences = [_per_unit(self.cont, self.size), self._next_cont, *self._driven]
-        final, (self._carried, *given) = scan(body, ops.transpose(self.hidden_weights), [first, *others], sequences)
+        final, (self._carried, *given) = scan(body, ops.transpose(self.weights.hidden), [first, *others], sequences)
         final[0] = ops.narrow(given[0], 0, self.steps - 1, 1)
-        for state, value in zip(self._kept, final, strict=False):
-            self.site.assign(state, value)
-        return final[: self.exposed], given
+        return final, given
 
-    def backward(self, step: Body, h_grads: Value, tape: Sequence[Value]) -> list[Value | None]:
-        """The gradients of the bottoms and of the params made here. As in Caffe, none passes through exposed states.
+    def backward(self, step: Body, h_grads: Value, tape: Sequence[Value]) -> _Gradients:
+        """As in Caffe, no gradient passes through the initial or final states.
 
         `step` takes the gradient of h, those of the other states, and a time step of the tape. It gives the gradients
         of those states before it, and of the gate inputs.
@@ -159,20 +160,70 @@ class _Recurrence:
             return [*gates, *others], gates
 
         zeros = [ops.full_like(self._initial[0], 0)] * (self.gates + len(self._initial) - 1)
-        _, gates = scan(body, self.hidden_weights, zeros, [self._next_cont, h_grads, *tape], reverse=True)
+        _, gates = scan(body, self.weights.hidden, zeros, [self._next_cont, h_grads, *tape], reverse=True)
         sequence = ops.concat(gates, 2)
         grads, steady = _rows(sequence), ops.sum(sequence, [0])
-        statics = zip(self.statics, self.static_weights, strict=True)
-        return [
-            ops.reshape(ops.matmul(grads, self.input_weights), self.x.shape),
-            None,
-            *(ops.reshape(ops.matmul(steady, weights), static.shape) for static, weights in statics),
-            *[None] * self.exposed,
+        statics = zip(self.statics, self.weights.statics, strict=True)
+        inputs = [
+            ops.reshape(ops.matmul(grads, self.weights.input), self.x.shape),
+            *(ops.reshape(ops.matmul(steady, matrix), static.shape) for static, matrix in statics),
+        ]
+        return inputs, Weights(
             _weight_grad(self.rows, grads),
             ops.sum(grads, [0]),
-            *(_weight_grad(rows, steady) for rows in self.static_rows),
+            [_weight_grad(rows, steady) for rows in self.static_rows],
             _weight_grad(_rows(self._carried), grads),
-        ]
+        )
+
+
+def run_lstm(net: Recurrence, clip: float = 0) -> tuple[list[Value], Value, Callable[[Value], _Gradients]]:
+    """The final states, the sequence of h, and its backward function. A positive `clip` bounds the gates' gradients."""
+
+    def step(gate_inputs: list[Value], states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
+        c, h, cell = _run_cell(states[0], gate_inputs, rows[0])
+        return [h, c], list(cell)
+
+    def step_back(dh: list[Value], dc: list[Value], cell: list[Value]) -> tuple[list[Value], list[Value]]:
+        previous_grad, gates = _Cell(*cell).backward(dc[0], dh[0])
+        return [previous_grad], [ops.minimum(ops.maximum(each, -clip), clip) for each in gates] if clip > 0 else gates
+
+    final, (output, *cells) = net.forward(step)
+    return final, output, lambda top_diff: net.backward(step_back, top_diff, cells)
+
+
+class _Wiring:
+    """What LSTM and RNN share: the order of their bottoms and params, and states that are exposed or carried over."""
+
+    def __init__(self, site: LayerSite, bottoms: Sequence[Value], states: int, gates: int) -> None:
+        self.site = site
+        self.param: Any = site.message.recurrent_param
+        self.exposed = states if self.param.expose_hidden else 0
+        self._check(bottoms)
+        x, cont, *statics = bottoms[: len(bottoms) - self.exposed]
+        size = self.param.num_output
+
+        def matrix(columns: int) -> Value:
+            return site.param((gates * size, columns), self.param.weight_filler)
+
+        weights = Weights(
+            matrix(math.prod(x.shape[2:])),
+            site.param((gates * size,), self.param.bias_filler),
+            [matrix(math.prod(each.shape[1:])) for each in statics],
+            matrix(size),
+        )
+        self._kept = [] if self.exposed else [site.state((cont.shape[1], size)) for _ in range(states)]
+        self.net = Recurrence(x, cont, statics, weights, [*bottoms[len(bottoms) - self.exposed :], *self._kept])
+
+    def finish(self, final: Sequence[Value]) -> Sequence[Value]:
+        """Carries the final states over, or gives them as tops."""
+        for state, value in zip(self._kept, final, strict=False):
+            self.site.assign(state, value)
+        return final[: self.exposed]
+
+    def in_order(self, gradients: _Gradients) -> list[Value | None]:
+        (dx, *statics), weights = gradients
+        params = [weights.input, weights.bias, *weights.statics, weights.hidden]
+        return [dx, None, *statics, *[None] * self.exposed, *params]
 
     def _check(self, bottoms: Sequence[Value]) -> None:
         site, x, inputs = self.site, bottoms[0], len(bottoms) - self.exposed
@@ -197,25 +248,17 @@ class _Recurrence:
 
 @layer("LSTM", bottoms=(2, 5), tops=(1, 3), blocks=(_BLOCK,), any_size=True, backward_reads=all_bottoms, is_subnet=True)
 def lstm(site: LayerSite, *bottoms: Value) -> Expansion:
-    net = _Recurrence(site, bottoms, states=2, gates=4)
-
-    def step(gate_inputs: list[Value], states: list[Value], rows: list[Value]) -> tuple[list[Value], list[Value]]:
-        c, h, cell = _run_cell(states[0], gate_inputs, rows[0])
-        return [h, c], list(cell)
-
-    def step_back(dh: list[Value], dc: list[Value], cell: list[Value]) -> tuple[list[Value], list[Value]]:
-        previous_grad, gate_grads = _Cell(*cell).backward(dc[0], dh[0])
-        return [previous_grad], gate_grads
-
-    final, (output, *cells) = net.forward(step)
-    return Expansion([output, *final], lambda top_diff, *_: net.backward(step_back, top_diff, cells))
+    wiring = _Wiring(site, bottoms, states=2, gates=4)
+    final, output, backward = run_lstm(wiring.net)
+    return Expansion([output, *wiring.finish(final)], lambda top_diff, *_: wiring.in_order(backward(top_diff)))
 
 
 @layer("RNN", bottoms=(2, 4), tops=(1, 2), blocks=(_BLOCK,), any_size=True, backward_reads=all_bottoms, is_subnet=True)
 def rnn(site: LayerSite, *bottoms: Value) -> Expansion:
-    net = _Recurrence(site, bottoms, states=1, gates=1)
-    weights = site.param((net.size, net.size), net.param.weight_filler)
-    bias = site.param((net.size,), net.param.bias_filler)
+    wiring = _Wiring(site, bottoms, states=1, gates=1)
+    net = wiring.net
+    weights = site.param((net.size, net.size), wiring.param.weight_filler)
+    bias = site.param((net.size,), wiring.param.bias_filler)
 
     def step(gate_inputs: list[Value], *_: list[Value]) -> tuple[list[Value], list[Value]]:
         return [ops.tanh(gate_inputs[0])], []
@@ -230,6 +273,6 @@ def rnn(site: LayerSite, *bottoms: Value) -> Expansion:
     def backward(top_diff: Value, *_: Value) -> list[Value | None]:
         inner = _rows(top_diff) * (1 - output * output)
         shared = net.backward(step_back, net.sequence(ops.matmul(inner, weights)), [states])
-        return [*shared, _weight_grad(hidden, inner), ops.sum(inner, [0])]
+        return [*wiring.in_order(shared), _weight_grad(hidden, inner), ops.sum(inner, [0])]
 
-    return Expansion([net.sequence(output), *final], backward)
+    return Expansion([net.sequence(output), *wiring.finish(final)], backward)

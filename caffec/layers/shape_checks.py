@@ -1,4 +1,4 @@
-"""Demands on a bottom's shape that several layers make."""
+"""Demands on a bottom's shape, and on the settings that give shapes, that several layers make."""
 
 from collections.abc import Sequence
 
@@ -40,3 +40,9 @@ def require_images(site: LayerSite, x: Value) -> None:
     if x.rank != 4:
         message = f"needs a blob of shape (batch, channels, height, width), but gets {shape_text(x.shape)}"
         raise site.error("bad-rank", message, "bottom")
+
+
+def require_positive(site: LayerSite, block: str, *fields: str) -> None:
+    for field in fields:
+        if not getattr(getattr(site.message, block), field) > 0:
+            raise site.error("missing-field", f"needs a positive {field}", block, field)

@@ -23,7 +23,9 @@ def _axis_or_old_field(site: LayerSite, x: Value, block: str, old_field: str) ->
     return site.axis(getattr(param, field), x, block, field)
 
 
-@layer("Split", tops=(1, None), shares_storage=_always, geometry=geometry.pointwise, any_size=True)
+@layer(
+    "Split", tops=(1, None), blocks=("split_param",), shares_storage=_always, geometry=geometry.pointwise, any_size=True
+)
 def split(site: LayerSite, x: Value) -> Expansion:
     return Expansion([x] * site.top_count, lambda *dys: ops.add_all(dys))
 

@@ -31,7 +31,7 @@ def test_every_problem_shows_in_one_run(capsys):
     layers = [
         'input: "data" input_shape { dim: 2 dim: 4 dim: 7 dim: 7 }\n',
         conv("a", "data", "fork_field: 3"),
-        layer("act", "Mish", "a", "a", "mish_param { beta: 1 }"),
+        layer("act", "Gelu", "a", "a", "gelu_param { beta: 1 }"),
         conv("wide", "a", "group: 2"),
         conv("renamed", "a"),
         layer("odd", "Convolutoin", "wide"),
@@ -43,12 +43,12 @@ def test_every_problem_shows_in_one_run(capsys):
     status, lines = inspect(capsys, "--weights", "net.caffemodel")
     assert status == 1
     start = lines.index("Unsupported layers:")
-    assert lines[start + 1].startswith('"act" of type "Mish" (net.prototxt:3:')
+    assert lines[start + 1].startswith('"act" of type "Gelu" (net.prototxt:3:')
     assert lines[start + 2].endswith('did you mean "Convolution"?')
     start = lines.index("Layers without weights:")
     assert [line.split(" of ")[0] for line in lines[start + 1 : start + 4]] == ['"renamed"', '"late"', ""]
     errors = "\n".join(line for line in lines if line.startswith("error["))
-    assert all(word in errors for word in ("fork_field", "mish_param", "MEDIAN", '"wide" needs blob 0'))
+    assert all(word in errors for word in ("fork_field", "gelu_param", "MEDIAN", '"wide" needs blob 0'))
     assert any(line.startswith("renamed Convolution 2x4x3x3") for line in lines)
     assert "late Convolution ? ?" in lines
 

@@ -66,23 +66,36 @@ class _Survey:
 _surveys: WeakKeyDictionary[Layer, _Survey] = WeakKeyDictionary()
 
 
-def aligned_offsets(crop: Layer) -> Shape | None:
-    """The offsets along height and width, if this is the forks' Crop."""
-    message = crop.message
-    if message.HasField(_BLOCK) and not message.crop_param.align:
-        return None
-    peers = crop.peers or (crop,)
+def _survey_around(layer: Layer) -> _Survey:
+    peers = layer.peers or (layer,)
     if peers[0] not in _surveys:
         _surveys[peers[0]] = _survey(peers)
-    survey = _surveys[peers[0]]
+    return _surveys[peers[0]]
+
+
+def later_layer(layer: Layer) -> str | None:
+    """Something in this layer's net that is newer than those forks."""
+    return _survey_around(layer).later_layer
+
+
+def required_offsets(crop: Layer) -> Shape:
+    """The offsets along height and width, for a layer that is known to align."""
+    param = crop.message.crop_param
+    if param.offset or param.HasField("axis"):
+        raise crop.problem("conflicting-fields", "aligns by itself, but has an axis or offset", _BLOCK, "align")
+    offsets = _survey_around(crop).offsets.get(crop)
+    if offsets is None:
+        cause = "its bottoms must come from one blob, at one scale, and the first must start whole pixels earlier"
+        raise crop.problem("bad-offset", f"cannot be aligned: {cause}", "bottom")
+    return offsets
+
+
+def aligned_offsets(crop: Layer) -> Shape | None:
+    """The offsets along height and width, if this is the forks' Crop."""
+    if crop.message.HasField(_BLOCK):
+        return required_offsets(crop) if crop.message.crop_param.align else None
+    survey = _survey_around(crop)
     offsets = survey.offsets.get(crop)
-    if message.crop_param.align:
-        if message.crop_param.offset or message.crop_param.HasField("axis"):
-            raise crop.problem("conflicting-fields", "sets align beside an axis or offset", _BLOCK, "align")
-        if offsets is None:
-            cause = "its bottoms must come from one blob, at one scale, and the first must start whole pixels earlier"
-            raise crop.problem("bad-offset", f"cannot be aligned: {cause}", "bottom")
-        return offsets
     if offsets is None or not any(offsets) or survey.refused:
         return None
     if survey.has_margin and survey.later_layer is None:

@@ -45,11 +45,13 @@ def depthwise_convolution(site: LayerSite, *bottoms: Value) -> Expansion:
 
 @layer("ReLU6", blocks=("relu6_param",), in_place=True, any_size=True, backward_reads=all_bottoms)
 def relu6(site: LayerSite, x: Value) -> Expansion:
-    slope = site.message.relu6_param.negative_slope
+    slope, cap = site.message.relu6_param.negative_slope, site.message.relu6_param.threshold
+    if not cap > 0:
+        raise site.error("bad-range", f"has threshold {cap:g}, which must be above 0", "relu6_param", "threshold")
     rectified = ops.maximum(x, 0) + slope * ops.minimum(x, 0) if slope else ops.maximum(x, 0)
-    y = ops.minimum(rectified, 6)
+    y = ops.minimum(rectified, cap)
     witness = y if slope >= 0 else x
-    return Expansion(y, lambda dy: ops.where(y < 6, ops.where(witness > 0, dy, slope * dy), 0))
+    return Expansion(y, lambda dy: ops.where(y < cap, ops.where(witness > 0, dy, slope * dy), 0))
 
 
 @layer("Axpy", bottoms=3, any_size=True, backward_reads=all_bottoms)

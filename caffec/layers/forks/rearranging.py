@@ -1,4 +1,6 @@
-"""Layers that only move numbers: Permute, ShuffleChannel and CropCenter."""
+"""Layers that only move numbers: Permute, Transpose, Reverse, ShuffleChannel and CropCenter."""
+
+from collections.abc import Iterable
 
 from caffec.ir import ops
 from caffec.ir.graph import Value
@@ -7,16 +9,42 @@ from caffec.layers.base import Expansion, layer
 from caffec.layers.site import LayerSite
 
 
-@layer("Permute", blocks=("permute_param",), any_size=True)
-def permute(site: LayerSite, x: Value) -> Expansion:
-    order = list(site.message.permute_param.order)
-    for position, axis in enumerate(order):
-        site.axis(axis, x, "permute_param", "order", position)
-        if axis in order[:position]:
-            raise site.error("bad-axis", f"lists axis {axis} twice", "permute_param", "order", position)
+def _permuted(site: LayerSite, x: Value, block: str, field: str) -> Expansion:
+    """The axes that the field lists come first."""
+    order: list[int] = []
+    for position, listed in enumerate(getattr(getattr(site.message, block), field)):
+        axis = site.axis(listed, x, block, field, position)
+        if axis in order:
+            raise site.error("bad-axis", f"lists axis {axis} twice", block, field, position)
+        order.append(axis)
     order += ops.other_axes(x, order)
     inverse = [order.index(axis) for axis in range(x.rank)]
     return Expansion(ops.transpose(x, order), lambda dy: ops.transpose(dy, inverse))
+
+
+@layer("Permute", blocks=("permute_param",), any_size=True)
+def permute(site: LayerSite, x: Value) -> Expansion:
+    return _permuted(site, x, "permute_param", "order")
+
+
+@layer("Transpose", blocks=("transpose_param",), any_size=True)
+def transpose(site: LayerSite, x: Value) -> Expansion:
+    if (count := len(site.message.transpose_param.dim)) != x.rank:
+        message = f"gives {count} values of dim for {x.rank} axes"
+        raise site.error("bad-axis", message, "transpose_param", help="list every axis, in its new place")
+    return _permuted(site, x, "transpose_param", "dim")
+
+
+def reversed_along(x: Value, axes: Iterable[int]) -> Value:
+    for axis in axes:
+        x = ops.gather(x, x.shape[axis] - 1 - ops.iota_like(x, axis), axis)
+    return x
+
+
+@layer("Reverse", blocks=("reverse_param",))
+def reverse(site: LayerSite, x: Value) -> Expansion:
+    axes = [site.axis(site.message.reverse_param.axis, x, "reverse_param", "axis")]
+    return Expansion(reversed_along(x, axes), lambda dy: reversed_along(dy, axes))
 
 
 @layer("ShuffleChannel", blocks=("shuffle_channel_param",), any_size=True)

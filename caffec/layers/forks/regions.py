@@ -1,4 +1,4 @@
-"""The region pooling of Fast R-CNN and R-FCN: ROIPooling and PSROIPooling.
+"""The region pooling of Fast R-CNN, R-FCN and Mask R-CNN: ROIPooling, PSROIPooling and ROIAlign.
 
 A region is a row (image, left, top, right, bottom). Each layer cuts it into bins with its fork's own rounding.
 """
@@ -9,8 +9,9 @@ from typing import NamedTuple
 from caffec.ir import ops
 from caffec.ir.graph import Value
 from caffec.ir.types import shape_text
+from caffec.ir.vision import MAX_SAMPLES
 from caffec.layers.base import Expansion, layer
-from caffec.layers.shape_checks import require_images
+from caffec.layers.shape_checks import require_images, require_positive
 from caffec.layers.site import LayerSite
 
 
@@ -25,7 +26,7 @@ class _Regions(NamedTuple):
 @layer("ROIPooling", bottoms=2, value_bottoms=1, blocks=("roi_pooling_param",), any_size=True)
 def roi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     param = site.message.roi_pooling_param
-    _require_positive(site, "roi_pooling_param", "pooled_h", "pooled_w")
+    require_positive(site, "roi_pooling_param", "pooled_h", "pooled_w")
     regions = _read_regions(site, x, rois)
 
     def bounds(low: Value, high: Value, count: int) -> tuple[Value, Value]:
@@ -42,7 +43,7 @@ def roi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
 @layer("PSROIPooling", bottoms=2, value_bottoms=1, blocks=("psroi_pooling_param",), any_size=True)
 def psroi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     param = site.message.psroi_pooling_param
-    _require_positive(site, "psroi_pooling_param", "spatial_scale", "output_dim", "group_size")
+    require_positive(site, "psroi_pooling_param", "spatial_scale", "output_dim", "group_size")
     regions = _read_regions(site, x, rois)
     side, channels = param.group_size, param.output_dim * param.group_size**2
     if x.shape[1] != channels:
@@ -61,10 +62,22 @@ def psroi_pooling(site: LayerSite, x: Value, rois: Value) -> Expansion:
     )
 
 
-def _require_positive(site: LayerSite, block: str, *fields: str) -> None:
-    for field in fields:
-        if not getattr(getattr(site.message, block), field) > 0:
-            raise site.error("missing-field", f"needs a positive {field}", block, field)
+@layer("ROIAlign", bottoms=2, value_bottoms=1, blocks=("roi_align_param", "roi_pooling_param"), any_size=True)
+def roi_align(site: LayerSite, x: Value, rois: Value) -> Expansion:
+    """Mask R-CNN's, as Detectron has it. Some forks keep its settings in ROIPooling's block."""
+    block = "roi_pooling_param" if site.message.HasField("roi_pooling_param") else "roi_align_param"
+    param, samples = getattr(site.message, block), max(site.message.roi_align_param.sampling_ratio, 0)
+    require_positive(site, block, "pooled_h", "pooled_w", "spatial_scale")
+    site.layer.check_limit(samples, MAX_SAMPLES, "has a sampling_ratio of {}", "roi_align_param", "sampling_ratio")
+    if not site.message.roi_align_param.HasField("sampling_ratio"):
+        message = "is taken for Detectron's ROIAlign, a mean of samples; some forks take their maximum instead"
+        site.warn("ambiguous-layer", message, help="if that is right, set sampling_ratio in roi_align_param; 0 adapts")
+    image, *corners = _read_regions(site, x, rois)
+    left, top, right, bottom = (corner * param.spatial_scale for corner in corners)
+    columns = [image, left, top, ops.maximum(right, left + 1), ops.maximum(bottom, top + 1)]
+    regions = ops.concat([ops.reshape(column, (*column.shape, 1)) for column in columns], 1)
+    y = ops.region_align(x, regions, (param.pooled_h, param.pooled_w), samples)
+    return Expansion(y, lambda dy: ops.region_align_grad(dy, regions, x.shape, samples))
 
 
 def _read_regions(site: LayerSite, x: Value, rois: Value) -> _Regions:

@@ -1,4 +1,4 @@
-"""Interp, and the two layers called Upsample: SegNet's unpooling and YOLO's repetition of pixels."""
+"""Interp, Unpooling, and the two layers called Upsample: SegNet's unpooling and YOLO's repetition of pixels."""
 
 import math
 
@@ -7,10 +7,10 @@ from caffec.ir.graph import Value
 from caffec.ir.types import Shape, shape_text
 from caffec.layers.base import Expansion, layer, layer_types
 from caffec.layers.forks.neighbours import writer
-from caffec.layers.shape_checks import require_images, require_one_shape
+from caffec.layers.shape_checks import require_images, require_one_shape, require_positive
 from caffec.layers.site import LayerSite
 
-_INTERP, _UPSAMPLE = "interp_param", "upsample_param"
+_INTERP, _UPSAMPLE, _UNPOOLING = "interp_param", "upsample_param", "unpooling_param"
 
 
 @layer("Interp", bottoms=(1, 2), value_bottoms=1, blocks=(_INTERP,), any_size=True)
@@ -56,7 +56,17 @@ def _interp_size(site: LayerSite, size: Shape, model: Value | None) -> Shape:
 @layer("Upsample", bottoms=(1, 2), blocks=(_UPSAMPLE,), any_size=True)
 def upsample(site: LayerSite, x: Value, places: Value | None = None) -> Expansion:
     require_images(site, x)
-    return _repeat(site, x) if places is None else _unpool(site, x, places)
+    return _repeat(site, x) if places is None else _unpool(site, x, places, _unpooled_size(site, x.shape[2:]))
+
+
+@layer("Unpooling", bottoms=2, blocks=(_UNPOOLING,), any_size=True)
+def unpooling(site: LayerSite, x: Value, places: Value) -> Expansion:
+    """DeconvNet's. With a mask, its kernel and stride have no effect."""
+    require_images(site, x)
+    param = site.message.unpooling_param
+    fields = ("unpool_size",) * 2 if param.HasField("unpool_size") else ("unpool_h", "unpool_w")
+    require_positive(site, _UNPOOLING, *fields)
+    return _unpool(site, x, places, tuple(getattr(param, field) for field in fields))
 
 
 def _repeat(site: LayerSite, x: Value) -> Expansion:
@@ -105,9 +115,8 @@ def _scales(site: LayerSite) -> Shape | None:
     return scales or ((param.scale, param.scale) if param.HasField("scale") else None)
 
 
-def _unpool(site: LayerSite, x: Value, places: Value) -> Expansion:
+def _unpool(site: LayerSite, x: Value, places: Value, size: Shape) -> Expansion:
     require_one_shape(site, [x, places])
-    size = _unpooled_size(site, x.shape[2:])
     # Pooling marks a window that holds no pixel with -1.
     site.check_indices(places, math.prod(size), "mask entry", ignored=-1)
     lines = (*x.shape[:2], math.prod(x.shape[2:]))

@@ -1,6 +1,7 @@
 """SmoothL1Loss, as Fast R-CNN, Faster R-CNN and R-FCN each have it."""
 
 import math
+from collections.abc import Sequence
 
 from caffec.ir import ops
 from caffec.ir.graph import Operand, Value
@@ -14,18 +15,27 @@ _BLOCK = "smooth_l1_loss_param"
 
 
 @layer("SmoothL1Loss", bottoms=(2, 4), tops=(1, 2), blocks=(_BLOCK, "loss_param"), loss=True, any_size=True)
-def smooth_l1_loss(site: LayerSite, *given: Value) -> Expansion:
-    """A third bottom weighs the differences, and a fourth their losses. A second top has each position's loss."""
+def smooth_l1_loss(site: LayerSite, *bottoms: Value) -> Expansion:
     sigma = site.message.smooth_l1_loss_param.sigma
     if not sigma > 0:
         raise site.error("missing-field", "needs a positive sigma", _BLOCK, "sigma")
+    return smooth_l1(site, bottoms, sigma, _default_normalization(site))
+
+
+def smooth_l1(site: LayerSite, given: Sequence[Value], sigma: float, normalization: str | None) -> Expansion:
+    """A third bottom weighs the differences, and a fourth their losses. A second top has each position's loss.
+
+    `normalization` is the default for `loss_param`. With None the divisor is always the batch size.
+    """
     site.axis(0, given[0], "bottom")
     # The forks compare shapes as four axes.
     bottoms = [ops.reshape(each, each.shape + (1,) * (4 - each.rank)) for each in given]
     require_one_shape(site, bottoms)
     weights: list[Operand] = [*bottoms[2:], 1.0, 1.0]
     inside, outside = weights[:2]
-    sharpness, divisor = sigma**2, _divisor(site, bottoms[0])
+    items, _, *plane = bottoms[0].shape
+    divisor = normalizer(site, items, items * math.prod(plane), None, normalization) if normalization else max(items, 1)
+    sharpness = sigma**2
     error = (bottoms[0] - bottoms[1]) * inside
     near = abs(error) < 1 / sharpness
     losses = ops.where(near, 0.5 * sharpness * error * error, abs(error) - 0.5 / sharpness) * outside
@@ -43,15 +53,14 @@ def smooth_l1_loss(site: LayerSite, *given: Value) -> Expansion:
     return Expansion(tops, backward)
 
 
-def _divisor(site: LayerSite, x: Value) -> Operand:
+def _default_normalization(site: LayerSite) -> str | None:
     """R-FCN follows `loss_param`, and by default counts positions. The others divide by the batch size."""
-    items = x.shape[0]
     if len(site.message.bottom) == 4 or site.message.HasField(_BLOCK):
         if site.message.HasField("loss_param"):
             message = "has loss_param, which Faster R-CNN's SmoothL1Loss ignores: it divides by the batch size"
             site.warn("ignored-field", message, "loss_param")
-        return max(items, 1)
+        return None
     is_rfcn = bool(with_block(site.layer, "psroi_pooling_param")) or any(
         each.message.HasField("loss_param") or len(each.message.top) == 2 for each in of_same_type(site.layer)
     )
-    return normalizer(site, items, items * math.prod(x.shape[2:]), None, "VALID" if is_rfcn else "BATCH_SIZE")
+    return "VALID" if is_rfcn else "BATCH_SIZE"

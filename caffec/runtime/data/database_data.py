@@ -2,12 +2,14 @@
 
 import numpy as np
 
+from caffec.diagnostics import Diagnostic
 from caffec.ir.types import Array, Shape
-from caffec.runtime.data.databases import DatabaseReader
-from caffec.runtime.data.datums import datum_array, decode_records, parse_datums, record_name
+from caffec.runtime.data.databases import DatabaseReader, Record
+from caffec.runtime.data.datums import datum_array, decode_records, label_sequence, parse_datums, record_name
 from caffec.runtime.data.draws import Seeds
 from caffec.runtime.data.images import Color
 from caffec.runtime.data.loader import Batch, BatchReader, Workers
+from caffec.runtime.data.order import RecordOrder
 from caffec.runtime.data.stream import RecordStream, warn_ignored
 from caffec.runtime.data.transform import BLOCK, Transform, warn_misplaced
 
@@ -22,13 +24,18 @@ class _DatumReader(BatchReader):
         self._color = self._forced_color()
         self._transform = Transform(self.layer, self.dtype)
         self._database = DatabaseReader(self.param.source)
+        # NVCaffe and Intel Caffe can shuffle.
+        self._order = RecordOrder(len(self._database.keys), shuffle=True) if self.param.shuffle else None
 
         [first] = self._database.read(0, 1)
         [datum] = parse_datums([first], self.param.source)
         if not datum.encoded and self._color is not Color.AS_STORED:
             warn_ignored(self.layer, BLOCK, ["force_color", "force_gray"], "it applies to encoded records only")
         name = record_name(first[0], self.param.source)
-        return [self._transform.output_shape(datum_array(datum, name, self._color).shape, name), ()]
+        # In caffe_ocr's databases, a record has a label for each character.
+        characters = len(label_sequence(first[1]))
+        self._label_shape: Shape = (characters,) if characters > 1 else ()
+        return [self._transform.output_shape(datum_array(datum, name, self._color).shape, name), self._label_shape]
 
     def _forced_color(self) -> Color:
         param = self.layer.message.transform_param
@@ -38,15 +45,29 @@ class _DatumReader(BatchReader):
             return Color.GRAY
         return Color.BGR if param.force_color else Color.AS_STORED
 
+    def epoch_start(self, number: int, seeds: Seeds) -> int:
+        return self._order.epoch_start(number, seeds) if self._order else number
+
     def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
         source = self.param.source
-        # A database is read in order, so this passes over the other ranks' records too.
-        records = self._database.read(int(numbers[0]), self.step)[:: self.step // self.batch_size]
+        if self._order:
+            records = self._database.pick(self._order.places(numbers.tolist(), seeds))
+        else:
+            # This passes over the other ranks' records too.
+            records = self._database.read(int(numbers[0]), self.step)[:: self.step // self.batch_size]
         images, labels = decode_records(records, source, self._color, workers)
         data = self._transform(
             images, numbers, seeds.current, workers, lambda index: record_name(records[index][0], source)
         )
-        return [data, np.array(labels, data.dtype)]
+        return [data, np.array(self._label_sequences(records) if self._label_shape else labels, data.dtype)]
+
+    def _label_sequences(self, records: list[Record]) -> list[list[int]]:
+        sequences = [label_sequence(value) for _, value in records]
+        for (key, _), sequence in zip(records, sequences, strict=True):
+            if (len(sequence),) != self._label_shape:
+                message = f"has {len(sequence)} labels, but the first record has {self._label_shape[0]}"
+                raise Diagnostic("bad-record", f"{record_name(key, self.param.source)} {message}")
+        return sequences
 
 
 class DatabaseData(RecordStream):

@@ -1,11 +1,12 @@
 """Reads LMDB and LevelDB folders in key order, without writing to them."""
 
+import functools
 import itertools
 import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
@@ -28,6 +29,8 @@ class _Database(Protocol):
     def count(self) -> int: ...
 
     def key(self, index: int) -> bytes: ...
+
+    def keys(self) -> list[bytes]: ...
 
     def read(self, after: bytes | None, count: int) -> list[Record]:
         """At most `count` records, from the first or from the one that follows a key."""
@@ -72,6 +75,10 @@ class _LevelDb:
     def key(self, index: int) -> bytes:
         with self._scan(include_value=False) as keys:
             return bytes(next(itertools.islice(keys, index, None)))
+
+    def keys(self) -> list[bytes]:
+        with self._scan(include_value=False) as keys:
+            return list(keys)
 
     def read(self, after: bytes | None, count: int) -> list[Record]:
         with self._scan(start=None if after is None else after + b"\0") as records:
@@ -144,6 +151,19 @@ class DatabaseReader:
             while records := self._database.read(after, _RECORDS_PER_READ):
                 yield from records
                 after = records[-1][0]
+
+    @functools.cached_property
+    def keys(self) -> list[bytes]:
+        with self._reading():
+            return self._database.keys()
+
+    def pick(self, places: Sequence[int]) -> list[Record]:
+        """The records at these places among the `keys`, in any order."""
+        with self._reading():
+            found = [self._database.read(self.keys[place - 1] if place else None, 1) for place in places]
+            if not all(found):
+                raise OSError("it has lost records since it was opened")
+        return [record for (record,) in found]
 
     def read(self, start: int, count: int) -> list[Record]:
         """Consecutive records. It is fast if `start` is where a recent read ended."""

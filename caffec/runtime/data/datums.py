@@ -1,5 +1,6 @@
 """Turns serialized Datum records into arrays of (channels, height, width), and back."""
 
+import ctypes
 import math
 import os
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import numpy as np
 from google.protobuf.message import DecodeError
 
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.formats import wire
 from caffec.ir.types import Array, shape_text
 from caffec.proto import Message, message_class, new
 from caffec.runtime.data.databases import Record
@@ -16,6 +18,8 @@ from caffec.runtime.data.loader import Workers
 
 # One array where the records are alike, since that is far cheaper to transform.
 Images = Array | Sequence[Array]
+
+_LABEL = 5
 
 
 def record_name(key: bytes, database: str) -> str:
@@ -31,6 +35,12 @@ def parse_datums(records: Sequence[Record], database: str) -> list[Message]:
         except DecodeError:
             raise Diagnostic("bad-record", f"{record_name(key, database)} is not a Datum") from None
     return datums
+
+
+def label_sequence(record: bytes) -> list[int]:
+    """Every label of a Datum that parses. Protobuf keeps only the last."""
+    fields = wire.fields(memoryview(record))
+    return [ctypes.c_int32(each.integer).value for each in fields if (each.number, each.kind) == (_LABEL, wire.VARINT)]
 
 
 def datum_array(datum: Message, name: str, color: Color = Color.AS_STORED) -> Array:

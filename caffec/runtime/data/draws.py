@@ -19,6 +19,7 @@ class Purpose(IntEnum):
     RECORD_ORDER = auto()
     FILE_ORDER = auto()
     BLOCK_ORDER = auto()
+    RANDOM_RESIZE = auto()
 
 
 class Seeds(NamedTuple):

@@ -80,9 +80,10 @@ def _inspect_jpeg(data: bytes) -> tuple[bool, bool]:
     return app1 == b"Exif", data.rfind(_END_OF_IMAGE) < place
 
 
-def resize(pixels: Array, height: int, width: int) -> Array:
-    """Bilinear, with no smoothing before it shrinks."""
-    return np.atleast_3d(_opencv().resize(pixels, (width, height)))
+def resize(pixels: Array, height: int, width: int, method: str = "INTER_LINEAR") -> Array:
+    """`method` is OpenCV's name for one. The default does no smoothing before it shrinks."""
+    cv2 = _opencv()
+    return np.atleast_3d(cv2.resize(pixels, (width, height), interpolation=getattr(cv2, method)))
 
 
 def encode_image(pixels: Array, extension: str) -> bytes:

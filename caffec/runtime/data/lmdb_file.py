@@ -89,6 +89,10 @@ class LmdbFile:
             index -= len(offsets)
         raise _damaged()
 
+    def keys(self) -> list[bytes]:
+        leaves = self._leaves(self._meta(), None)
+        return [key for page, offsets in leaves for key, _, _, _ in self._nodes(page, offsets)]
+
     def read(self, after: bytes | None, count: int) -> list[tuple[bytes, bytes]]:
         # With no lock to protect them, a commit's pages may be reused once two more have followed it.
         for _ in range(_MAX_ATTEMPTS):

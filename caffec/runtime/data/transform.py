@@ -1,5 +1,6 @@
 """`transform_param`: crop, subtract the mean, mirror and scale, a batch at a time."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -13,9 +14,20 @@ from caffec.log import logger
 from caffec.runtime.data.datums import Images
 from caffec.runtime.data.draws import Purpose, draw
 from caffec.runtime.data.loader import Workers
+from caffec.runtime.data.random_resize import RandomResize
 from caffec.runtime.data.stream import blamed_on, warn_ignored
 
 BLOCK = "transform_param"
+_SAFE_FOR_LABELS = {
+    "scale",
+    "mirror",
+    "crop_size",
+    "mean_file",
+    "mean_value",
+    "force_color",
+    "force_gray",
+    "scale_factors",
+}
 # A task is worth a thread, and still fits the cache through all its passes.
 _VALUES_PER_TASK = 1 << 18
 # A crop's top row and left column, and whether it is mirrored.
@@ -48,6 +60,20 @@ class Transform:
                 text = f"has a mean file of shape {shape_text(mean.shape)}, which is not an image"
                 raise layer.problem("mean-shape", text, BLOCK, "mean_file")
             self.mean_image = np.array(mean, self._dtype, ndmin=4)[0]
+        self._resize = RandomResize(layer) if RandomResize.is_wanted(param) else None
+        if self._resize and self.mean_image is not None:
+            self.mean_image = self._resize.centre(self.mean_image)
+
+    def for_labels(self) -> "Transform":
+        """One that crops and mirrors each record as this one does, and leaves its values alone."""
+        for field, _ in self._layer.message.transform_param.ListFields():
+            if field.name not in _SAFE_FOR_LABELS:
+                text = f"has {field.name}, which it cannot apply to label maps"
+                raise self._layer.problem("unsupported-field", text, BLOCK, field.name)
+        plain = copy.copy(self)
+        plain.mean_image, plain.mean_values = None, self.mean_values[:0]
+        plain._scale, plain._checked = self._dtype.type(1), {}
+        return plain
 
     def check_mean_values(self, channels: int) -> None:
         if len(self.mean_values) not in (0, 1, channels):
@@ -56,6 +82,8 @@ class Transform:
 
     def output_shape(self, shape: Shape, name: str) -> Shape:
         """Check that the image called `name` can be transformed."""
+        if self._resize:
+            shape = self._resize.output_shape(shape, name)
         channels, height, width = shape
         self.check_mean_values(channels)
         if self.mean_image is not None and self.mean_image.shape != shape:
@@ -77,6 +105,8 @@ class Transform:
         self, images: Images, numbers: Array, seed: int, workers: Workers, name: Callable[[int], str]
     ) -> Array:
         """`numbers` are the records' places in the stream. `name(i)` describes the i-th image in an error."""
+        if self._resize:
+            images = self._resize(images, numbers, seed, workers, name)
         shapes = [images.shape[1:]] if isinstance(images, np.ndarray) else [image.shape for image in images]
         batch = np.empty((len(images), *self._common_shape(shapes, name)), self._dtype)
         places = self._places(np.array(shapes)[:, 1:] - batch.shape[2:], numbers, seed)

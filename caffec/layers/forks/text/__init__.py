@@ -1,0 +1,1 @@
+"""The layers of the forks for text recognition: an older LSTM, and CTC."""

@@ -1,0 +1,1 @@
+"""The layers of MobileNet-YOLO for YOLOv2 and YOLOv3."""
