@@ -21,6 +21,22 @@ class RatePolicy:
     positive: tuple[str, ...]
     # How often the rate has dropped by an iteration: Caffe's `current_step`.
     steps: StepCounter | None
+    # Whether `factor` gives the rate itself, so that `base_lr` has no part in it.
+    absolute: bool = False
+
+    def rate(self, solver: Message, iteration: int) -> float:
+        """Under any policy, Intel Caffe can warm up along a line, and NVCaffe along a parabola and stop at a floor."""
+        if iteration < solver.warmup_iter:
+            rate = _between(solver.warmup_start_lr, solver.base_lr, iteration / solver.warmup_iter)
+        elif iteration < solver.rampup_interval:
+            rate = _between(solver.rampup_lr, solver.base_lr, (iteration / solver.rampup_interval) ** 2)
+        else:
+            rate = self.factor(solver, iteration) * (1.0 if self.absolute else solver.base_lr)
+        return max(rate, solver.min_lr) if solver.min_lr else rate
+
+
+def _between(start: float, end: float, share: float) -> float:
+    return start + (end - start) * share
 
 
 rate_policies: Registry[RatePolicy] = Registry("rate policy")
@@ -79,9 +95,20 @@ def inverse(solver: Message, iteration: int) -> float:
 
 @rate_policy("poly", "power", "max_iter", positive=("max_iter",))
 def polynomial(solver: Message, iteration: int) -> float:
-    return math.pow(max(1 - iteration / solver.max_iter, 0), solver.power)
+    """It falls to NVCaffe's `min_lr`."""
+    last = solver.min_lr / solver.base_lr if solver.min_lr else 0.0
+    return _between(last, 1.0, math.pow(max(1 - iteration / solver.max_iter, 0), solver.power))
 
 
 @rate_policy("sigmoid", "gamma", "stepsize")
 def sigmoid(solver: Message, iteration: int) -> float:
     return 1 / (1 + math.exp(min(-solver.gamma * (iteration - solver.stepsize), _LARGEST_EXPONENT)))
+
+
+def _staged_rate(solver: Message, iteration: int) -> float:
+    """Intel Caffe's and MobileNet-YOLO's. A rate holds up to and including its `stageiter`; the last, for ever."""
+    stages = zip(solver.stagelr, solver.stageiter, strict=True)
+    return float(next((rate for rate, end in stages if iteration <= end), solver.stagelr[-1]))
+
+
+rate_policies.add("multifixed", RatePolicy(_staged_rate, ("stagelr",), (), None, absolute=True), replaceable=True)

@@ -24,7 +24,7 @@ _SHARED_NET_FIELDS = ("net", "net_param")
 T = TypeVar("T")
 
 _TRAIN_NET_FIELDS = (*_SHARED_NET_FIELDS, "train_net", "train_net_param")
-_DEVICE_FIELDS = ("solver_mode", "device_id")
+_DEVICE_FIELDS = ("solver_mode", "device_id", "device_id__list")
 # They are read only when the solver opens.
 _FIXED_FIELDS = (
     *_TRAIN_NET_FIELDS,
@@ -33,7 +33,7 @@ _FIXED_FIELDS = (
     *("type", "solver_type", "random_seed", "weights", "layer_wise_reduce"),
 )
 _MINIMUMS = {"iter_size": 1, "average_loss": 1, "max_iter": 0, "display": 0, "snapshot": 0, "test_interval": 0}
-_FINITE = ("base_lr", "gamma", "power", "momentum", "weight_decay", "delta")
+_FINITE = ("base_lr", "gamma", "power", "momentum", "weight_decay", "delta", "warmup_start_lr", "rampup_lr", "min_lr")
 _FRACTIONS = {"RMSProp": ("rms_decay",), "Adam": ("momentum", "momentum2")}
 
 
@@ -107,7 +107,7 @@ class Settings:
 
     def rate(self, iteration: int) -> float:
         try:
-            return float(self.message.base_lr * self.policy.factor(self.message, iteration))
+            return float(self.policy.rate(self.message, iteration))
         except (ArithmeticError, ValueError):
             message = f"has no finite learning rate at iteration {iteration}"
             raise self.problem("bad-rate", message, "lr_policy", help="check gamma and power") from None
@@ -228,7 +228,10 @@ class Settings:
         # A negative gamma is how the sigmoid policy falls.
         if "gamma" in self.policy.reads and solver.lr_policy != "sigmoid":
             self._require(solver.gamma >= 0, "gamma", "0 or more")
-        if "base_lr" not in given:
+        if "stagelr" in self.policy.reads:
+            stages = len(solver.stageiter)
+            self._require(len(solver.stagelr) == stages > 0, "stagelr", "given once for each `stageiter`")
+        if "base_lr" not in given and not self.policy.absolute:
             warn(self.problem("missing-field", "sets no `base_lr`, so it learns nothing", help="add base_lr: 0.01"))
         for name in self.policy.reads:
             if name not in given:
