@@ -11,6 +11,7 @@ import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from caffec import proto
 from caffec.cli import flags
 from caffec.cli.actions import Flag, action
 from caffec.diagnostics import Diagnostic, warn
@@ -113,12 +114,14 @@ def _on_gpu_if_usable(settings: Settings, options: Options, group: Group) -> Opt
     from caffec.backends import backends
     from caffec.runtime.ranks.placement import gpu_for
 
-    wanted = dataclasses.replace(options, backend="cuda", gpu=settings.message.device_id)
-    choices, reason = [], ""
+    listed = proto.values_of(settings.message, "device_id")
+    wanted = dataclasses.replace(options, backend="cuda", gpu=listed[0])
+    choices: list[int] = []
+    reason = ""
     try:
         if group.size == 1:
             backends.get(wanted.backend).open(wanted)
-        choices = [wanted.gpu] if group.size == 1 else flags.gpu_ids("all")
+        choices = listed if group.size == 1 or listed[1:] else flags.gpu_ids("all")
     except Diagnostic as problem:
         reason = problem.message
     try:

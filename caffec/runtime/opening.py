@@ -2,16 +2,30 @@
 
 from collections.abc import Iterable
 
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.formats.files import FilePath
 from caffec.grammar import Skipped, parse_file
+from caffec.grammar.editing import blocks
 from caffec.grammar.upgrade import upgrade_net, upgrade_solver
 from caffec.ir.net import TEST, TRAIN, NetState
-from caffec.proto import Document
+from caffec.proto import Document, enum_name
+
+
+def _read(path: FilePath, kind: str, skipped: Skipped | None = None) -> Document:
+    """NVCaffe's FLOAT16 draws one warning for the whole file."""
+    document = parse_file(path, kind, skipped)
+    owners = [document, *(blocks(document, "layer") if kind == "NetParameter" else [])]
+    for owner in owners:
+        for field, _ in owner.message.ListFields():
+            if field.enum_type and enum_name(owner.message, field.name) == "FLOAT16":
+                message = f"`{field.name}` asks for FLOAT16, but NVCaffe's type fields do not lower caffec's precision"
+                warn(Diagnostic("ignored-field", message, owner.origin.at(field.name).span))
+                return document
+    return document
 
 
 def read_net(path: FilePath, skipped: Skipped | None = None) -> Document:
-    document = parse_file(path, "NetParameter", skipped)
+    document = _read(path, "NetParameter", skipped)
     for problem, block in (skipped or {}).items():
         # Only a layer can turn out not to matter.
         if block is None or not (document.message.layer or document.message.layers):
@@ -20,7 +34,7 @@ def read_net(path: FilePath, skipped: Skipped | None = None) -> Document:
 
 
 def read_solver(path: FilePath) -> Document:
-    return upgrade_solver(parse_file(path, "SolverParameter"))
+    return upgrade_solver(_read(path, "SolverParameter"))
 
 
 def read_net_or_solver(path: FilePath, skipped: Skipped | None = None) -> Document:
