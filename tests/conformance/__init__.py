@@ -16,13 +16,14 @@ also give `EXEMPT`, which maps a layer type to the reason why it has no case.
 numbers, `runner.py` runs that on an engine from `engines.py`, and `oracle.py` says what should come out.
 """
 
-from tests.conformance.case import Case, Expected, Rejects, SameAs
+from tests.conformance.case import Case, Expected, RecordedFrom, Rejects, SameAs
 from tests.conformance.data import Data, distinct, fixed, labels, literal, normal, positive, uniform
 
 __all__ = [
     "Case",
     "Data",
     "Expected",
+    "RecordedFrom",
     "Rejects",
     "SameAs",
     "distinct",

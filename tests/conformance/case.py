@@ -25,6 +25,11 @@ class Expected:
 
 
 @dataclass(frozen=True)
+class RecordedFrom(Expected):
+    """What the program named in `reason`, usually a fork, gave for the case. It is kept in `fork_results.npz`."""
+
+
+@dataclass(frozen=True)
 class SameAs:
     """Caffe 1.0 is no oracle for the case itself, but is for this text, not run in place. Outputs pair off in order."""
 

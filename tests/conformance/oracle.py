@@ -5,10 +5,11 @@ Anything else that can run a net, such as an exported model, is checked by givin
 """
 
 import functools
+from pathlib import Path
 
 import numpy as np
 
-from tests.conformance.case import Expected
+from tests.conformance.case import Expected, RecordedFrom
 from tests.conformance.engines import REFERENCE
 from tests.conformance.recording import recorded_results
 from tests.conformance.runner import Runner, full_results
@@ -21,6 +22,8 @@ def expected_results(entry):
     trial, expected = trial_of(entry), entry.case.expected
     if not isinstance(expected, Expected):
         return recorded_results(trial)
+    if isinstance(expected, RecordedFrom):
+        return _checked_against_fork(trial)
     assert expected.tops is not None or expected.check, "an `Expected` needs tops or a check"
     results = full_results(Runner(trial, REFERENCE), trial)
     given = [np.float64(array) for array in (*trial.bottoms.values(), *trial.params.values())]
@@ -35,6 +38,15 @@ def expected_results(entry):
     if stated:
         assert_close({name: results[name] for name in stated}, stated, "the reference engine")
     return results | stated
+
+
+def _checked_against_fork(trial):
+    results, prefix = full_results(Runner(trial, REFERENCE), trial), f"{trial.entry.name}/"
+    with np.load(Path(__file__).with_name("fork_results.npz")) as stored:
+        recorded = {key.removeprefix(prefix): stored[key] for key in stored.files if key.startswith(prefix)}
+    assert recorded.keys() == results.keys() - {"loss"}
+    assert_close({name: results[name] for name in recorded}, recorded, "the reference engine")
+    return results | recorded
 
 
 def expected_tops(entry):

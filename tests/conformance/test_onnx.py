@@ -41,6 +41,7 @@ UNDEFINED = dict.fromkeys(
 NOT_IN_OPENCV = {
     "convolution.Deconvolution.three_spatial_axes": "its ConvTranspose has two spatial axes",
     "forks.DetectionOutput.": "it has no NonMaxSuppression, and no output whose size depends on the data",
+    "recorded_forks.ROIAlign.": "it has no RoiAlign",
     "shaping.Parameter.": "it runs no net without an input",
 }
 
