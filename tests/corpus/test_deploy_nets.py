@@ -10,6 +10,7 @@ from caffec.api import nets
 from caffec.ir.net import NetState
 from caffec.ir.options import Options
 from caffec.ir.unit import Mode
+from caffec.layers import layer_types
 from caffec.proto import to_text
 from caffec.runtime.loading import save_weights
 from caffec.runtime.opening import read_net, read_net_or_solver
@@ -23,11 +24,6 @@ REFUSED = {
     "rbgirshick__py-faster-rcnn/VGG16_faster_rcnn_end2end_test.prototxt": ("missing-module", "rpn.proposal_layer"),
     "rbgirshick__py-faster-rcnn/ZF_faster_rcnn_alt_opt_rpn_test.pt": ("missing-module", "rpn.proposal_layer"),
     "chuanqi305__MobileNet-SSD/MobileNetSSD_deploy_template.prototxt": ("wrong-type", "is a template"),
-    "eric612__MobileNet-YOLO/yolov3-tiny.prototxt": ("unknown-field", 'no layer type "Yolov3DetectionOutput"'),
-    "eric612__MobileNet-YOLO/yolov3-spp.prototxt": ("unknown-field", 'no layer type "Yolov3DetectionOutput"'),
-    "eric612__MobileNet-YOLO/mobilenet_yolo_deploy.prototxt": ("unknown-field", 'no layer type "YoloDetectionOutput"'),
-    "chuckcho__video-caffe/c3d_ucf101_deploy.prototxt": ("unknown-field", 'no layer type "NdConvolution"'),
-    "junhyukoh__caffe-lstm/deep_lstm_short.prototxt": ("unknown-field", 'no layer type "Lstm"'),
 }
 # OpenCV reads these, but has neither FaceBoxes' priors, nor Caffe's order of an LSTM's weights, nor HED's Crop.
 NOT_FOR_OPENCV = (
@@ -110,7 +106,7 @@ def test_net_runs(row, corpus, full):
     if is_large(net) and not full:
         assert all(graph.nodes for graph in net.graphs(Mode.FORWARD))
         return
-    detections = [layer.tops[0] for layer in net.graph.layers if layer.type == "DetectionOutput"]
+    detections = [layer.tops[0] for layer in net.graph.layers if layer_types.get(layer.type).resizes]
     outputs = net.forward(make_up_numbers(net)).blobs
     assert outputs
     for name, array in outputs.items():

@@ -50,7 +50,6 @@ def _spell_c3d(layer: Layer, message: Message, bottoms: Sequence[Shape]) -> list
     any_size=True,
     backward_reads=all_bottoms,
     adapt_weights=reshape_vectors,
-    filter_block=_CONVOLUTION,
     spell=_spell_c3d,
 )
 def convolution_3d(site: LayerSite, x: Value) -> Expansion:

@@ -32,10 +32,11 @@ class _DatumReader(BatchReader):
         if not datum.encoded and self._color is not Color.AS_STORED:
             warn_ignored(self.layer, BLOCK, ["force_color", "force_gray"], "it applies to encoded records only")
         name = record_name(first[0], self.param.source)
+        shape = self._transform.output_shape(datum_array(datum, name, self._color).shape, name)
         # In caffe_ocr's databases, a record has a label for each character.
         characters = len(label_sequence(first[1]))
         self._label_shape: Shape = (characters,) if characters > 1 else ()
-        return [self._transform.output_shape(datum_array(datum, name, self._color).shape, name), self._label_shape]
+        return [shape, self._label_shape]
 
     def _forced_color(self) -> Color:
         param = self.layer.message.transform_param
