@@ -8,7 +8,7 @@ from caffec import proto
 from caffec.export.onnx.batch import Size, fixed
 from caffec.export.onnx.rules import OpSite, onnx_form
 from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node, reshape, top_places
-from caffec.layers.forks.detection_output import DetectionOutput
+from caffec.layers.forks.ssd.detection_output import DetectionOutput
 from caffec.proto import Message
 
 _BLOCK = "detection_output_param"
