@@ -71,13 +71,23 @@ def read_labels(site: LayerSite, scores: Value, labels: Value, axis: int, ignore
 
 def normalizer(site: LayerSite, batch: int, positions: int, valid: Value | None, default: str = "VALID") -> Operand:
     """The divisor that `loss_param` asks for, at least 1. `valid` is 1 where a position counts; None is everywhere."""
-    param, mode = site.message.loss_param, default
-    if param.HasField("normalization"):
-        mode = proto.enum_name(param, "normalization")
-    elif param.HasField("normalize"):
-        mode = "VALID" if param.normalize else "BATCH_SIZE"
+    mode = normalization_mode(site.message, default)
     if mode == "VALID" and valid is not None:
         return ops.maximum(ops.sum(valid), 1)
+    return fixed_normalizer(site.message, mode, batch, positions)
+
+
+def normalization_mode(message: Message, default: str = "VALID") -> str:
+    param = message.loss_param
+    if param.HasField("normalization"):
+        return proto.enum_name(param, "normalization")
+    if param.HasField("normalize"):
+        return "VALID" if param.normalize else "BATCH_SIZE"
+    return default
+
+
+def fixed_normalizer(message: Message, mode: str, batch: int, positions: int) -> float:
+    """The divisor if every position counts."""
     if mode == "PRE_FIXED":
-        return max(1.0, float(param.pre_fixed_normalizer))
+        return max(1.0, float(message.loss_param.pre_fixed_normalizer))
     return max(1, {"VALID": positions, "FULL": positions, "BATCH_SIZE": batch, "NONE": 1}[mode])
