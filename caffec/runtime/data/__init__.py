@@ -2,6 +2,7 @@
 
 from caffec.layers.host import HostLayer
 from caffec.registry import Registry
+from caffec.runtime.data.annotated_data import AnnotatedData
 from caffec.runtime.data.database_data import DatabaseData
 from caffec.runtime.data.dummy_data import DummyData
 from caffec.runtime.data.hdf5_data import HDF5Data
@@ -12,6 +13,7 @@ from caffec.runtime.data.memory_data import MemoryData
 from caffec.runtime.data.window_data import WindowData
 
 sources: Registry[type[HostLayer]] = Registry("data source")
+sources.add("AnnotatedData", AnnotatedData)
 sources.add("Data", DatabaseData)
 sources.add("DenseImageData", DenseImageData)
 sources.add("DummyData", DummyData)

@@ -4,6 +4,7 @@ import numpy as np
 
 from caffec.diagnostics import Diagnostic
 from caffec.ir.types import Array, Shape
+from caffec.proto import Message
 from caffec.runtime.data.databases import DatabaseReader, Record
 from caffec.runtime.data.datums import datum_array, decode_records, label_sequence, parse_datums, record_name
 from caffec.runtime.data.draws import Seeds
@@ -14,10 +15,13 @@ from caffec.runtime.data.stream import RecordStream, warn_ignored
 from caffec.runtime.data.transform import BLOCK, Transform, warn_misplaced
 
 
-class _DatumReader(BatchReader):
+class DatabaseBatches(BatchReader):
+    """What Data and AnnotatedData share."""
+
     block = "data_param"
 
-    def open(self, seeds: Seeds) -> list[Shape]:
+    def _open_database(self) -> Record:
+        """Gives its first record."""
         warn_misplaced(self.layer, self.block, "scale")
         warn_ignored(self.layer, self.block, ["rand_skip"], "remove it")
         warn_ignored(self.layer, self.block, ["force_encoded_color"], f"set force_color in {BLOCK}")
@@ -26,17 +30,7 @@ class _DatumReader(BatchReader):
         self._database = DatabaseReader(self.param.source)
         # NVCaffe and Intel Caffe can shuffle.
         self._order = RecordOrder(len(self._database.keys), shuffle=True) if self.param.shuffle else None
-
-        [first] = self._database.read(0, 1)
-        [datum] = parse_datums([first], self.param.source)
-        if not datum.encoded and self._color is not Color.AS_STORED:
-            warn_ignored(self.layer, BLOCK, ["force_color", "force_gray"], "it applies to encoded records only")
-        name = record_name(first[0], self.param.source)
-        shape = self._transform.output_shape(datum_array(datum, name, self._color).shape, name)
-        # In caffe_ocr's databases, a record has a label for each character.
-        characters = len(label_sequence(first[1]))
-        self._label_shape: Shape = (characters,) if characters > 1 else ()
-        return [shape, self._label_shape]
+        return self._database.read(0, 1)[0]
 
     def _forced_color(self) -> Color:
         param = self.layer.message.transform_param
@@ -46,16 +40,33 @@ class _DatumReader(BatchReader):
             return Color.GRAY
         return Color.BGR if param.force_color else Color.AS_STORED
 
+    def _warn_if_raw(self, datum: Message) -> None:
+        if not datum.encoded and self._color is not Color.AS_STORED:
+            warn_ignored(self.layer, BLOCK, ["force_color", "force_gray"], "it applies to encoded records only")
+
     def epoch_start(self, number: int, seeds: Seeds) -> int:
         return self._order.epoch_start(number, seeds) if self._order else number
 
-    def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
-        source = self.param.source
+    def _records(self, numbers: Array, seeds: Seeds) -> list[Record]:
         if self._order:
-            records = self._database.pick(self._order.places(numbers.tolist(), seeds))
-        else:
-            # This passes over the other ranks' records too.
-            records = self._database.read(int(numbers[0]), self.step)[:: self.step // self.batch_size]
+            return self._database.pick(self._order.places(numbers.tolist(), seeds))
+        # This passes over the other ranks' records too.
+        return self._database.read(int(numbers[0]), self.step)[:: self.step // self.batch_size]
+
+
+class _DatumReader(DatabaseBatches):
+    def open(self, seeds: Seeds) -> list[Shape]:
+        first = self._open_database()
+        [datum] = parse_datums([first], self.param.source)
+        self._warn_if_raw(datum)
+        name = record_name(first[0], self.param.source)
+        # In caffe_ocr's databases, a record has a label for each character.
+        characters = len(label_sequence(first[1]))
+        self._label_shape: Shape = (characters,) if characters > 1 else ()
+        return [self._transform.output_shape(datum_array(datum, name, self._color).shape, name), self._label_shape]
+
+    def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
+        source, records = self.param.source, self._records(numbers, seeds)
         images, labels = decode_records(records, source, self._color, workers)
         data = self._transform(
             images, numbers, seeds.current, workers, lambda index: record_name(records[index][0], source)

@@ -26,14 +26,15 @@ def record_name(key: bytes, database: str) -> str:
     return f"record {quoted(os.fsdecode(key))} of {quoted(database)}"
 
 
-def parse_datums(records: Sequence[Record], database: str) -> list[Message]:
-    parse = message_class("Datum").FromString
+def parse_datums(records: Sequence[Record], database: str, kind: str = "Datum") -> list[Message]:
+    parse = message_class(kind).FromString
     datums = []
     for key, value in records:
         try:
             datums.append(parse(value))
         except DecodeError:
-            raise Diagnostic("bad-record", f"{record_name(key, database)} is not a Datum") from None
+            article = "an" if kind.startswith("A") else "a"
+            raise Diagnostic("bad-record", f"{record_name(key, database)} is not {article} {kind}") from None
     return datums
 
 

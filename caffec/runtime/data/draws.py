@@ -20,6 +20,11 @@ class Purpose(IntEnum):
     FILE_ORDER = auto()
     BLOCK_ORDER = auto()
     RANDOM_RESIZE = auto()
+    DISTORTION = auto()
+    EXPANSION = auto()
+    SAMPLING = auto()
+    INTERPOLATION = auto()
+    NOISE = auto()
 
 
 class Seeds(NamedTuple):
@@ -61,6 +66,12 @@ def draw(seed: int, purpose: Purpose, counters: Array, below: int | Array) -> Ar
     bits = _splitmix64(_key(seed, purpose), counters)
     values: Array = bits % np.asarray(below, np.uint64)
     return values.astype(np.int64)
+
+
+def fractions(seed: int, purpose: Purpose, size: int, *occasion: int) -> Array:
+    """Numbers in [0, 1) that differ for each `occasion`, such as a record."""
+    values: Array = (_splitmix64(_key(seed, purpose, *occasion), np.arange(size)) >> np.uint64(11)) / 2**53
+    return values
 
 
 def permutation(seed: int, purpose: Purpose, size: int, *occasion: int) -> Array:

@@ -1,12 +1,14 @@
 """Image files as Caffe gets them from OpenCV: bytes of (height, width, channels), blue first."""
 
 import os
+from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.ir.net import Layer
 from caffec.ir.types import Array
 
 MAX_SIDE = 2**14
@@ -33,7 +35,7 @@ def read_file(path: str, what: str, folder: str = "") -> bytes:
         raise Diagnostic("unreadable-file", f"cannot read the {what} {quoted(path)}: {reason}") from None
 
 
-def _opencv() -> Any:
+def opencv() -> Any:
     try:
         import cv2
     except ImportError as error:
@@ -42,13 +44,14 @@ def _opencv() -> Any:
     return cv2
 
 
-def decode_image(data: bytes, name: str, color: Color) -> Array:
-    cv2 = _opencv()
+def decode_image(data: bytes, name: str, color: Color, turn: bool = True) -> Array:
+    """Without `turn`, a JPEG's EXIF orientation is ignored, as it always is for `AS_STORED`."""
+    cv2 = opencv()
     flags = {Color.BGR: cv2.IMREAD_COLOR, Color.GRAY: cv2.IMREAD_GRAYSCALE, Color.AS_STORED: cv2.IMREAD_UNCHANGED}[
         color
     ]
     has_exif, cut_short = _inspect_jpeg(data) if data.startswith(_START_OF_IMAGE) else (False, False)
-    if not has_exif:
+    if not (has_exif and turn):
         # Newer versions of OpenCV than Caffe's also turn a PNG or a WebP.
         flags |= cv2.IMREAD_IGNORE_ORIENTATION
     if cut_short:
@@ -82,12 +85,17 @@ def _inspect_jpeg(data: bytes) -> tuple[bool, bool]:
 
 def resize(pixels: Array, height: int, width: int, method: str = "INTER_LINEAR") -> Array:
     """`method` is OpenCV's name for one. The default does no smoothing before it shrinks."""
-    cv2 = _opencv()
+    cv2 = opencv()
     return np.atleast_3d(cv2.resize(pixels, (width, height), interpolation=getattr(cv2, method)))
 
 
+def rescale(pixels: Array, factor: float) -> Array:
+    """As `resize` does, but with one scale along both axes however the sides round."""
+    return np.atleast_3d(opencv().resize(pixels, None, fx=factor, fy=factor))
+
+
 def encode_image(pixels: Array, extension: str) -> bytes:
-    cv2 = _opencv()
+    cv2 = opencv()
     try:
         encoded, file = cv2.imencode(f".{extension}", pixels)
     except cv2.error:
@@ -95,3 +103,23 @@ def encode_image(pixels: Array, extension: str) -> bytes:
     if not encoded:
         raise Diagnostic("unknown-encoding", f"cannot encode images as {quoted(extension)}", help="use png or jpg")
     return bytes(file)
+
+
+def to_bytes(values: Array) -> Array:
+    """Rounded and saturated, as OpenCV converts."""
+    result: Array = np.rint(values).clip(0, 255).astype(np.uint8)
+    return result
+
+
+def per_channel(layer: Layer, values: Sequence[float], pixels: Array, *path: str) -> Array:
+    """A field that has one value, or one for each channel."""
+    if len(values) not in (1, pixels.shape[2]):
+        text = f"has {len(values)} of {path[-1]} for {pixels.shape[2]} channels"
+        raise layer.problem("bad-value", text, *path, help="give one, or one each")
+    return np.broadcast_to(list(values), pixels.shape[2])
+
+
+def require_photo(layer: Layer, pixels: Array, name: str, *path: str) -> None:
+    if pixels.dtype != np.uint8 or pixels.shape[2] not in (1, 3):
+        text = f"has a {path[-1]}, which needs bytes in 1 or 3 channels, but {name} is not such an image"
+        raise layer.problem("bad-record", text, *path)

@@ -107,6 +107,10 @@ class BatchReader(ABC):
     def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
         """The tops for the records with these rising numbers. Calls never overlap."""
 
+    def top_shapes(self, shapes: list[Shape]) -> list[Shape]:
+        """Those of a batch, from what `open` gave."""
+        return [(self.batch_size, *shape) for shape in shapes]
+
     def numbers(self, start: int) -> Array:
         """This rank's records in the step that begins at `start`."""
         return np.arange(start + self._rank, start + self.step, self._ranks)

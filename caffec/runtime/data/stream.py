@@ -38,8 +38,12 @@ def warn_ignored(layer: Layer, block: str, fields: Sequence[str], help: str) -> 
     message = getattr(layer.message, block)
     for field in fields:
         if message.HasField(field):
-            text = f"ignores {block}.{field}, as Caffe does"
-            warn(layer.problem("ignored-field", text, block, field, help=help))
+            warn_ignored_at(layer, block, field, help=help)
+
+
+def warn_ignored_at(layer: Layer, *path: str | int, help: str) -> None:
+    names = [name for name in path if isinstance(name, str)]
+    warn(layer.problem("ignored-field", f"ignores {'.'.join(names[-2:])}, as Caffe does", *path, help=help))
 
 
 def saved_count(layer: Layer, position: dict[str, Any], name: str) -> int:
@@ -69,7 +73,7 @@ class RecordStream(HostLayer):
 
     def setup(self, bottoms: Sequence[Shape]) -> list[Shape]:
         loader = self._open()
-        return [(loader.reader.batch_size, *shape) for shape in loader.shapes[: len(self.layer.tops)]]
+        return loader.reader.top_shapes(loader.shapes)[: len(self.layer.tops)]
 
     def _open(self) -> Loader:
         self.close()

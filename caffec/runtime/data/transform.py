@@ -1,4 +1,4 @@
-"""`transform_param`: crop, subtract the mean, mirror and scale, a batch at a time."""
+"""`transform_param`: resize, add noise, crop, subtract the mean, mirror and scale, a batch at a time."""
 
 import copy
 from collections.abc import Callable
@@ -10,11 +10,14 @@ from caffec.diagnostics import Diagnostic
 from caffec.formats.blobs import read_blob_file
 from caffec.ir.net import TRAIN, Layer
 from caffec.ir.types import Array, Shape, shape_text
+from caffec.layers import layer_types
 from caffec.log import logger
 from caffec.runtime.data.datums import Images
 from caffec.runtime.data.draws import Purpose, draw
 from caffec.runtime.data.loader import Workers
+from caffec.runtime.data.noise import Noise
 from caffec.runtime.data.random_resize import RandomResize
+from caffec.runtime.data.resizing import Resizing
 from caffec.runtime.data.stream import blamed_on, warn_ignored
 
 BLOCK = "transform_param"
@@ -30,8 +33,9 @@ _SAFE_FOR_LABELS = {
 }
 # A task is worth a thread, and still fits the cache through all its passes.
 _VALUES_PER_TASK = 1 << 18
+_FOR_BOXES = ("distort_param", "expand_param", "emit_constraint")
 # A crop's top row and left column, and whether it is mirrored.
-_Place = tuple[int, int, bool]
+Place = tuple[int, int, bool]
 
 
 def warn_misplaced(layer: Layer, block: str, *fields: str) -> None:
@@ -48,6 +52,13 @@ class Transform:
         self._mirror = bool(param.mirror)
         self._checked: dict[Shape, Shape] = {}
         self.crop_size = int(param.crop_size)
+        self._crop = (self.crop_size, self.crop_size) if self.crop_size else (int(param.crop_h), int(param.crop_w))
+        if any(self._crop) and not all(self._crop):
+            raise layer.problem("bad-crop", "needs crop_h and crop_w together", BLOCK)
+        self.resizing = Resizing(layer) if param.HasField("resize_param") else None
+        self._noise = Noise(layer) if param.HasField("noise_param") else None
+        if "annotated_data_param" not in layer_types.get(layer.type).blocks:
+            warn_ignored(layer, BLOCK, _FOR_BOXES, "only AnnotatedData reads it")
         self.mean_values = np.array(param.mean_value, self._dtype).reshape(-1, 1, 1)
         self.mean_image: Array | None = None
         if param.HasField("mean_file"):
@@ -82,8 +93,10 @@ class Transform:
 
     def output_shape(self, shape: Shape, name: str) -> Shape:
         """Check that the image called `name` can be transformed."""
-        if self._resize:
-            shape = self._resize.output_shape(shape, name)
+        shape = (shape[0], *self.resizing.size(*shape[1:])) if self.resizing else shape
+        return self._cropped_shape(self._resize.output_shape(shape, name) if self._resize else shape, name)
+
+    def _cropped_shape(self, shape: Shape, name: str) -> Shape:
         channels, height, width = shape
         self.check_mean_values(channels)
         if self.mean_image is not None and self.mean_image.shape != shape:
@@ -93,7 +106,10 @@ class Transform:
         if self.crop_size > min(height, width):
             text = f"has a crop_size of {self.crop_size}, but {name} is only {height} by {width}"
             raise self._layer.problem("crop-too-large", text, BLOCK, "crop_size")
-        return (channels, self.crop_size, self.crop_size) if self.crop_size else shape
+        if self._crop[0] > height or self._crop[1] > width:
+            text = f"crops to {self._crop[0]} by {self._crop[1]}, but {name} is only {height} by {width}"
+            raise self._layer.problem("crop-too-large", text, BLOCK, "crop_h")
+        return (channels, *self._crop) if any(self._crop) else shape
 
     def mirrored(self, numbers: Array, seed: int) -> Array:
         """Which records to flip. Caffe flips at random in TEST too."""
@@ -105,20 +121,38 @@ class Transform:
         self, images: Images, numbers: Array, seed: int, workers: Workers, name: Callable[[int], str]
     ) -> Array:
         """`numbers` are the records' places in the stream. `name(i)` describes the i-th image in an error."""
+        if self.resizing or self._noise:
+            given = images
+            images = workers.map(lambda i: self.prepare(given[i], int(numbers[i]), seed, name(i)), range(len(given)))
         if self._resize:
             images = self._resize(images, numbers, seed, workers, name)
+        return self.assemble(images, numbers, seed, workers, name)[0]
+
+    def prepare(self, image: Array, number: int, seed: int, name: str) -> Array:
+        """The first half, for one image of (channels, height, width): resizing and noise."""
+        pixels = image.transpose(1, 2, 0)
+        if self.resizing:
+            pixels = self.resizing(pixels, number, seed)
+        if self._noise:
+            pixels = self._noise(pixels, number, seed, name)
+        return pixels.transpose(2, 0, 1)
+
+    def assemble(
+        self, images: Images, numbers: Array, seed: int, workers: Workers, name: Callable[[int], str]
+    ) -> tuple[Array, list[Place]]:
+        """The second half: the batch, and where each image was cropped, unless all are taken as they are."""
         shapes = [images.shape[1:]] if isinstance(images, np.ndarray) else [image.shape for image in images]
         batch = np.empty((len(images), *self._common_shape(shapes, name)), self._dtype)
         places = self._places(np.array(shapes)[:, 1:] - batch.shape[2:], numbers, seed)
         per_task = max(1, _VALUES_PER_TASK // batch[0].size)
         parts = [slice(first, first + per_task) for first in range(0, len(batch), per_task)]
         workers.map(lambda part: self._fill(batch[part], images[part], places[part]), parts)
-        return batch
+        return batch, places
 
     def _common_shape(self, shapes: list[Shape], name: Callable[[int], str]) -> Shape:
         for index, shape in enumerate(shapes):
             if shape not in self._checked:
-                self._checked[shape] = self.output_shape(shape, name(index))
+                self._checked[shape] = self._cropped_shape(shape, name(index))
             common = self._checked[shapes[0]]
             if self._checked[shape] != common:
                 same_channels = shape[0] == common[0]
@@ -131,18 +165,18 @@ class Transform:
                 )
         return common
 
-    def _places(self, slack: Array, numbers: Array, seed: int) -> list[_Place]:
+    def _places(self, slack: Array, numbers: Array, seed: int) -> list[Place]:
         """Nothing, if every image is taken as it is."""
-        if not self.crop_size and not self._mirror:
+        if not any(self._crop) and not self._mirror:
             return []
-        if self._layer.phase == TRAIN and self.crop_size:
+        if self._layer.phase == TRAIN and any(self._crop):
             tops = draw(seed, Purpose.CROP_ROW, numbers, slack[:, 0] + 1)
             lefts = draw(seed, Purpose.CROP_COLUMN, numbers, slack[:, 1] + 1)
         else:
             tops, lefts = np.broadcast_to(slack // 2, (len(numbers), 2)).T
         return list(zip(tops.tolist(), lefts.tolist(), self.mirrored(numbers, seed).tolist(), strict=True))
 
-    def _fill(self, targets: Array, images: Images, places: list[_Place]) -> None:
+    def _fill(self, targets: Array, images: Images, places: list[Place]) -> None:
         if places:
             height, width = targets.shape[2:]
             for target, image, (top, left, flip) in zip(targets, images, places, strict=True):

@@ -17,6 +17,7 @@ from caffec.runtime.data.transform import BLOCK, Transform, warn_misplaced
 from caffec.runtime.data.window_file import read_window_file
 
 _CHANNELS = 3
+_NOT_FOR_WINDOWS = ("resize_param", "noise_param", "crop_h", "crop_w")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class _WindowReader(BatchReader):
     def open(self, seeds: Seeds) -> list[Shape]:
         warn_misplaced(self.layer, self.block)
         warn_ignored(self.layer, BLOCK, ["scale"], f"move it to {self.block}")
-        warn_ignored(self.layer, BLOCK, ["force_color", "force_gray"], "remove it")
+        warn_ignored(self.layer, BLOCK, ["force_color", "force_gray", *_NOT_FOR_WINDOWS], "remove it")
         self._transform = Transform(self.layer, self.dtype)
         self._size = self._transform.crop_size
         self._check_fields()

@@ -1,14 +1,17 @@
 """SSD's DetectionOutput: decodes boxes and suppresses those that overlap. How many remain depends on the data."""
 
-import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from caffec import proto
 from caffec.diagnostics import warn
-from caffec.ir.types import Array, Shape, shape_text
+from caffec.ir.types import Array, Shape
 from caffec.layers.base import host_layer
+from caffec.layers.forks.ssd.blobs import count_priors, read_predictions
+from caffec.layers.forks.ssd.boxes import Coding
+from caffec.layers.forks.ssd.result_files import ResultFiles, open_result_files
 from caffec.layers.host import HostLayer
 from caffec.proto import Message
 
@@ -23,6 +26,8 @@ class DetectionOutput(HostLayer):
     A fourth bottom and `transform_param` serve only the fork's window of pictures.
     """
 
+    _files: ResultFiles | None = None
+
     @property
     def settings(self) -> Message:
         return self.layer.message.detection_output_param
@@ -34,53 +39,40 @@ class DetectionOutput(HostLayer):
         if not (param.nms_param.nms_threshold >= 0 and 0 < param.nms_param.eta <= 1):
             message = "needs an nms_threshold of 0 or more, and an eta above 0 and at most 1"
             raise layer.problem("bad-suppression", message, _BLOCK, "nms_param")
-        asked = {"save_output_param": param.save_output_param.output_directory, "visualize": param.visualize}
-        for field in filter(asked.get, asked):
-            message = f"sets {field}, but caffec neither saves nor shows detections"
-            warn(layer.problem("ignored-field", message, _BLOCK, field, help="read them from the layer's top"))
-        self._count_priors(bottoms)
+        if param.visualize:
+            message = "sets visualize, but caffec shows no window"
+            warn(layer.problem("ignored-field", message, _BLOCK, "visualize", help="draw the rows of the layer's top"))
+        count_priors(layer, param, bottoms)
+        self._files = open_result_files(layer)
         return [(1, 1, 1, _ROW)]
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
-        count, images = self._count_priors([bottom.shape for bottom in bottoms]), len(bottoms[0])
-        offsets = bottoms[0].reshape(images, count, self._box_sets, 4)
-        scores = bottoms[1].reshape(images, count, self.settings.num_classes)
-        priors = bottoms[2][0].reshape(2, count, 4)
+        offsets, scores, priors = read_predictions(self.layer, self.settings, bottoms)
+        images = len(scores)
         # An untrained or diverged net overflows, and its boxes are then infinite, as in the fork.
         with np.errstate(all="ignore"):
             found = [self._detect(image, offsets[image], scores[image], priors) for image in range(images)]
+        if self._files:
+            self._files.add(found)
         rows = np.concatenate([np.empty((0, _ROW)), *found])
         if not len(rows):
             rows = np.full((images, _ROW), -1.0)
             rows[:, 0] = range(images)
         return [rows[None, None]]
 
-    @property
-    def _box_sets(self) -> int:
-        return 1 if self.settings.share_location else int(self.settings.num_classes)
+    def position(self) -> dict[str, Any]:
+        return self._files.position() if self._files else {}
 
-    def _count_priors(self, bottoms: Sequence[Shape]) -> int:
-        priors = bottoms[2]
-        count, rest = divmod(math.prod(priors[2:]), 4)
-        if len(priors) < 3 or priors[0] == 0 or priors[1] != 2 or rest:
-            message = f"needs priors of shape (1, 2, 4 * boxes), but gets {shape_text(priors)}"
-            raise self.layer.problem("shape-mismatch", message, "bottom", 2)
-        for index, (what, each) in enumerate(
-            [("locations", 4 * self._box_sets), ("scores", self.settings.num_classes)]
-        ):
-            shape = bottoms[index]
-            if not shape or shape[:1] != bottoms[0][:1] or math.prod(shape[1:]) != count * each:
-                message = f"needs {count * each} {what} an image for {count} priors, but gets {shape_text(shape)}"
-                advice = "check num_classes, and each head's num_output against its PriorBox layer"
-                raise self.layer.problem("shape-mismatch", message, "bottom", index, help=advice)
-        return count
+    def seek(self, position: dict[str, Any]) -> None:
+        if self._files:
+            self._files.seek(position)
 
     def _detect(self, image: int, offsets: Array, scores: Array, priors: Array) -> Array:
         param = self.settings
         labels, places = _candidates(scores, param)
-        boxes = _decode(
-            offsets[places, 0 if param.share_location else labels], priors[0, places], priors[1, places], param
-        )
+        coding = Coding(proto.enum_name(param, "code_type"), param.variance_encoded_in_target)
+        boxes = coding.decode(offsets[places, 0 if param.share_location else labels], priors[:, places])
+        boxes = boxes.clip(0, 1) if param.clip else boxes
         confidences = scores[places, labels]
         kept = _suppress(boxes, confidences, labels, param)
         return np.column_stack([np.full(len(kept), image), labels[kept], confidences[kept], boxes[kept]])
@@ -88,26 +80,13 @@ class DetectionOutput(HostLayer):
 
 def _candidates(scores: Array, param: Message) -> tuple[Array, Array]:
     """The label and prior of each class's best scores, by label and then by falling score."""
-    least = param.confidence_threshold if param.HasField("confidence_threshold") else -np.inf
+    threshold = param.confidence_threshold if param.HasField("confidence_threshold") else -np.inf
     top_k = param.nms_param.top_k if param.nms_param.HasField("top_k") and param.nms_param.top_k >= 0 else None
     chosen = []
     for label, column in enumerate(np.ascontiguousarray(scores.T)):
-        places = np.flatnonzero((column > least) & (label != param.background_label_id))
+        places = np.flatnonzero((column > threshold) & (label != param.background_label_id))
         chosen.append(places[np.argsort(-column[places], kind="stable")[:top_k]])
     return np.repeat(np.arange(len(chosen)), [len(places) for places in chosen]), np.concatenate(chosen)
-
-
-def _decode(offsets: Array, priors: Array, variances: Array, param: Message) -> Array:
-    moves = offsets if param.variance_encoded_in_target else offsets * variances
-    sizes = priors[:, 2:] - priors[:, :2]
-    code = proto.enum_name(param, "code_type")
-    if code == "CENTER_SIZE":
-        centres = (priors[:, :2] + priors[:, 2:]) / 2 + moves[:, :2] * sizes
-        halves = np.exp(moves[:, 2:]) * sizes / 2
-        boxes = np.hstack([centres - halves, centres + halves])
-    else:
-        boxes = priors + (moves if code == "CORNER" else moves * np.tile(sizes, 2))
-    return boxes.clip(0, 1) if param.clip else boxes
 
 
 def _suppress(boxes: Array, scores: Array, labels: Array, param: Message) -> Array:

@@ -9,7 +9,7 @@ from caffec.ir.graph import Value
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
 from caffec.layers.base import Expansion, layer
-from caffec.layers.forks.neighbours import nearest_convolutions, of_same_type, with_block
+from caffec.layers.forks.neighbours import nearest_convolutions, with_block
 from caffec.layers.shape_checks import require_images
 from caffec.layers.site import LayerSite
 from caffec.proto import Message
@@ -34,7 +34,7 @@ def prior_box(site: LayerSite, features: Value, image: Value | None = None) -> E
         image_size = image.shape[2:]
     (rows, columns), (height, width) = features.shape[2:], image_size
     step_y, step_x = _pair(site, "step", "step_h", "step_w") or (height / max(rows, 1), width / max(columns, 1))
-    cell = _cell(param, _is_faceboxes(site.layer))
+    cell = _cell(param, is_faceboxes(site.layer))
     site.layer.check_table(rows * columns * cell.size)
 
     shape = (rows, columns, *cell.shape)
@@ -116,9 +116,9 @@ def _cell(param: Message, faceboxes: bool) -> Array:
     return np.array(boxes)
 
 
-def _is_faceboxes(layer: Layer) -> bool:
-    """One layer with dense boxes shows the fork, and all of that fork's square boxes are a pixel smaller."""
-    return any(map(_is_dense, of_same_type(layer)))
+def is_faceboxes(layer: Layer) -> bool:
+    """Of any layer's net. One PriorBox with dense boxes shows the fork, all of whose squares are a pixel smaller."""
+    return any(map(_is_dense, with_block(layer, _BLOCK) or [layer]))
 
 
 def _is_dense(layer: Layer) -> bool:
@@ -143,10 +143,14 @@ def _is_dense(layer: Layer) -> bool:
 
 def _predicted_boxes(layer: Layer) -> set[float]:
     """The boxes to a cell of each convolution that may be this layer's location head."""
-    detectors = [each for each in with_block(layer, "detection_output_param") if each.message.bottom]
+    detectors = {
+        each: getattr(each.message, block)
+        for block in ("detection_output_param", "multibox_loss_param")
+        for each in with_block(layer, block)
+        if each.message.bottom
+    }
     heads = [head for each in detectors for head in nearest_convolutions(each, 0)]
     convolutions = heads or with_block(layer, "convolution_param")
     beside = [each for each in convolutions if each.message.bottom[:1] == layer.message.bottom[:1]]
-    settings = [each.message.detection_output_param for each in detectors]
-    sets = max([1, *(each.num_classes for each in settings if not each.share_location)])
+    sets = max([1, *(each.num_classes for each in detectors.values() if not each.share_location)])
     return {each.message.convolution_param.num_output / (4 * sets) for each in beside or heads}
