@@ -43,9 +43,11 @@ class _Request(NamedTuple):
 class _Leg:
     """A segment, with its unit but for the shapes."""
 
-    def __init__(self, segment: Segment, unit: Unit) -> None:
+    def __init__(self, segment: Segment, unit: Unit, stand_ins: Mapping[str, Array] = {}) -> None:
         self.segment = segment
         self.unit = unit
+        # For the inputs that its program never reads, so that their changing shapes do not link it again.
+        self.stand_ins = stand_ins
         self.inputs = [(name, Port(Kind.BLOB, name)) for name in segment.reads + segment.aliases]
         self.outputs = [(name, Port(Kind.BLOB, name)) for name in unit.observe]
         # With the shapes that it last ran on.
@@ -307,7 +309,7 @@ class Net:
             needs = [] if mode is Mode.FORWARD else [x for x in segment.layers if self.info.backward.layers[x]]
             needs = needs if taped is None else [index for index in needs if index in taped]
             unit = Unit(Mode.RECORD if needs else Mode.FORWARD, segment.layers, (), segment.results, tuple(needs))
-            legs.append(_Leg(segment, unit))
+            legs.append(_Leg(segment, unit, self._stand_ins(segment) if cut[1:] else {}))
         if trains:
             last = cut[-1]
             last = dataclasses.replace(last, aliases=tuple(sorted({*last.aliases, *reread} - {*last.reads})))
@@ -316,6 +318,19 @@ class Net:
             unit = unit._replace(rereads=tuple(rereads.items()), backward_edits=self._backward_edits)
             legs.append(_Leg(last, unit._replace(observe_diffs=observe_diffs)))
         return _Route(legs, rereads, reread)
+
+    def _stand_ins(self, segment: Segment) -> dict[str, Array]:
+        layers, dtype = self.graph.layers, self.options.dtype
+        used = {
+            name for x in segment.layers if x not in segment.sources for name in layers[x].bottoms + layers[x].written
+        }
+        return {
+            name: np.broadcast_to(np.zeros((), dtype), shape)
+            for index in segment.sources
+            if not (self.info.backward.layers[index] or any(layers[index].loss_weights))
+            for name, shape in zip(layers[index].tops, self.info.top_shapes[index], strict=True)
+            if name not in used
+        }
 
     def _run(
         self, request: _Request, feed: Feed | None, run: Run | None, controls: dict[Port, ArrayLike]
@@ -364,7 +379,7 @@ class Net:
             named, inputs = [], controls.copy()
             for name, port in leg.inputs:
                 if name in blobs:
-                    inputs[port] = array = blobs[name]
+                    inputs[port] = array = leg.stand_ins.get(name, blobs[name])
                     named.append((name, array.shape))
                 elif name in segment.reads:
                     self._require([name], blobs)
@@ -407,7 +422,14 @@ class Net:
         for bottom, array in edits.items():
             write_through(blobs, self.graph.sharing.get(bottom, [bottom]), array, np.reshape)
         if unit.taped:
-            self.tape.add([Recorded(index, tuple(x.shape for x in bottoms), tuple(x.shape for x in tops))], run)
+            # A bottom that the backward program never meets keeps its declared shape, which spares a new link.
+            wanted, declared = self.info.backward.bottoms[index], self.info.bottom_shapes[index]
+            read = {*layer_types.get(layer.type).backward_reads(layer), *(name for _, name in self._backward_edits)}
+            shapes = tuple(
+                array.shape if wants or name in read else shape
+                for name, array, wants, shape in zip(layer.bottoms, bottoms, wanted, declared, strict=True)
+            )
+            self.tape.add([Recorded(index, shapes, tuple(x.shape for x in tops))], run)
         return sum(weight * float(top.sum()) for top, weight in zip(tops, layer.loss_weights, strict=True) if weight)
 
     def _execute(
