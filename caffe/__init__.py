@@ -45,7 +45,7 @@ _NAMES = {
     "net_spec": ("NetSpec", "layers", "params", "to_proto"),
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names}
-_MODULES = ("_caffe", "classifier", "coord_map", "detector", "draw", "io", "net_spec", "proto", "pycaffe")
+_MODULES = ("_caffe", "classifier", "coord_map", "detector", "draw", "io", "model_libs", "net_spec", "proto", "pycaffe")
 
 __all__ = ["TEST", "TRAIN", "io", "proto"]
 __all__ += _HOMES

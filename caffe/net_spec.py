@@ -58,9 +58,25 @@ class NetSpec:
         self[name] = top
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("tops", ()):
-            raise _UnknownTop(name)
-        return self[name]
+        if name in vars(self).get("tops", ()):
+            return self[name]
+        # The SSD fork's methods give way to tops, since a recurrent net may well have one called `update`.
+        if name in ("keys", "vals", "update"):
+            return getattr(self, f"_{name}")
+        raise _UnknownTop(name)
+
+    def __delitem__(self, name: str) -> None:
+        del self.tops[name]
+
+    def _keys(self) -> list[str]:
+        return list(self.tops)
+
+    def _vals(self) -> list[Top | Function]:
+        return list(self.tops.values())
+
+    def _update(self, name: str, params: Mapping[str, Any]) -> None:
+        top = self.tops[name]
+        (top.fn if isinstance(top, Top) else top).params.update(params)
 
     def to_proto(self) -> Message:
         return _Writer({top: name for name, top in self.tops.items()}).net(self.tops.values())
