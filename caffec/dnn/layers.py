@@ -49,12 +49,14 @@ def single_assignment(document: Document) -> Document:
     return document
 
 
-def with_fractional_priors(document: Document) -> Document:
-    """OpenCV keeps the fraction of a prior's size, which SSD drops."""
+def with_opencvs_ssd(document: Document) -> Document:
+    """OpenCV keeps the fraction of a prior's size, which SSD drops, and it saves no detections."""
     document = editing.copy(document)
     for layer in document.message.layer:
         if layer.HasField("prior_box_param") and not layer.prior_box_param.HasField("keep_fraction"):
             layer.prior_box_param.keep_fraction = True
+        if layer.HasField("detection_output_param"):
+            layer.detection_output_param.ClearField("save_output_param")
     return document
 
 

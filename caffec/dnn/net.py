@@ -21,7 +21,7 @@ from caffec.dnn.layers import (
     pad_detections,
     single_assignment,
     with_direct_convolutions,
-    with_fractional_priors,
+    with_opencvs_ssd,
 )
 from caffec.formats.files import FilePath
 from caffec.formats.weights import StoredLayer, decode_weights, read_weights
@@ -96,7 +96,7 @@ class Net:
     """Compiled at the first `forward`, since scripts supply input shapes and some weights only after reading."""
 
     def __init__(self, document: Document, stored: Sequence[StoredLayer]) -> None:
-        self._document = with_fractional_priors(single_assignment(document))
+        self._document = with_opencvs_ssd(single_assignment(document))
         self._inputs, self._layers = list_layers(self._document, stored)
         self._customs: dict[Layer, CustomLayer] = {}
         self._feed: dict[str, Array] = {}
