@@ -15,6 +15,7 @@ from caffec.grammar.editing import blocks, present
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.proto import Document, Message
 from caffec.registry import Registry
+from caffec.runtime.average_precision import AP_VERSIONS
 from caffec.runtime.opening import read_net, read_solver
 from caffec.solvers import rate_policies, solver_types
 from caffec.solvers.policies import RatePolicy
@@ -199,6 +200,7 @@ class Settings:
         self._check_numbers()
         self._check_rule()
         self._check_policy()
+        self._check_evaluation()
 
     def _check_numbers(self) -> None:
         for name, minimum in _MINIMUMS.items():
@@ -218,6 +220,11 @@ class Settings:
             message = f"has the unknown regularization {quoted(solver.regularization_type)}"
             advice = suggest(solver.regularization_type, ("L1", "L2")) or 'use "L1" or "L2"'
             raise self.problem("bad-value", message, "regularization_type", help=advice)
+
+    def _check_evaluation(self) -> None:
+        kinds = ("classification", "detection")
+        self._require(self.message.eval_type in kinds, "eval_type", " or ".join(map(quoted, kinds)))
+        self._require(self.message.ap_version in AP_VERSIONS, "ap_version", " or ".join(map(quoted, AP_VERSIONS)))
 
     def _check_policy(self) -> None:
         solver, given = self.message, present(self.document)

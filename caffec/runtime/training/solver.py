@@ -7,6 +7,8 @@ import secrets
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
 from caffec.diagnostics import Diagnostic, printable, quoted, warn
 from caffec.formats.files import FilePath
 from caffec.formats.state import SolverSnapshot, read_state
@@ -18,7 +20,7 @@ from caffec.runtime.net import Net
 from caffec.runtime.ranks.group import FailedElsewhere, Group
 from caffec.runtime.report import log_outputs, log_setup
 from caffec.runtime.run import Result, Run, Runner
-from caffec.runtime.scoring import mean_result
+from caffec.runtime.scoring import detection_outputs, mean_result
 from caffec.runtime.training import replicas, snapshots
 from caffec.runtime.training.display import Display
 from caffec.runtime.training.settings import NetChoice, Settings
@@ -68,6 +70,8 @@ class Solver:
             logger.info("Creating test net (#%d) specified by %s", number, chosen.source)
             self.test_nets.append(open_net(chosen.document, chosen.state, seed=self.net.seed + 1 + number))
             log_setup(self.test_nets[-1])
+            # A net that cannot be scored must not show only at its first test, hours from now.
+            detection_outputs(self.test_nets[-1], self.message)
         if not any(any(layer.loss_weights) for layer in self.net.graph.layers):
             warn(Diagnostic("no-loss", "the train net has no loss, so it learns nothing", help="add a loss layer"))
         logger.info("Solver scaffolding done.")
@@ -181,19 +185,23 @@ class Solver:
                 mark.rewind()
 
     def test(self, number: int) -> Result | None:
-        """The means of a test net's outputs over its `test_iter` batches."""
+        """The means of a test net's outputs over its `test_iter` batches, or for detections their mean precision."""
         net = self.test_nets[number]
         logger.info("Iteration %d, Testing net (#%d)", self.iter, number)
         if net not in self._sharing:
             loading.share_weights(net, self.net)
             self._sharing.add(net)
-        mean = mean_result(self._test_batches(net, self.message.test_iter[number]))
+        detections = detection_outputs(net, self.message)
+        mean = mean_result(self._test_batches(net, self.message.test_iter[number]), detections)
         if self.requests.stop:
             logger.info("Test interrupted.")
             return None
         if mean:
             if self.message.test_compute_loss:
                 logger.info("Test loss: %g", mean.loss)
+            for name, found in detections.items():
+                precision = found.mean_precision(self.message.ap_version, self.message.show_per_class_result)
+                mean.blobs[name] = np.array([precision])
             log_outputs("Test", net.graph, mean.blobs)
         return mean
 
