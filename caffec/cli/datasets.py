@@ -4,6 +4,7 @@ import argparse
 import dataclasses
 import os
 import sys
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -53,11 +54,9 @@ def _check_same_shape(name: str, shape: Shape, first: Shape, help: str) -> None:
         raise Diagnostic("mixed-sizes", message, help=help)
 
 
-@action(
-    "convert_imageset",
-    "make a database from a list of images and labels",
+IMAGE_SET = (
     Argument("root", "the folder that the listed paths start from"),
-    Argument("list", "a text file with a path and a label on each line"),
+    Argument("list", "a text file with an image's path and its label on each line"),
     _NEW_DATABASE,
     Flag("resize_height", 0, "the height to resize to"),
     Flag("resize_width", 0, "the width to resize to"),
@@ -68,9 +67,25 @@ def _check_same_shape(name: str, shape: Shape, first: Shape, help: str) -> None:
     Flag("encode_type", "", "the format of stored files, such as png or jpg; implies --encoded"),
     _BACKEND,
 )
+
+
+@action("convert_imageset", "make a database from a list of images and labels", *IMAGE_SET)
 def convert_imageset(args: argparse.Namespace) -> None:
-    size = _resize_target(args)
-    images = ImageList(args.list, args.root)
+    size = resize_target(args)
+
+    def convert(entry: ListedImage, file: bytes, pixels: Array) -> tuple[bytes, Shape]:
+        pixels = resize(pixels, *size) if size else pixels
+        if stored := encoded_file(args, entry, pixels, None if size else file):
+            return datums.serialize_encoded(stored, entry.label), pixels.shape
+        return datums.serialize_array(pixels.transpose(2, 0, 1), label=entry.label, encoded=False), pixels.shape
+
+    store_images(args, ImageList(args.list, args.root), convert)
+
+
+def store_images(
+    args: argparse.Namespace, images: ImageList, convert: Callable[[ListedImage, bytes, Array], tuple[bytes, Shape]]
+) -> None:
+    """`convert` is given an image's file and pixels, and gives its record and the shape of the pixels in that."""
     entries = images.entries
     if args.shuffle:
         logger.info("Shuffling data")
@@ -79,35 +94,44 @@ def convert_imageset(args: argparse.Namespace) -> None:
     if args.encode_type and not args.encoded:
         logger.info("encode_type specified, assuming encoded=true.")
 
-    first_shape = None
+    first_shape, color = None, Color.GRAY if args.gray else Color.BGR
     with create_database(args.db, args.backend) as database:
-        for place, entry in enumerate(progress(entries, len(entries))):
-            try:
-                file, pixels = images.read(entry, Color.GRAY if args.gray else Color.BGR)
-            except Diagnostic as problem:
-                if problem.code == "no-opencv":
-                    raise
-                # Scraped data sets have a few broken files, and their users count on Caffe skipping them.
-                warn(problem)
-                continue
-            pixels = resize(pixels, *size) if size else pixels
-            first_shape = first_shape or pixels.shape
+        for place, entry, file, pixels in readable_images(args, images, entries, color):
+            record, shape = convert(entry, file, pixels)
+            first_shape = first_shape or shape
             if args.check_size:
                 help = "give --resize_height and --resize_width"
-                _check_same_shape(images.name(entry), pixels.shape[:2], first_shape[:2], help)
-            record = _image_record(args, entry, pixels, None if size else file)
+                _check_same_shape(images.name(entry), shape[:2], first_shape[:2], help)
             database.put(f"{place:08d}_{entry.path}", record)
-            _log_every(1000, database.count)
-        if not database.count:
-            message = f"none of the images in {quoted(args.list)} could be read"
-            raise Diagnostic("no-images", message, help=f"check the root folder, {quoted(args.root)}")
-    _log_last(1000, database.count)
-    if database.count < len(entries):
-        skipped = len(entries) - database.count
+
+
+def readable_images(
+    args: argparse.Namespace, images: ImageList, entries: list[ListedImage], color: Color
+) -> Iterator[tuple[int, ListedImage, bytes, Array]]:
+    """Each one's place among the entries, its entry, its file and its pixels. This logs the progress."""
+    count = 0
+    for place, entry in enumerate(progress(entries, len(entries))):
+        try:
+            file, pixels = images.read(entry, color)
+        except Diagnostic as problem:
+            if problem.code == "no-opencv":
+                raise
+            # Scraped data sets have a few broken files, and their users count on Caffe skipping them.
+            warn(problem)
+            continue
+        yield place, entry, file, pixels
+        count += 1
+        _log_every(1000, count)
+    if not count:
+        message = f"none of the images in {quoted(args.list)} could be read"
+        raise Diagnostic("no-images", message, help=f"check the root folder, {quoted(args.root)}")
+    _log_last(1000, count)
+    if count < len(entries):
+        skipped = len(entries) - count
         warn(Diagnostic("skipped-images", f"{skipped} of {len(entries)} images were unreadable and left out"))
 
 
-def _resize_target(args: argparse.Namespace) -> tuple[int, int] | None:
+def resize_target(args: argparse.Namespace) -> tuple[int, int] | None:
     size = (args.resize_height, args.resize_width)
     if max(size) > MAX_SIDE:
         raise Diagnostic("bad-resize", f"cannot resize to more than {MAX_SIDE} pixels a side")
@@ -118,15 +142,13 @@ def _resize_target(args: argparse.Namespace) -> tuple[int, int] | None:
     return None
 
 
-def _image_record(args: argparse.Namespace, entry: ListedImage, pixels: Array, file: bytes | None) -> bytes:
-    """`file` is the image's file if it still has the right size."""
+def encoded_file(args: argparse.Namespace, entry: ListedImage, pixels: Array, file: bytes | None) -> bytes | None:
+    """The file to store, or None to store pixels. `file` is the image's own if it still has those pixels."""
     if not args.encoded and not args.encode_type:
-        return datums.serialize_array(pixels.transpose(2, 0, 1), label=entry.label, encoded=False)
+        return None
     extension = os.path.splitext(entry.path)[1][1:].lower().replace("jpeg", "jpg")
     encoding = args.encode_type.lstrip(".").lower().replace("jpeg", "jpg") or extension
-    if file is None or encoding != extension:
-        file = encode_image(pixels, encoding)
-    return datums.serialize_encoded(file, entry.label)
+    return encode_image(pixels, encoding) if file is None or encoding != extension else file
 
 
 @action("convert_mnist_data", "make a database from MNIST's idx files", *_IDX_FILES, _NEW_DATABASE, _BACKEND)

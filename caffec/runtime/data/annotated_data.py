@@ -107,7 +107,9 @@ class _AnnotatedReader(DatabaseBatches):
                     raise Diagnostic("bad-label", f"{name} has an object with {fault}", help=LABEL_ADVICE)
             for each in group.annotation:
                 box = each.bbox
-                rows.append((group.group_label, each.instance_id, box.xmin, box.ymin, box.xmax, box.ymax, box.difficult))
+                rows.append(
+                    (group.group_label, each.instance_id, box.xmin, box.ymin, box.xmax, box.ymax, box.difficult)
+                )
         objects = np.array(rows, np.float32).reshape(-1, OBJECT_WIDTH)
         if not np.isfinite(objects[BOX]).all():
             raise Diagnostic("bad-record", f"{name} has a box whose corners are not finite")

@@ -104,7 +104,7 @@ class Augmentation:
         if is_mirrored:
             objects[:, [2, 4]] = 1 - objects[:, [4, 2]]
         if resizing:
-            objects[BOX] = resizing.rescale(objects[BOX], *before, window)
+            objects[BOX] = resizing.rescale(objects[BOX], window, *before)
         return objects
 
     def _emit(self, objects: Array, window: Array, height: int, width: int) -> Array:
@@ -130,4 +130,6 @@ def _in_pixels(crop: Array, height: int, width: int) -> _Area:
     """At least one pixel, and none outside the image."""
     left, top, right, bottom = (crop * np.array([width, height] * 2, np.float32)).tolist()
     row, column = min(int(top), height - 1), min(int(left), width - 1)
-    return _Area(row, column, min(max(1, int(bottom - top)), height - row), min(max(1, int(right - left)), width - column))
+    return _Area(
+        row, column, min(max(1, int(bottom - top)), height - row), min(max(1, int(right - left)), width - column)
+    )

@@ -10,7 +10,8 @@ from caffec.ir.types import Array
 from caffec.runtime.data.images import Color, decode_image, read_file
 
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
-_LINE_FORM = "each line is a path, then a space or a tab, then a whole number"
+# Either path may have spaces, so the image's is taken to end with its extension.
+_TWO_PATHS = re.compile(r"(\S+)\s+(\S+)|(.*?\.\w{3,4})\s+(.*)")
 
 
 def read_list(path: str, what: str) -> Source:
@@ -39,14 +40,19 @@ class ListedImage:
     path: str
     label: int
     line: int
+    # The path of the file that has its boxes.
+    annotation: str = ""
 
 
 class ImageList:
+    _form = "each line is a path, then a space or a tab, then a whole number"
+    _may_lack_labels = True
+
     def __init__(self, path: str, root: str) -> None:
         self._source = read_list(path, "image list")
         numbered = enumerate(map(str.strip, self._source.text.split("\n")), 1)
         lines = [(number, line) for number, line in numbered if line]
-        labelled = any(len(line.split()) > 1 for _, line in lines)
+        labelled = not self._may_lack_labels or any(len(line.split()) > 1 for _, line in lines)
         if labelled:
             self.entries = [self._parse(number, line) for number, line in lines]
         else:
@@ -72,16 +78,32 @@ class ImageList:
     def _bad_line(self, number: int, line: str, fault: str) -> Diagnostic:
         span = Span(self._source, number, 1, len(line))
         message = f"line {number} of {quoted(self._source.name)} {fault}"
-        return Diagnostic("bad-list", message, span, help=_LINE_FORM)
+        return Diagnostic("bad-list", message, span, help=self._form)
+
+    def resolve(self, path: str) -> str:
+        return self._prefix + path
 
     def name(self, entry: ListedImage) -> str:
-        return f"the image {quoted(self._prefix + entry.path)}"
+        return f"the image {quoted(self.resolve(entry.path))}"
 
     def read(self, entry: ListedImage, color: Color) -> tuple[bytes, Array]:
         """The file's bytes and its pixels."""
         try:
-            data = read_file(self._prefix + entry.path, "image", self._folder)
+            data = read_file(self.resolve(entry.path), "image", self._folder)
             return data, decode_image(data, self.name(entry), color)
         except Diagnostic as problem:
             note = f"listed on line {entry.line} of {quoted(self._source.name)}"
             raise Diagnostic(problem.code, problem.message, notes=[*problem.notes, note], help=problem.help) from None
+
+
+class AnnotatedImageList(ImageList):
+    """SSD's list, with an annotation file in place of each label."""
+
+    _form = "each line is an image's path, then a space or a tab, then its annotation's path"
+    _may_lack_labels = False
+
+    def _parse(self, number: int, line: str) -> ListedImage:
+        if not (paths := _TWO_PATHS.fullmatch(line)):
+            raise self._bad_line(number, line, "has no annotation file")
+        image, annotation = filter(None, paths.groups())
+        return ListedImage(image, -1, number, annotation)

@@ -56,14 +56,13 @@ class Resizing:
 
     def move(self, boxes: Array, height: int, width: int) -> Array:
         """Where the boxes on an image of this size are after resizing."""
-        boxes = np.hstack([np.maximum(boxes[:, :2], 0), np.minimum(boxes[:, 2:], 1)])
-        if self.mode != "FIT_LARGE_SIZE_AND_PAD":
-            return boxes
-        frame = letterbox(self._param, height, width)
-        moved: Array = np.tile(frame[:2], 2) + boxes * np.tile(frame[2:] - frame[:2], 2)
-        return moved
+        corner: Array | float = 0
+        if self.mode == "FIT_LARGE_SIZE_AND_PAD":
+            frame = letterbox(self._param, height, width)
+            corner, boxes = np.tile(frame[:2], 2), boxes * np.tile(frame[2:] - frame[:2], 2)
+        return np.hstack([np.maximum(boxes[:, :2], 0), np.minimum(boxes[:, 2:], 1)]) + corner
 
-    def rescale(self, boxes: Array, height: int, width: int, window: Array) -> Array:
+    def rescale(self, boxes: Array, window: Array, height: int, width: int) -> Array:
         """With `height_scale` and `width_scale`, boxes count in those many pixels, and not in the crop's sides."""
         param = self._param
         if self.mode != "FIT_SMALL_SIZE" or not (param.height_scale and param.width_scale):

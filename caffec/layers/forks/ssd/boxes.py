@@ -53,12 +53,15 @@ def letterbox(resize: Message, height: int, width: int) -> Array:
 def to_pixels(boxes: Array, height: int, width: int, resize: Message) -> Array:
     """From the net's input back to the image that `resize`, a ResizeParameter, made it from."""
     mode, sides = proto.enum_name(resize, "resize_mode"), np.array([width, height] * 2, np.float32)
+    units = sides
     if mode == "FIT_SMALL_SIZE" and resize.height_scale and resize.width_scale:
-        pixels: Array = boxes * np.array([resize.width_scale, resize.height_scale] * 2, np.float32)
-        return pixels.clip(0, sides)
-    if mode == "FIT_LARGE_SIZE_AND_PAD":
-        boxes = project(boxes, letterbox(resize, height, width))
-    pixels = boxes.clip(0, 1) * sides
+        units = np.array([resize.width_scale, resize.height_scale] * 2, np.float32)
+    elif mode == "FIT_LARGE_SIZE_AND_PAD":
+        # The fork leaves a box that lies wholly in the padding where it is.
+        frame = letterbox(resize, height, width)
+        is_inside = (boxes[:, :2] < frame[2:]) & (boxes[:, 2:] > frame[:2])
+        boxes = np.where(is_inside.all(1, keepdims=True), project(boxes, frame), boxes)
+    pixels: Array = np.clip(boxes * units, 0, sides)
     return pixels
 
 

@@ -142,7 +142,9 @@ class MultiBoxLoss(HostLayer):
                     labels = np.full_like(labels, self._background + 1)
                 predicted = offsets[image, :, box_set]
                 errors = self._errors(predicted[places], priors[:, places], boxes[places], matched.boxes)
-                positives = _Positives(np.full_like(places, image), places, np.full_like(places, box_set), labels, errors)
+                positives = _Positives(
+                    np.full_like(places, image), places, np.full_like(places, box_set), labels, errors
+                )
                 if self._mining != "NONE":
                     mined = self._mine(predicted, scores[image], priors, matches, overlaps, positives)
                     negatives.append(mined[matches[mined] == matching.UNMATCHED] + image * len(matches))
@@ -200,7 +202,9 @@ class MultiBoxLoss(HostLayer):
             return eligible[matching.hardest(losses[eligible], count)]
         top_k = param.nms_param.top_k if param.nms_param.top_k >= 0 else len(eligible)
         ranked = eligible[matching.hardest(losses[eligible], top_k)]
-        boxes = priors[0, ranked] if param.use_prior_for_nms else self._coding.decode(offsets[ranked], priors[:, ranked])
+        boxes = (
+            priors[0, ranked] if param.use_prior_for_nms else self._coding.decode(offsets[ranked], priors[:, ranked])
+        )
         return ranked[matching.suppress(boxes, param.nms_param.nms_threshold, count)]
 
     def _location_losses(self, errors: Array) -> tuple[Array, Array]:
@@ -209,7 +213,7 @@ class MultiBoxLoss(HostLayer):
         return (slopes * (errors - slopes / 2)).sum(1), slopes
 
     def _targets(self, shape: Shape, positives: _Positives, negatives: Array) -> tuple[Array, Array]:
-        """The rows of the batch's scores that count, and for each its class, or for LOGISTIC a target for each class."""
+        """The rows of the batch's scores that count, and for each its class, or LOGISTIC's target for each class."""
         images, priors, classes = shape
         matched = positives.images * priors + positives.priors
         mines = self._mining != "NONE"
