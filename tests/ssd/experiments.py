@@ -183,7 +183,8 @@ def mean_precision(random):
     Path("test.prototxt").write_text(net_text(evaluation(random), **inputs))
     Path("train.prototxt").write_text(net_text("", x=np.zeros(1)))
     Path("solver.prototxt").write_text(f"""
-        train_net: "train.prototxt" test_net: "test.prototxt" test_iter: 1 test_interval: 1 base_lr: 0 lr_policy: "fixed"
+        train_net: "train.prototxt" test_net: "test.prototxt" test_iter: 1 test_interval: 1
+        base_lr: 0 lr_policy: "fixed"
         eval_type: "detection" ap_version: "{pick(random, "11point", "MaxIntegral", "Integral")}"
         show_per_class_result: true""")
     solver = caffe.SGDSolver("solver.prototxt")
@@ -246,7 +247,8 @@ def write_data_set(random, form, images):
         objects = [(int(row[1]), int(row[7]), box.tolist()) for row, box in zip(rows, boxes)]  # noqa: B905 (Python 3.8)
         corners = "<xmin>{:g}</xmin><ymin>{:g}</ymin><xmax>{:g}</xmax><ymax>{:g}</ymax>"
         elements = [
-            f"<object><name>{5 + 2 * label}</name><difficult>{hard}</difficult><bndbox>{corners.format(*box)}</bndbox></object>"
+            f"<object><name>{5 + 2 * label}</name><difficult>{hard}</difficult>"
+            f"<bndbox>{corners.format(*box)}</bndbox></object>"
             for label, hard, box in objects
         ]
         entries = [

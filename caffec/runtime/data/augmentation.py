@@ -23,6 +23,8 @@ BOX = np.s_[:, 2:6]
 _MIN_EXPANSION = 1.01
 # FaceBoxes drops faces that are no larger, in pixels.
 _MIN_FACE_SIDE = 15
+# In pixels. It keeps crops of one scale at one size.
+_ROUNDING = 0.01
 
 
 class _Area(NamedTuple):
@@ -48,6 +50,7 @@ class Augmentation:
         self._transform = transform
         self._distortion = Distortion(layer) if param.HasField("distort_param") else None
         self._sampling = CropSampling(layer)
+        self._emit_type = param.HasField("emit_constraint") and proto.enum_name(param.emit_constraint, "emit_type")
         self._is_faceboxes = is_faceboxes(layer)
         if not 1 <= param.expand_param.max_expand_ratio < math.inf:
             raise layer.problem("bad-value", "needs a max_expand_ratio of 1 or more", BLOCK, "expand_param")
@@ -57,7 +60,7 @@ class Augmentation:
     def __call__(self, pixels: Array, objects: Array, number: int, seed: int, name: str) -> tuple[Array, Array]:
         """`pixels` is (height, width, channels), and `number` the record's place in the stream."""
         height, width, channels = pixels.shape
-        area = whole = _Area(0, 0, height, width)
+        area = _Area(0, 0, height, width)
         if expanded := self._expand(height, width, number, seed):
             area, objects = expanded, self._emit(objects, expanded.window(height, width), height, width)
         crop = self._sampling.choose(objects[BOX], area.height, area.width, number, seed)
@@ -71,7 +74,7 @@ class Augmentation:
         visible = pixels[top : max(area.top + area.height, 0), left : max(area.left + area.width, 0)]
         if self._distortion and visible.size:
             visible = self._distortion(visible, number, seed, name)
-        if area == whole or visible.shape[:2] == area[2:]:
+        if visible.shape[:2] == area[2:]:
             return visible, objects
         self._layer.check_size((area.height, area.width, channels))
         self._transform.check_mean_values(channels)
@@ -113,11 +116,9 @@ class Augmentation:
         moved = objects.copy()
         moved[BOX] = project(boxes, window)
         kept = areas(moved[BOX]) > 0
-        if not self._param.HasField("emit_constraint"):
-            pass
-        elif proto.enum_name(constraint, "emit_type") == "MIN_OVERLAP":
+        if self._emit_type == "MIN_OVERLAP":
             kept &= share(intersections(window[None], boxes)[0], areas(boxes)) > constraint.emit_overlap
-        else:
+        elif self._emit_type == "CENTER":
             centres = (boxes[:, :2] + boxes[:, 2:]) / 2
             kept &= ((centres >= window[:2]) & (centres <= window[2:])).all(1)
             if self._is_faceboxes:
@@ -130,6 +131,5 @@ def _in_pixels(crop: Array, height: int, width: int) -> _Area:
     """At least one pixel, and none outside the image."""
     left, top, right, bottom = (crop * np.array([width, height] * 2, np.float32)).tolist()
     row, column = min(int(top), height - 1), min(int(left), width - 1)
-    return _Area(
-        row, column, min(max(1, int(bottom - top)), height - row), min(max(1, int(right - left)), width - column)
-    )
+    rows, columns = (max(1, int(side + _ROUNDING)) for side in (bottom - top, right - left))
+    return _Area(row, column, min(rows, height - row), min(columns, width - column))
