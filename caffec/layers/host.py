@@ -53,6 +53,10 @@ class HostLayer(ABC):
         """How many batches a data source keeps ready, besides the one in use."""
         return 0
 
+    def assumed_shapes(self, first: Shape) -> list[Shape]:
+        """For a data layer whose data set is not opened: its tops' shapes, given the first. Labels follow the batch."""
+        return [first, *[first[:1]] * (len(self.layer.tops) - 1)]
+
     def prefetched(self) -> list[Array] | None:
         """The very tops that the next `forward` will give, or [] if not ready yet. None if it never reads ahead."""
         return None

@@ -76,9 +76,9 @@ class Hosts:
             layer_type = layer_types.get(layer.type)
             given = [None if layer.bottoms else self._context.shapes.get(name) for name in layer.tops]
             if layer_type.is_source and not layer_type.declares_shapes and given[0] is not None:
-                # With its shape given, a data set need not be on the machine that compiles. Labels follow the batch.
+                # With its shape given, a data set need not be on the machine that compiles.
                 self._unopened.add(index)
-                tops = [given[0][:1]] * len(layer.tops)
+                tops = host.assumed_shapes(given[0])
             else:
                 tops = host.setup(bottoms)
             tops = [tuple(shape if other is None else other) for shape, other in zip(tops, given, strict=True)]
