@@ -80,6 +80,11 @@ def test_pycaffe_sees_the_ground_truth_and_the_gradients():
         assert set(blobs["label"].data[0, 0, :, 1]) <= {1, 2} and blobs["loc"].diff.any() and blobs["loss"].data > 0
 
 
+def test_a_net_is_inspected_without_its_database():
+    write_ssd()
+    assert main(["inspect", "net.prototxt", "--phase", "TRAIN", "--shape", "data=4,3,24,24"]) == 0
+
+
 def test_a_label_past_num_classes_names_its_record(capsys):
     write_patches()
     write_ssd(classes=2)

@@ -118,3 +118,6 @@ class _AnnotatedReader(DatabaseBatches):
 
 class AnnotatedData(RecordStream):
     reader_type = _AnnotatedReader
+
+    def assumed_shapes(self, first: Shape) -> list[Shape]:
+        return [first, (1, 1, 1, TRUTH_WIDTH)][: len(self.layer.tops)]

@@ -5,7 +5,6 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
-from xml.etree import ElementTree
 
 import numpy as np
 
@@ -79,6 +78,8 @@ class AnnotationReader:
         raise Diagnostic("unknown-class", message, help=suggest(names[-1], self._labels) or "add it to the label map")
 
     def _xml(self, path: str, image: str) -> Annotation:
+        from xml.etree import ElementTree
+
         # Labelling tools write their own paths into these files, in any encoding.
         text = read_text(path).encode(errors="replace").decode().lstrip()
         try:
