@@ -261,11 +261,12 @@ def ResBody(
     name = f"res{block_name}"
 
     def branch(part: str, source: str, rectifies: bool, outputs: int, kernel: int, stride: int) -> str:
-        window = {"pad": kernel // 2 * dilation, "stride": stride, "dilation": dilation if kernel > 1 else 1}
-        ConvBNLayer(net, source, f"branch{part}", True, rectifies, outputs, kernel, **naming | window, **bn_param)
+        spread = dilation if kernel > 1 else 1
+        settings = _resnet_names(block_name, f"{name}_")
+        settings.update(stride=stride, pad=kernel // 2 * spread, dilation=spread)
+        ConvBNLayer(net, source, f"branch{part}", True, rectifies, outputs, kernel, **settings, **bn_param)
         return f"{name}_branch{part}"
 
-    naming = _resnet_names(block_name, f"{name}_")
     shortcut = branch("1", from_layer, False, out2c, 1, stride) if use_branch1 else from_layer
     narrowed = branch("2a", from_layer, True, out2a, 1, stride)
     filtered = branch("2b", narrowed, True, out2b, 3, 1)

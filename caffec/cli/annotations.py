@@ -157,5 +157,6 @@ def _resized(args: argparse.Namespace, size: tuple[int, int] | None, pixels: Arr
     if 0 < args.max_dim < int(factor * longer):
         factor = np.float32(args.max_dim) / longer
     if shorter * factor <= 0.5:
-        return resize(pixels, *(max(1, round(side * float(factor))) for side in pixels.shape[:2]))
+        height, width = (max(1, round(side * float(factor))) for side in pixels.shape[:2])
+        return resize(pixels, height, width)
     return pixels if factor == 1 else rescale(pixels, float(factor))

@@ -60,7 +60,8 @@ class Resizing:
         if self.mode == "FIT_LARGE_SIZE_AND_PAD":
             frame = letterbox(self._param, height, width)
             corner, boxes = np.tile(frame[:2], 2), boxes * np.tile(frame[2:] - frame[:2], 2)
-        return np.hstack([np.maximum(boxes[:, :2], 0), np.minimum(boxes[:, 2:], 1)]) + corner
+        moved: Array = np.hstack([np.maximum(boxes[:, :2], 0), np.minimum(boxes[:, 2:], 1)]) + corner
+        return moved
 
     def rescale(self, boxes: Array, window: Array, height: int, width: int) -> Array:
         """With `height_scale` and `width_scale`, boxes count in those many pixels, and not in the crop's sides."""
