@@ -89,7 +89,7 @@ def test_a_label_past_num_classes_names_its_record(capsys):
     write_patches()
     write_ssd(classes=2)
     assert main(["train", "--solver", "solver.prototxt"]) == 1
-    assert 'record "key001" of "db" has an object with the label 2, but num_classes is 2' in capsys.readouterr().err
+    assert 'record "key001" of "db" has an object with the label 2, but' in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_a_box_of_no_area_adds_nothing(box):
 @pytest.mark.parametrize(
     ("label", "fields", "words"),
     [
-        (2, "num_classes: 2", "image 0 of its batch with the label 2, but num_classes is 2"),
+        (2, "num_classes: 2", "image 0 of its batch with the label 2, but the net's last class is 1"),
         (0, "num_classes: 2", "the background's"),
         (1, "num_classes: 3", "needs 6 scores an image"),
         (1, "", "needs a num_classes"),

@@ -1,10 +1,13 @@
 """SSD's AnnotatedData layer: AnnotatedDatum records, which are images with the boxes of their objects."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 
+from caffec import proto
 from caffec.diagnostics import Diagnostic
+from caffec.ir.net import Layer
 from caffec.ir.types import Array, Shape
 from caffec.layers.forks.neighbours import with_block
 from caffec.layers.forks.ssd.blobs import LABEL_ADVICE, TRUTH_WIDTH, label_fault
@@ -18,9 +21,10 @@ from caffec.runtime.data.images import Color, decode_image
 from caffec.runtime.data.loader import Batch, Workers
 from caffec.runtime.data.stream import RecordStream
 from caffec.runtime.data.transform import BLOCK
+from caffec.runtime.data.yolo_data import ROW_WIDTH, ROWS, SizeSchedule, wants_yolo_rows, yolo_rows
 
 # The layers with these blocks read the ground truth as their last bottom.
-_READERS = ("multibox_loss_param", "detection_evaluate_param")
+_READERS = ("multibox_loss_param", "detection_evaluate_param", "yolov3_param", "region_loss_param")
 
 
 class _Sample(NamedTuple):
@@ -33,20 +37,38 @@ class _Sample(NamedTuple):
     label: int
 
 
+def _reader_settings(layer: Layer) -> list[Message]:
+    """Those of the layers that read the ground truth, as `label_fault` takes them."""
+    blocks = [
+        getattr(each.message, block)
+        for block in _READERS
+        for each in with_block(layer, block)
+        if each.message.bottom[-1:] == layer.message.top[1:]
+    ]
+    # YOLO's `num_class` does not count the background.
+    return [
+        proto.new("DetectionEvaluateParameter", num_classes=min(each.num_class + 1, 2**31))
+        if hasattr(each, "num_class")
+        else each
+        for each in blocks
+    ]
+
+
+def _truth_shape(layer: Layer, images: int, objects: int) -> Shape:
+    return (images, 1, ROWS, ROW_WIDTH) if wants_yolo_rows(layer) else (1, 1, max(objects, 1), TRUTH_WIDTH)
+
+
 class _AnnotatedReader(DatabaseBatches):
     def open(self, seeds: Seeds) -> list[Shape]:
         first = self._open_database()
-        resizing = self._transform.resizing
-        if resizing and resizing.mode == "FIT_SMALL_SIZE" and self.batch_size > 1:
+        transforms = self._transform.for_boxes()
+        if self.batch_size > 1 and any(each.resizing and each.resizing.mode == "FIT_SMALL_SIZE" for each in transforms):
             text = "needs a batch_size of 1 for FIT_SMALL_SIZE, which gives each image its own size"
             raise self.layer.problem("bad-resize", text, BLOCK, "resize_param", "resize_mode")
-        self._augmentation = Augmentation(self.layer, self._transform)
-        self._readers = [
-            getattr(each.message, block)
-            for block in _READERS
-            for each in with_block(self.layer, block)
-            if each.message.bottom[-1:] == self.layer.message.top[1:]
-        ]
+        self._augmentations = [Augmentation(self.layer, each) for each in transforms]
+        self._schedule = SizeSchedule(self.layer)
+        self._is_for_yolo = wants_yolo_rows(self.layer)
+        self._readers = _reader_settings(self.layer)
 
         name, record = self._parse(first)
         self._warn_if_raw(record.datum)
@@ -54,35 +76,42 @@ class _AnnotatedReader(DatabaseBatches):
         self._is_color = record.datum.channels == 3 or len(self._transform.mean_values) == 3
         self._is_color = self._is_color or self._pixels(record.datum, name).shape[2] == 3
         height, width, channels = self._pixels(record.datum, name).shape
-        labels = (1, max(1, len(self._objects(record, name))), TRUTH_WIDTH) if self._has_boxes else (1, 1, 1)
-        return [self._transform.output_shape((channels, height, width), name), labels]
+        rows = _truth_shape(self.layer, self.batch_size, len(self._objects(record, name)))
+        self._label_shape = rows if self._has_boxes else (self.batch_size, 1, 1, 1)
+        return [self._transform.output_shape((channels, height, width), name)]
 
     def top_shapes(self, shapes: list[Shape]) -> list[Shape]:
-        return [(self.batch_size, *shapes[0]), (1 if self._has_boxes else self.batch_size, *shapes[1])]
+        return [*super().top_shapes(shapes), self._label_shape]
 
     def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
         records, seed = self._records(numbers, seeds), seeds.current
-        samples = workers.map(lambda i: self._sample(records[i], int(numbers[i]), seed), range(len(records)))
+        augmentation = self._augmentations[self._schedule.choose(int(numbers[0]) // self.step, seed)]
+        samples = workers.map(
+            lambda i: self._sample(augmentation, records[i], int(numbers[i]), seed), range(len(records))
+        )
         images = [sample.image for sample in samples]
-        data, places = self._transform.assemble(
+        data, places = augmentation.transform.assemble(
             images, numbers, seed, workers, lambda index: record_name(records[index][0], self.param.source)
         )
         if not self._has_boxes:
             return [data, np.array([sample.label for sample in samples], data.dtype).reshape(-1, 1, 1, 1)]
-        rows = []
-        for index, (sample, place) in enumerate(zip(samples, places or [(0, 0, False)] * len(samples), strict=True)):
-            kept = self._augmentation.follow(sample.objects, sample.size, sample.image.shape[1:], data.shape[2:], place)
-            rows += [[index, *row] for row in kept.tolist()]
+        objects = [
+            augmentation.follow(sample.objects, sample.size, sample.image.shape[1:], data.shape[2:], place)
+            for sample, place in zip(samples, places or [(0, 0, False)] * len(samples), strict=True)
+        ]
+        if self._is_for_yolo:
+            return [data, yolo_rows(self.layer, objects).astype(data.dtype)]
+        rows = [[index, *row] for index, own in enumerate(objects) for row in own.tolist()]
         return [data, np.array(rows or [[-1] * TRUTH_WIDTH], data.dtype)[None, None]]
 
-    def _sample(self, stored: Record, number: int, seed: int) -> _Sample:
+    def _sample(self, augmentation: Augmentation, stored: Record, number: int, seed: int) -> _Sample:
         name, record = self._parse(stored)
         pixels, objects = self._pixels(record.datum, name), self._objects(record, name)
         if len(self.layer.tops) > 1 and not self._has_boxes and (len(objects) or not record.datum.HasField("label")):
             message = f"{name} has no label for the whole image, and the first record has no annotation type"
             raise Diagnostic("bad-record", message, help="for boxes, add `anno_type: BBOX` to annotated_data_param")
-        pixels, objects = self._augmentation(pixels, objects, number, seed, name)
-        image = self._transform.prepare(pixels.transpose(2, 0, 1), number, seed, name)
+        pixels, objects = augmentation(pixels, objects, number, seed, name)
+        image = augmentation.transform.prepare(pixels.transpose(2, 0, 1), number, seed, name)
         return _Sample(image, pixels.shape[:2], objects, record.datum.label)
 
     def _parse(self, stored: Record) -> tuple[str, Message]:
@@ -120,4 +149,4 @@ class AnnotatedData(RecordStream):
     reader_type = _AnnotatedReader
 
     def assumed_shapes(self, first: Shape) -> list[Shape]:
-        return [first, (1, 1, 1, TRUTH_WIDTH)][: len(self.layer.tops)]
+        return [first, _truth_shape(self.layer, math.prod(first[:1]), 1)][: len(self.layer.tops)]

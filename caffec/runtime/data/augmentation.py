@@ -15,6 +15,7 @@ from caffec.runtime.data.distortion import Distortion
 from caffec.runtime.data.draws import Purpose, fractions
 from caffec.runtime.data.images import to_bytes
 from caffec.runtime.data.transform import BLOCK, Place, Transform
+from caffec.runtime.data.yolo_data import Jitter
 
 # An object is a row of (label, instance, left, top, right, bottom, difficult).
 OBJECT_WIDTH = 7
@@ -47,9 +48,10 @@ class Augmentation:
     def __init__(self, layer: Layer, transform: Transform) -> None:
         param = self._param = layer.message.transform_param
         self._layer = layer
-        self._transform = transform
+        self.transform = transform
         self._distortion = Distortion(layer) if param.HasField("distort_param") else None
-        self._sampling = CropSampling(layer)
+        pads = bool(transform.resizing and transform.resizing.mode == "FIT_LARGE_SIZE_AND_PAD")
+        self._sampling = Jitter(layer, pads) if Jitter.is_wanted(layer) else CropSampling(layer)
         self._emit_type = param.HasField("emit_constraint") and proto.enum_name(param.emit_constraint, "emit_type")
         self._is_faceboxes = is_faceboxes(layer)
         if not 1 <= param.expand_param.max_expand_ratio < math.inf:
@@ -77,7 +79,7 @@ class Augmentation:
         if visible.shape[:2] == area[2:]:
             return visible, objects
         self._layer.check_size((area.height, area.width, channels))
-        self._transform.check_mean_values(channels)
+        self.transform.check_mean_values(channels)
         canvas = np.empty((area.height, area.width, channels), pixels.dtype)
         # A row at a time is many times faster than a pixel at a time.
         canvas[0] = to_bytes(self._filling) if pixels.dtype == np.uint8 else self._filling
@@ -98,7 +100,7 @@ class Augmentation:
 
     def follow(self, objects: Array, before: Shape, resized: Shape, cropped: Shape, place: Place) -> Array:
         """The objects after `Transform`, given the image's height and width at each of its stages."""
-        resizing, (top, left, is_mirrored) = self._transform.resizing, place
+        resizing, (top, left, is_mirrored) = self.transform.resizing, place
         window = _Area(top, left, *cropped).window(*resized)
         if resizing:
             objects = objects.copy()

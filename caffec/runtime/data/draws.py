@@ -25,6 +25,7 @@ class Purpose(IntEnum):
     SAMPLING = auto()
     INTERPOLATION = auto()
     NOISE = auto()
+    INPUT_SIZE = auto()
 
 
 class Seeds(NamedTuple):

@@ -6,16 +6,17 @@ from caffec import proto
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
 from caffec.layers.forks.ssd.boxes import letterbox
+from caffec.proto import Message
 from caffec.runtime.data.draws import Purpose, fractions
-from caffec.runtime.data.images import MAX_SIDE, opencv, per_channel
+from caffec.runtime.data.images import MAX_SIDE, opencv, per_channel, resize
 
 _PATH = ("transform_param", "resize_param")
 _BORDERS = {"CONSTANT": "BORDER_CONSTANT", "MIRRORED": "BORDER_REFLECT_101", "REPEAT_NEAREST": "BORDER_REPLICATE"}
 
 
 class Resizing:
-    def __init__(self, layer: Layer) -> None:
-        param = self._param = layer.message.transform_param.resize_param
+    def __init__(self, layer: Layer, param: Message) -> None:
+        self._param = param
         self._layer = layer
         self.mode = proto.enum_name(param, "resize_mode")
         if not all(0 < side <= MAX_SIDE for side in (param.height, param.width)):
@@ -44,8 +45,7 @@ class Resizing:
         cv2, param, choices = opencv(), self._param, self._interpolations
         choice = int(fractions(seed, Purpose.INTERPOLATION, 1, number)[0] * len(choices)) if choices[1:] else 0
         height, width = self._fitted(*pixels.shape[:2])
-        interpolation = getattr(cv2, f"INTER_{choices[choice]}")
-        pixels = np.atleast_3d(cv2.resize(pixels, (width, height), interpolation=interpolation))
+        pixels = resize(pixels, height, width, f"INTER_{choices[choice]}")
         if self.mode != "FIT_LARGE_SIZE_AND_PAD":
             return pixels
         rows, columns = param.height - height, param.width - width

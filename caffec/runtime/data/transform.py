@@ -18,7 +18,7 @@ from caffec.runtime.data.loader import Workers
 from caffec.runtime.data.noise import Noise
 from caffec.runtime.data.random_resize import RandomResize
 from caffec.runtime.data.resizing import Resizing
-from caffec.runtime.data.stream import blamed_on, warn_ignored
+from caffec.runtime.data.stream import blamed_on, warn_ignored, warn_ignored_at
 
 BLOCK = "transform_param"
 _SAFE_FOR_LABELS = {
@@ -55,10 +55,14 @@ class Transform:
         self._crop = (self.crop_size, self.crop_size) if self.crop_size else (int(param.crop_h), int(param.crop_w))
         if any(self._crop) and not all(self._crop):
             raise layer.problem("bad-crop", "needs crop_h and crop_w together", BLOCK)
-        self.resizing = Resizing(layer) if param.HasField("resize_param") else None
+        sizes = [param.resize_param] if param.HasField("resize_param") else param.resize_param__list
+        self._resizings = [Resizing(layer, each) for each in sizes]
+        self.resizing = self._resizings[0] if sizes else None
         self._noise = Noise(layer) if param.HasField("noise_param") else None
         if "annotated_data_param" not in layer_types.get(layer.type).blocks:
             warn_ignored(layer, BLOCK, _FOR_BOXES, "only AnnotatedData reads it")
+            if sizes[1:]:
+                warn_ignored_at(layer, BLOCK, "resize_param", 1, help="only AnnotatedData reads more than the first")
         self.mean_values = np.array(param.mean_value, self._dtype).reshape(-1, 1, 1)
         self.mean_image: Array | None = None
         if param.HasField("mean_file"):
@@ -74,6 +78,15 @@ class Transform:
         self._resize = RandomResize(layer) if RandomResize.is_wanted(param) else None
         if self._resize and self.mean_image is not None:
             self.mean_image = self._resize.centre(self.mean_image)
+
+    def for_boxes(self) -> list["Transform"]:
+        """One for each `resize_param`, or this one if there is none. Boxes can follow what they do."""
+        if self._resize:
+            raise self._layer.problem("unsupported-field", "cannot resize images with boxes at random", BLOCK)
+        transforms = [copy.copy(self) for _ in self._resizings]
+        for transform, resizing in zip(transforms, self._resizings, strict=True):
+            transform.resizing = resizing
+        return transforms or [self]
 
     def for_labels(self) -> "Transform":
         """One that crops and mirrors each record as this one does, and leaves its values alone."""

@@ -53,11 +53,11 @@ def label_fault(label: float, param: Message) -> str | None:
     if not label >= 0:
         return f"the label {label:g}, which is not a class"
     if label >= param.num_classes and not getattr(param, "map_object_to_agnostic", False):
-        return f"the label {label:g}, but num_classes is {param.num_classes}"
+        return f"the label {label:g}, but the net's last class is {param.num_classes - 1}"
     return None
 
 
-LABEL_ADVICE = "num_classes counts the background too, and no object may have the background's label"
+LABEL_ADVICE = "SSD's num_classes counts the background too, and no object may have the background's label"
 
 
 class Truth(NamedTuple):
