@@ -83,7 +83,8 @@ def model_training(solver, start):
 
 
 def test_every_solver_and_policy_has_a_case():
-    assert {*solver_types, *rate_policies} - {"step"} <= set(CASES)
+    # Caffe has no multifixed, so tests/forks has its rates.
+    assert {*solver_types, *rate_policies} - {"step", "multifixed"} <= set(CASES)
 
 
 @pytest.mark.parametrize("keep_updates", [False, True], ids=["fused", "apart"])
