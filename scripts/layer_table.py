@@ -28,9 +28,9 @@ The last two columns give the engine that a layer gets by default on each backen
 
 ## Winograd's algorithm
 
-It convolves with fewer products, but spreads a pixel's rounding error, NaN or no-data value over a tile of its
-neighbours. So it is only for learned filters on inner activations, and so are cuDNN's FFT algorithms. In these cases a
-convolution and both its gradients are computed directly:
+It convolves by square filters of 3, 5 or 7 taps with fewer products, but spreads a pixel's rounding error, NaN or no-
+data value over a tile of its neighbours. So it is only for learned filters on inner activations, and so are cuDNN's FFT
+algorithms. In these cases a convolution and both its gradients are computed directly:
 
 | Case | Meaning |
 |---|---|

@@ -14,8 +14,8 @@ from caffec.diagnostics import Diagnostic, quoted, warn
 from caffec.ir.net import Layer, LayerGraph
 from caffec.ir.types import Array, Shape, shape_text
 from caffec.layers import HostContext, layer_types
-from caffec.layers.forks.detection_output import DetectionOutput
 from caffec.layers.forks.neighbours import nearest_convolutions
+from caffec.layers.forks.ssd.detection_output import DetectionOutput
 
 # For each feature map, the sides in pixels of the square priors in each of its cells.
 Priors = Sequence[Sequence[float]]

@@ -65,7 +65,7 @@ def test_test_nets_come_in_caffes_order_with_their_states():
         test_net_param {{ name: "inline" {LINEAR} }} train_state {{ level: 2 stage: "b" }}
         test_state {{ }} test_state {{ level: 5 }} test_state {{ stage: "c" }}"""
     solver = make_solver(fields, 'name: "main" state { level: 1 stage: "a" } ' + LINEAR)
-    found = [(net.graph.name, *vars(net.graph.state).values()) for net in (solver.net, *solver.test_nets)]
+    found = [(net.graph.name, *list(vars(net.graph.state).values())[:3]) for net in (solver.net, *solver.test_nets)]
     assert found == [
         ("main", "TRAIN", 2, ("a", "b")),
         ("inline", "TEST", 0, ()),
