@@ -18,7 +18,12 @@ from caffec.ir.options import Options
 from caffec.log import logger
 
 if TYPE_CHECKING:
+    from caffec.compiler.rewrites.spelling import Vocabulary
     from caffec.runtime.net import Net
+
+
+def layers_flag(default: str) -> Flag:
+    return Flag("layers", default, "the layer types to write: bvlc, all, or types between commas, as in bvlc,Permute")
 
 
 @action(
@@ -27,6 +32,7 @@ if TYPE_CHECKING:
     Argument("net", "a net's prototxt"),
     flags.WEIGHTS,
     Flag("output", "", "OUT.onnx; or OUT.prototxt or OUT.caffemodel, to write both", short="o", required=True),
+    layers_flag("all"),
     *flags.STATE,
     SHAPE,
     flags.OUTPUTS,
@@ -34,10 +40,13 @@ if TYPE_CHECKING:
 def export(args: argparse.Namespace) -> None:
     from caffec.api.nets import open_plan
     from caffec.api.planning import draft_plan
+    from caffec.compiler.rewrites.spelling import Vocabulary
     from caffec.runtime.loading import assign_weights, read_weight_files
 
     as_onnx = suffix_of(args.output, ".onnx", ".prototxt", ".caffemodel") == ".onnx"
-    output = Path(args.output)
+    if as_onnx and args.layers != "all":
+        raise Diagnostic("usage", "--layers is for Caffe files, not for ONNX")
+    vocabulary, output = Vocabulary.of(flags.names(args.layers)), Path(args.output)
     targets = [output] if as_onnx else [output.with_suffix(".prototxt"), output.with_suffix(".caffemodel")]
     refuse_to_overwrite(targets, [args.net, args.weights, *map(str.strip, flags.names(args.weights))])
     plan = draft_plan(
@@ -56,7 +65,7 @@ def export(args: argparse.Namespace) -> None:
         if as_onnx:
             _write_onnx(net, output)
         else:
-            _write_caffe(net, *targets)
+            _write_caffe(net, vocabulary, *targets)
 
 
 def _write_onnx(net: Net, path: Path) -> None:
@@ -79,10 +88,10 @@ def _write_onnx(net: Net, path: Path) -> None:
     logger.info("Wrote %s, with inputs %s and outputs %s", path, inputs, outputs)
 
 
-def _write_caffe(net: Net, prototxt: Path, caffemodel: Path) -> None:
-    from caffec.export.caffe_files import check_folded, fold_net, write_folded
+def _write_caffe(net: Net, vocabulary: Vocabulary, prototxt: Path, caffemodel: Path) -> None:
+    from caffec.export.caffe_files import check_folded, fold_net, respell_net
 
-    folded = fold_net(net)
+    folded = respell_net(net, fold_net(net), vocabulary)
     logger.info("The folded net gives the original's outputs to within %.1e", check_folded(net, folded))
-    write_folded(folded, prototxt, caffemodel)
+    folded.write(prototxt, caffemodel)
     logger.info("Wrote %s and %s, with %d layers folded away", prototxt, caffemodel, len(folded.removed))

@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,28 +14,72 @@ from caffec.backends.cpu.reference.generic import evaluate
 from caffec.compiler.net.expansion import expand_alone
 from caffec.compiler.rewrites.affine import Affine, Product, affine_ops
 from caffec.compiler.rewrites.cut import cut
-from caffec.compiler.rewrites.spelling import spell
-from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
+from caffec.compiler.rewrites.spelling import Vocabulary, respell, spell
+from caffec.export.comparison import IMPORTED, compare, declared_inputs, sample_inputs, stray_share
+from caffec.export.constants import evaluate_op
 from caffec.formats.atomic import all_or_none, replacing
 from caffec.formats.weights import LayerWeights, write_weights
 from caffec.grammar import parse_text
 from caffec.ir.graph import Graph, Value
 from caffec.ir.net import Layer, NetState
 from caffec.ir.opset import Broadcast, Map, Reshape
-from caffec.ir.types import Array
+from caffec.ir.options import Options
+from caffec.ir.types import Array, Shape
 from caffec.layers import layer_types
 from caffec.proto import Message, to_text
 from caffec.runtime.net import Net
 
 
 @dataclass
-class FoldedNet:
+class CaffeFiles:
+    """What a prototxt and its caffemodel are to hold."""
+
     name: str
     layers: list[LayerWeights] = field(default_factory=list)
-    removed: set[Layer] = field(default_factory=set)
 
     def prototxt(self) -> str:
         return to_text(proto.new("NetParameter", name=self.name or None, layer=[each.message for each in self.layers]))
+
+    def write(self, prototxt: Path, caffemodel: Path) -> None:
+        with all_or_none():
+            write_weights(caffemodel, self.name, self.layers)
+            with replacing(prototxt) as temporary:
+                temporary.write_bytes(self.prototxt().encode())
+
+    @contextlib.contextmanager
+    def opened(
+        self,
+        options: Options,
+        outputs: Sequence[str] | None = None,
+        shapes: Mapping[str, Shape] | None = None,
+        seed: int = 0,
+    ) -> Iterator[Net]:
+        """The net that the prototxt's text describes, with its weights."""
+        document = parse_text(self.prototxt(), "NetParameter", "<written net>")
+        stored = {document.origin.at("layer", number).span: each.arrays for number, each in enumerate(self.layers)}
+        document = document if outputs is None else cut(document, NetState(), outputs)
+        with contextlib.closing(open_net(document, NetState(), options, shapes=shapes, seed=seed)) as net:
+            for layer, uses in zip(net.graph.layers, net.info.uses, strict=True):
+                for use, array in zip(uses, stored[layer.origin.span] if uses else [], strict=True):
+                    net.weights.assign(use.param, array)
+            yield net
+
+
+@dataclass
+class FoldedNet(CaffeFiles):
+    removed: set[Layer] = field(default_factory=set)
+    # For each blob that could not keep its name, the new one.
+    renamed: dict[str, str] = field(default_factory=dict)
+
+
+def respell_net(net: Net, folded: FoldedNet, vocabulary: Vocabulary) -> FoldedNet:
+    """With only the vocabulary's layers and fields."""
+    messages = [each.message for each in folded.layers]
+    if all(each.type in vocabulary and vocabulary.restricted(each) == each for each in messages):
+        return folded
+    with folded.opened(net.options, shapes=declared_inputs(net)) as copy:
+        layers, names = respell(copy.info, folded.layers, vocabulary, evaluate_op)
+    return replace(folded, layers=layers, renamed=names)
 
 
 def fold_net(net: Net) -> FoldedNet:
@@ -143,19 +187,23 @@ def check_folded(net: Net, folded: FoldedNet) -> float:
         if layer_types.get(layer.type).writes_files:
             message = "would overwrite its file when the export is checked"
             raise layer.problem("not-exportable", message, help="remove it, or export a deploy net")
-    shapes = declared_inputs(net)
-    document = parse_text(folded.prototxt(), "NetParameter", "<folded net>")
-    names = _compared_blobs(net)
-    stored = {document.origin.at("layer", number).span: each.arrays for number, each in enumerate(folded.layers)}
-    feed, compared = sample_inputs(shapes), cut(document, NetState(), names)
-    with contextlib.closing(open_net(compared, NetState(), net.options, shapes=shapes, seed=net.seed)) as copy:
-        for layer, uses in zip(copy.graph.layers, copy.info.uses, strict=True):
-            for use, array in zip(uses, stored[layer.origin.span] if uses else [], strict=True):
-                copy.weights.assign(use.param, array)
+    shapes, names = declared_inputs(net), {name: folded.renamed.get(name, name) for name in _compared_blobs(net)}
+    feed = sample_inputs(shapes)
+    with folded.opened(net.options, list(names.values()), shapes, net.seed) as copy:
         own = net.forward(feed, observe=names).blobs
         feed = {name: array for name, array in feed.items() if name in copy.info.blob_shapes}
-        theirs = copy.forward(feed, observe=names).blobs
-    return max((compare(name, theirs[name], own[name], stray_share(net)) for name in names), default=0.0)
+        theirs = copy.forward(feed, observe=names.values()).blobs
+    return max((compare(name, theirs[new], own[name], stray_share(net)) for name, new in names.items()), default=0.0)
+
+
+def check_runs(files: CaffeFiles, runs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]) -> float:
+    """The same for an import, given inputs and what its source makes of them."""
+    errors = []
+    with files.opened(Options()) as net:
+        for feed, outputs in runs:
+            blobs = net.forward({name: x.astype(np.float32) for name, x in feed.items()}, observe=outputs).blobs
+            errors += [compare(name, blobs[name], x, stray_share(net), IMPORTED) for name, x in outputs.items()]
+    return max(errors)
 
 
 def _compared_blobs(net: Net) -> list[str]:
@@ -169,10 +217,3 @@ def _compared_blobs(net: Net) -> list[str]:
         if layer.engine == "host" or not layer.message.top or unnamed.intersection(layer.tops):
             names.update(layer.message.bottom)
     return sorted(names - hosted)
-
-
-def write_folded(folded: FoldedNet, prototxt: Path, caffemodel: Path) -> None:
-    with all_or_none():
-        write_weights(caffemodel, folded.name, folded.layers)
-        with replacing(prototxt) as temporary:
-            temporary.write_bytes(folded.prototxt().encode())

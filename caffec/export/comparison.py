@@ -1,4 +1,4 @@
-"""Holds an exported net's outputs to caffec's own."""
+"""Holds a converted net's outputs to those of its source."""
 
 from collections.abc import Mapping
 
@@ -14,6 +14,9 @@ TOLERANCE = 1e-3
 # Rounding leaves this much of an output that cancels to zero.
 _NOISE = 1e-6
 _STRAY_SHARE = 0.01
+# A mismatch's code, and how its message starts.
+EXPORTED = "export-mismatch", "the exported net does not give caffec's result"
+IMPORTED = "import-mismatch", "the imported net does not give the model's result"
 
 
 def _sources(net: Net) -> list[int]:
@@ -53,10 +56,10 @@ def stray_share(net: Net) -> float:
     return _STRAY_SHARE if chooses else 0
 
 
-def compare(name: str, exported: Array, own: Array, strays: float = 0) -> float:
+def compare(name: str, exported: Array, own: Array, strays: float = 0, kind: tuple[str, str] = EXPORTED) -> float:
     """The largest difference relative to `own`, leaving out a share of `strays`. Too large a one is an error."""
     if exported.shape != own.shape:
-        raise _mismatch(name, f"has shape {shape_text(exported.shape)}, not {shape_text(own.shape)}")
+        raise _mismatch(kind, name, f"has shape {shape_text(exported.shape)}, not {shape_text(own.shape)}")
     with np.errstate(invalid="ignore"):
         same = (exported == own) | (np.isnan(exported) & np.isnan(own))
         errors = np.nan_to_num(np.where(same, 0, np.abs(exported - own)), nan=np.inf, posinf=np.inf)
@@ -65,10 +68,10 @@ def compare(name: str, exported: Array, own: Array, strays: float = 0) -> float:
     scale = max(float(np.abs(own[np.isfinite(own)]).max(initial=0)), _NOISE / TOLERANCE)
     error = float(np.quantile(errors, 1 - strays, method="higher")) / scale
     if not error <= TOLERANCE:
-        raise _mismatch(name, f"differs by {error:.3g} of its largest value, where {TOLERANCE:g} is allowed")
+        raise _mismatch(kind, name, f"differs by {error:.3g} of its largest value, where {TOLERANCE:g} is allowed")
     return error
 
 
-def _mismatch(name: str, how: str) -> Diagnostic:
-    message = f"the exported net does not give caffec's result: {quoted(name)} {how}"
-    return Diagnostic("export-mismatch", message, notes=["no file was written"], help="please report this net")
+def _mismatch(kind: tuple[str, str], name: str, how: str) -> Diagnostic:
+    message = f"{kind[1]}: {quoted(name)} {how}"
+    return Diagnostic(kind[0], message, notes=["no file was written"], help="please report this net")

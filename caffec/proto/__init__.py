@@ -86,6 +86,11 @@ def file_descriptor() -> Any:
     return _schema.file_descriptor()
 
 
+def bvlc_file() -> Any:
+    """The FileDescriptorProto of BVLC's own messages, without what forks and plugins add."""
+    return describe(Path(__file__).with_name("caffe.schema").read_text(encoding="utf-8"), [], [])
+
+
 def message_class(name: str) -> Any:
     from google.protobuf.message_factory import GetMessageClass
 

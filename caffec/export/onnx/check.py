@@ -5,12 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from caffec.compiler.rewrites.spelling.draft import Names
 from caffec.diagnostics import Diagnostic
 from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
 from caffec.export.extras import require
 from caffec.export.onnx.batch import Linear
 from caffec.export.onnx.convert import Export
-from caffec.export.onnx.writer import Names, write_model
+from caffec.export.onnx.writer import write_model
 from caffec.ir.graph import Kind
 from caffec.ir.types import Array
 from caffec.runtime.net import Net

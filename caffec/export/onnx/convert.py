@@ -9,6 +9,7 @@ from caffec.compiler.net.expand import expand
 from caffec.compiler.optimisation.fold import fold
 from caffec.compiler.optimisation.simplify import simplify
 from caffec.compiler.passes import Job
+from caffec.compiler.rewrites.spelling.draft import Names
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.comparison import constant_sources, declared_inputs
 from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
@@ -16,7 +17,7 @@ from caffec.export.onnx.regions import expand_region_pooling
 from caffec.export.onnx.rules import Operand, OpSite, forms
 from caffec.export.onnx.tensors import INPUT, Tensor, floats
 from caffec.export.onnx.translate import label, translate
-from caffec.export.onnx.writer import Names, write_model
+from caffec.export.onnx.writer import write_model
 from caffec.ir import opset
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.options import Options

@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from caffec.backends.cpu.reference import reference
-from caffec.backends.cpu.reference.cast import cast
 from caffec.diagnostics import Diagnostic, quoted
+from caffec.export.constants import evaluate_op
 from caffec.export.onnx import (  # noqa: F401 (they register the rules)
     generic,
     scan,
@@ -20,7 +19,6 @@ from caffec.export.onnx.tensors import Tensor, floats
 from caffec.ir import opset
 from caffec.ir.graph import Graph, Node, Port, Value
 from caffec.ir.net import Layer
-from caffec.ir.types import Array
 
 
 def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Batch) -> dict[Port, Operand]:
@@ -106,25 +104,9 @@ def _evaluated(op: opset.Op, site: OpSite) -> list[Operand] | None:
         arrays = [np.broadcast_to(x, fixed(each.shape)) for x, each in zip(arrays, site.operands, strict=True)]
     else:
         return None
-    with np.errstate(all="ignore"):
-        results = _run(op, arrays)
-    results = results if isinstance(results, list) else [results]
+    results = evaluate_op(op, arrays)
+    if isinstance(op, opset.Cast):
+        results = evaluate_op(opset.Cast("float32"), results)
     if isinstance(op, opset.Map):
         return [Operand(floats(x), site.shape, stored) for x in results]
     return [Operand(floats(x), np.shape(x), np.shape(x)) for x in results]
-
-
-def _run(op: opset.Op, arrays: list[Array]) -> Array | list[Array]:
-    match op:
-        case opset.Reshape(shape):
-            return arrays[0].reshape(shape)
-        case opset.Transpose(axes):
-            return arrays[0].transpose(axes)
-        case opset.Slice(axis, start, size, step):
-            return arrays[0].take(start + step * np.arange(size), axis)
-        case opset.Concat(axis):
-            return np.concatenate(arrays, axis)
-        case opset.Cast():
-            return cast(opset.Cast("float32"), cast(op, arrays[0]))
-    results: Array | list[Array] = reference.kernels.get(op.name).bind(op, *arrays)
-    return results

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from caffec.compiler.rewrites.spelling.draft import Names
 from caffec.diagnostics import Diagnostic
 from caffec.export.extras import require
 from caffec.export.onnx.batch import BATCH, Size
@@ -15,21 +16,6 @@ _MAX_BYTES = 2**31 - 2**24
 
 # With None for a size that depends on the data.
 Ends = Mapping[str, tuple[Tensor, Sequence[Size | None]]]
-
-
-class Names:
-    """Gives out each name once."""
-
-    def __init__(self, taken: Sequence[str] = ()) -> None:
-        self._counts = dict.fromkeys(["", *taken], 1)
-
-    def fresh(self, wanted: str) -> str:
-        name = wanted
-        while name in self._counts:
-            self._counts[wanted] += 1
-            name = f"{wanted}_{self._counts[wanted]}"
-        self._counts[name] = 1
-        return name
 
 
 def write_model(title: str, inputs: Ends, outputs: Ends) -> Any:

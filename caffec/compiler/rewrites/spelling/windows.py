@@ -1,0 +1,134 @@
+"""Convolution and pooling with any padding and any rounding.
+
+Each takes a window whose `pad` lies before the image, and the size of the result, which implies the padding after it.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from caffec.compiler.rewrites.spelling import arithmetic, basic, indexing
+from caffec.compiler.rewrites.spelling.draft import Blob
+from caffec.compiler.rewrites.spelling.refusals import Unspellable
+from caffec.compiler.rewrites.spelling.views import Tensor, reshape, stored
+from caffec.ir.types import Array, Shape
+from caffec.ir.window import Window
+
+
+def _as_images(x: Tensor, window: Window, size: Shape) -> tuple[Blob, Window, Shape]:
+    """One spatial axis becomes two, which is what toolchains have."""
+    if x.ndim != 3:
+        return stored(x), window, size
+    window = Window((*window.kernel, 1), (*window.stride, 1), (*window.pad, 0), (*window.dilation, 1))
+    return stored(reshape(x, (*x.shape, 1))), window, (*size, 1)
+
+
+def _overhangs(window: Window, image: Shape, size: Shape) -> list[int]:
+    """How far past the image the last window reaches."""
+    axes = zip(image, size, window.stride, window.extent, window.pad, strict=True)
+    return [(count - 1) * s + e - p - n for n, count, s, e, p in axes]
+
+
+def convolve(x: Tensor, weights: Array, bias: Array | None, window: Window, groups: int, size: Shape) -> Tensor:
+    shape = (x.shape[0], len(weights), *size)
+    images, window, size = _as_images(x, window, size)
+    images, widths = indexing.unpadded(images)
+    window = replace(window, pad=tuple(p + before for p, (before, _) in zip(window.pad, widths, strict=True)))
+    pads, margins = [], [(0, 0), (0, 0)]
+    for before, after, stride in zip(
+        window.pad, _overhangs(window, images.shape[2:], size), window.stride, strict=True
+    ):
+        # Padding that is less than a stride too wide at the end adds no window.
+        pads.append(max(0, min(before, after + stride - 1)))
+        margins.append((before - pads[-1], max(after - pads[-1], 0) if after + stride > 0 else after))
+    images, window = stored(indexing.pad(images, margins)), replace(window, pad=tuple(pads))
+    weights = weights.reshape(*weights.shape[:2], *window.kernel)
+    return reshape(basic.convolution(images, weights, window, groups, bias, learns=True), shape)
+
+
+def deconvolve(x: Tensor, weights: Array, bias: Array | None, window: Window, groups: int, size: Shape) -> Tensor:
+    shape = (x.shape[0], weights.shape[1] * groups, *size)
+    images, window, size = _as_images(x, window, size)
+    weights = weights.reshape(*weights.shape[:2], *window.kernel)
+    # Where the result reaches past all filters, they get more taps of 0, so that the bias gets there too.
+    pads, ends = np.array(window.pad), np.subtract(window.unpadded.deconvolved(images.shape[2:]), size) - window.pad
+    more = np.maximum(-(np.array([pads, ends]) // window.dilation), 0)
+    weights = np.pad(weights, [(0, 0), (0, 0), *more.T.tolist()])
+    pads, ends = np.array([pads, ends]) + more * window.dilation
+    window = replace(window, kernel=weights.shape[2:], pad=tuple(np.minimum(pads, ends).tolist()))
+    y = basic.convolution(images, weights, window, groups, bias, transposed=True, learns=True)
+    return reshape(indexing.crop(y, tuple((pads - window.pad).tolist()), size), shape)
+
+
+def _caffes_count(image: int, kernel: int, stride: int, pad: int) -> int:
+    """Of the windows that start inside the image or before it."""
+    return min((image + 2 * pad - kernel + stride - 1) // stride + 1, -(-(image + pad) // stride))
+
+
+def _skipped(image: int, kernel: int, stride: int, pad: int, count: int) -> int | None:
+    """How many more windows Caffe must put before the first, by a wider pad, to get as far as the last."""
+    for skipped, wider in enumerate(range(pad, kernel, stride)):
+        if _caffes_count(image, kernel, stride, wider) >= skipped + count:
+            return skipped
+    return None
+
+
+def window_areas(window: Window, size: Shape, first: Shape, last: Shape) -> Array:
+    """How many places of each window lie from `first` up to `last`, where the image starts at 0."""
+    lengths = []
+    for count, kernel, stride, pad, low, high in zip(size, window.kernel, window.stride, window.pad, first, last):  # noqa: B905
+        starts = np.arange(count) * stride - pad
+        lengths.append(np.minimum(starts + kernel, high) - np.maximum(starts, low))
+    return np.asarray(lengths[0] if len(lengths) == 1 else np.multiply.outer(*lengths[:2]))
+
+
+def pool(x: Tensor, window: Window, size: Shape, divisors: Array | None = None) -> Tensor:
+    """The maximum of each window, or else its sum divided by its divisor."""
+    if x.ndim not in (3, 4):
+        raise Unspellable(f"pools over {x.ndim - 2} axes")
+    if window.extent != window.kernel:
+        raise Unspellable("has dilations")
+    shape = (*x.shape[:2], *size)
+    images, window, size = _as_images(x, window, size)
+    if any(p >= k for p, k in zip(window.pad, window.kernel, strict=True)) or any(
+        over >= k for over, k in zip(_overhangs(window, images.shape[2:], size), window.kernel, strict=True)
+    ):
+        raise Unspellable("has a window that lies wholly in the padding")
+    if divisors is None:
+        return reshape(_pool(images, "MAX", window, size)[0], shape)
+    bare, widths = indexing.unpadded(images)
+    wider = replace(window, pad=tuple(p + before for p, (before, _) in zip(window.pad, widths, strict=True)))
+    if all(max(width) + p < k for width, p, k in zip(widths, window.pad, window.kernel, strict=True)) and all(
+        over < k for over, k in zip(_overhangs(wider, bare.shape[2:], size), window.kernel, strict=True)
+    ):
+        images, window = bare, wider
+    means, areas = _pool(images, "AVE", window, size)
+    return reshape(arithmetic.mul(means, areas / divisors.reshape(size)), shape)
+
+
+def _pool(x: Blob, method: str, window: Window, size: Shape) -> tuple[Blob, Array]:
+    """Also the areas by which Caffe divides."""
+    axes = list(zip(x.shape[2:], window.kernel, window.stride, window.pad, size, strict=True))
+    floors = tuple((n + 2 * p - k) // s + 1 for n, k, s, p, _ in axes)
+    counts = tuple(_caffes_count(*axis[:4]) for axis in axes)
+    # Without a pad, Caffe keeps a last window that misses the image, and fills it with junk.
+    misses = not any(window.pad) and any(-(-(n - k) // s) * s >= n for n, k, s, _, _ in axes)
+    more = {"round_mode": "FLOOR"} if x.draft.vocabulary.has_all_fields and size == floors else {}
+    found = [_skipped(*axis) for axis in axes]
+    skipped = tuple(count or 0 for count in found)
+    if more and (misses or size != counts):
+        counts = size
+    elif misses or None in found:
+        overhangs = _overhangs(window, x.shape[2:], size)
+        # Repeating the edge changes no maximum, and zeros change no sum.
+        widths = [(0, 0), (0, 0), *zip(window.pad, overhangs, strict=True)]
+        x, window = stored(indexing.pad(x, widths, "edge" if method == "MAX" else "constant")), window.unpadded
+        counts, skipped, more = size, (0, 0), {}
+    else:
+        window = replace(
+            window, pad=tuple(p + n * s for p, n, s in zip(window.pad, skipped, window.stride, strict=True))
+        )
+        counts, more = tuple(map(_caffes_count, x.shape[2:], window.kernel, window.stride, window.pad)), {}
+    first, last = tuple(-p for p in window.pad), tuple(n + p for n, p in zip(x.shape[2:], window.pad, strict=True))
+    areas = window_areas(window, counts, first, last)[skipped[0] :, skipped[1] :][: size[0], : size[1]]
+    return indexing.crop(basic.pooling(x, method, window, counts, **more), skipped, size), areas
