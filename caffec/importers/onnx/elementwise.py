@@ -19,8 +19,11 @@ _MAX_FLOAT = float(np.finfo(np.float32).max)
 _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "Abs": a.absolute,
     "Add": a.add,
+    "Ceil": lambda x: a.mul(activations.floor(a.mul(x, -1.0)), -1.0),
     "Div": a.div,
     "Exp": a.exp,
+    "Floor": activations.floor,
+    "HardSwish": lambda x: a.mul(x, activations.hard_sigmoid(x, 1 / 6, 0.5)),
     "Log": a.log,
     "Max": lambda *xs: functools.reduce(a.maximum, xs),
     "Mean": lambda *xs: a.div(functools.reduce(a.add, xs), float(len(xs))),
@@ -32,15 +35,15 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "PRelu": lambda x, slope: a.leaky_relu(x, slope, learns=True),
     "Reciprocal": lambda x: a.power(x, -1.0),
     "Relu": lambda x: a.maximum(x, 0.0),
+    "Round": activations.rint,
     "Sigmoid": a.sigmoid,
-    "Sign": lambda x: a.sub(a.greater(x, 0.0), a.less(x, 0.0)),
+    "Sign": activations.sign,
     "Softplus": activations.softplus,
     "Softsign": lambda x: a.div(x, a.add(a.absolute(x), 1.0)),
     "Sqrt": lambda x: a.power(x, 0.5),
     "Sub": a.sub,
     "Sum": lambda *xs: functools.reduce(a.add, xs),
     "Tanh": a.tanh,
-    "HardSwish": lambda x: a.mul(x, activations.hard_sigmoid(x, 1 / 6, 0.5)),
 }
 _ON_ANY_TYPE: dict[str, Callable[..., Tensor]] = {
     "And": a.mul,
@@ -89,8 +92,8 @@ def cast(site: Site) -> Tensor:
     if target in (np.float32, np.float64) or (target.kind in "iu" and np.can_cast(source, target)):
         return site.x
     # Indices and labels are far too small to wrap round.
-    if source.kind in "iu" and target == np.int32:
-        return site.x
+    if target in (np.int32, np.int64):
+        return site.x if source.kind in "iu" else activations.trunc(site.x)
     raise Unspellable(f"rounds to {target}")
 
 

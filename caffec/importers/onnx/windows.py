@@ -84,7 +84,7 @@ def average_pool(site: Site) -> Tensor:
     first, last = (0,) * len(image), image
     if site.get("count_include_pad"):
         first, last = tuple(np.negative(window.pad).tolist()), tuple(np.add(image, after).tolist())
-    return windows.pool(site.x, window, size, windows.window_areas(window, size, first, last))
+    return windows.pool(site.x, window, size, windows.window_lengths(window, size, first, last))
 
 
 @rule("GlobalAveragePool")

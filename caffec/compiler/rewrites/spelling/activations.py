@@ -1,7 +1,10 @@
-"""Activations that are made of others."""
+"""Functions of one number that are made of others."""
 
-from caffec.compiler.rewrites.spelling.arithmetic import activate, add, clip, mul, tanh
+from caffec.compiler.rewrites.spelling.arithmetic import absolute, activate, add, clip, greater, less, mul, sub, tanh
 from caffec.compiler.rewrites.spelling.views import Tensor
+
+# From here on, float32 holds only whole numbers.
+_WHOLE = 2.0**23
 
 
 def softplus(x: Tensor) -> Tensor:
@@ -18,3 +21,20 @@ def hard_sigmoid(x: Tensor, alpha: float, beta: float) -> Tensor:
 
 def elu(x: Tensor, alpha: float) -> Tensor:
     return activate(x, layer_type="ELU", elu_param={"alpha": alpha})
+
+
+def sign(x: Tensor) -> Tensor:
+    return sub(greater(x, 0.0), less(x, 0.0))
+
+
+def rint(x: Tensor) -> Tensor:
+    return mul(sub(add(absolute(x), _WHOLE), _WHOLE), sign(x))
+
+
+def floor(x: Tensor) -> Tensor:
+    nearest = rint(x)
+    return sub(nearest, greater(nearest, x))
+
+
+def trunc(x: Tensor) -> Tensor:
+    return mul(floor(absolute(x)), sign(x))

@@ -72,7 +72,7 @@ def _simplest(array: Array) -> Array | float:
 
 
 def _noting(y: Tensor, *recipe: Any) -> Tensor:
-    if isinstance(y, Blob) and y not in [x for x in recipe if isinstance(x, Blob)]:
+    if isinstance(y, Blob) and not any(y is x for x in recipe):
         y.recipe = recipe
     return y
 
@@ -359,14 +359,16 @@ def where(chosen: Any, a: Any, b: Any) -> Tensor:
     match _recipe(chosen), _recipe(b):
         case ("greater", x, 0), ("affine", y, slope, 0) if x is a is y:
             return leaky_relu(x, float(slope))
-    return add(mul(chosen, _finite(a)), mul(sub(1.0, chosen), _finite(b)))
+    return add(_masked(chosen, a), _masked(sub(1.0, chosen), b))
 
 
-def _finite(x: Any) -> Operand:
-    """A product with 0 would not hide an infinity or a NaN."""
+def _masked(mask: Operand, x: Any) -> Tensor:
+    """`x` where the mask is 1, and elsewhere 0. A plain product would turn an infinity into NaN there."""
+    if isinstance(x, float) and math.isinf(x):
+        return mul(sub(power(sub(1.0, mask), -1.0), 1.0), math.copysign(1, x))
     if isinstance(x, float | np.ndarray):
         if not np.isfinite(x).all():
-            raise Unspellable("chooses a constant that is not finite")
-        return x
-    y = stored(x)
-    return y if y.is_finite else _power(_at_least(_power(_at_least(y, -_MAX_FLOAT), scale=-1), -_MAX_FLOAT), scale=-1)
+            raise Unspellable("chooses among constants that are not finite")
+    elif not stored(x).is_finite:
+        x = _power(_at_least(_power(_at_least(stored(x), -_MAX_FLOAT), scale=-1), -_MAX_FLOAT), scale=-1)
+    return mul(mask, x)

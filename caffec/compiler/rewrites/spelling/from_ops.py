@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from caffec.compiler.rewrites.spelling import arithmetic, indexing, reductions, resizing, views, windows
+from caffec.compiler.rewrites.spelling import activations, arithmetic, indexing, reductions, resizing, views, windows
 from caffec.compiler.rewrites.spelling.refusals import Unspellable
 from caffec.compiler.rewrites.spelling.views import Tensor
 from caffec.ir import opset, vision
@@ -23,6 +23,8 @@ _PRIMITIVES: dict[str, Callable[..., Tensor]] = {
     "log": arithmetic.log,
     "sqrt": lambda x: arithmetic.power(x, 0.5),
     "tanh": arithmetic.tanh,
+    "floor": activations.floor,
+    "trunc": activations.trunc,
     "add": arithmetic.add,
     "sub": arithmetic.sub,
     "mul": arithmetic.mul,
@@ -90,7 +92,7 @@ def _spell(node: Node, x: Tensor, *others: Tensor) -> Sequence[Tensor]:
             return [windows.pool(x, window, size)]
         case opset.AvePool(window, size):
             first, last = np.negative(window.pad).tolist(), np.add(x.shape[2:], window.pad).tolist()
-            return [windows.pool(x, window, size, windows.window_areas(window, size, first, last))]
+            return [windows.pool(x, window, size, windows.window_lengths(window, size, first, last))]
         case vision.Resize():
             return [resizing.resize(x, {axis: resizing.aligned_matrix(x.shape[axis], shape[axis]) for axis in (2, 3)})]
     raise Unspellable(f"uses the op {node.op.name}")
@@ -103,9 +105,4 @@ def _only_along(indices: Array, axis: int) -> Array | None:
 
 
 def _apply(formula: Formula, operands: list[Any]) -> list[Tensor]:
-    def primitive(name: str, args: list[Any]) -> Tensor:
-        if name not in _PRIMITIVES:
-            raise Unspellable(f"uses the function {name}")
-        return _PRIMITIVES[name](*args)
-
-    return formula.evaluate(operands, formula.constants, primitive)
+    return formula.evaluate(operands, formula.constants, lambda name, args: _PRIMITIVES[name](*args))

@@ -3,7 +3,9 @@
 Each takes a window whose `pad` lies before the image, and the size of the result, which implies the padding after it.
 """
 
-from dataclasses import replace
+import math
+from collections.abc import Sequence
+from dataclasses import astuple, replace
 
 import numpy as np
 
@@ -73,28 +75,32 @@ def _skipped(image: int, kernel: int, stride: int, pad: int, count: int) -> int 
     return None
 
 
-def window_areas(window: Window, size: Shape, first: Shape, last: Shape) -> Array:
-    """How many places of each window lie from `first` up to `last`, where the image starts at 0."""
-    lengths = []
-    for count, kernel, stride, pad, low, high in zip(size, window.kernel, window.stride, window.pad, first, last):  # noqa: B905
-        starts = np.arange(count) * stride - pad
-        lengths.append(np.minimum(starts + kernel, high) - np.maximum(starts, low))
-    return np.asarray(lengths[0] if len(lengths) == 1 else np.multiply.outer(*lengths[:2]))
+def window_lengths(window: Window, size: Shape, first: Shape, last: Shape) -> list[Array]:
+    """Along each axis, how many places of each window lie from `first` up to `last`. The image starts at 0."""
+    starts = [np.arange(count) * s - p for count, s, p in zip(size, window.stride, window.pad, strict=True)]
+    axes = zip(starts, window.kernel, first, last, strict=True)
+    return [np.minimum(start + kernel, high) - np.maximum(start, low) for start, kernel, low, high in axes]
 
 
-def pool(x: Tensor, window: Window, size: Shape, divisors: Array | None = None) -> Tensor:
-    """The maximum of each window, or else its sum divided by its divisor."""
-    if x.ndim not in (3, 4):
-        raise Unspellable(f"pools over {x.ndim - 2} axes")
+def pool(x: Tensor, window: Window, size: Shape, divisors: Sequence[Array] = ()) -> Tensor:
+    """The maximum of each window, or else its sum divided by one divisor for each axis."""
     if window.extent != window.kernel:
         raise Unspellable("has dilations")
+    if x.ndim > 4:
+        # The first axis waits among the channels, and then has its turn.
+        (batch, channels, depth), inner, fields = x.shape[:3], size[1:], astuple(window)
+        x = reshape(x, (batch, channels * depth, *x.shape[3:]))
+        x = reshape(pool(x, Window(*(each[1:] for each in fields)), inner, divisors[1:]), (batch, channels, depth, math.prod(inner)))
+        window = Window(*((each[0], plain) for each, plain in zip(fields, (1, 1, 0, 1), strict=True)))
+        x = pool(x, window, (size[0], x.shape[3]), divisors and [divisors[0], np.ones(1)])
+        return reshape(x, (batch, channels, *size))
     shape = (*x.shape[:2], *size)
     images, window, size = _as_images(x, window, size)
     if any(p >= k for p, k in zip(window.pad, window.kernel, strict=True)) or any(
         over >= k for over, k in zip(_overhangs(window, images.shape[2:], size), window.kernel, strict=True)
     ):
         raise Unspellable("has a window that lies wholly in the padding")
-    if divisors is None:
+    if not divisors:
         return reshape(_pool(images, "MAX", window, size)[0], shape)
     bare, widths = indexing.unpadded(images)
     wider = replace(window, pad=tuple(p + before for p, (before, _) in zip(window.pad, widths, strict=True)))
@@ -103,7 +109,7 @@ def pool(x: Tensor, window: Window, size: Shape, divisors: Array | None = None) 
     ):
         images, window = bare, wider
     means, areas = _pool(images, "AVE", window, size)
-    return reshape(arithmetic.mul(means, areas / divisors.reshape(size)), shape)
+    return reshape(arithmetic.mul(means, areas / np.outer(divisors[0], divisors[1] if divisors[1:] else 1)), shape)
 
 
 def _pool(x: Blob, method: str, window: Window, size: Shape) -> tuple[Blob, Array]:
@@ -130,5 +136,5 @@ def _pool(x: Blob, method: str, window: Window, size: Shape) -> tuple[Blob, Arra
         )
         counts, more = tuple(map(_caffes_count, x.shape[2:], window.kernel, window.stride, window.pad)), {}
     first, last = tuple(-p for p in window.pad), tuple(n + p for n, p in zip(x.shape[2:], window.pad, strict=True))
-    areas = window_areas(window, counts, first, last)[skipped[0] :, skipped[1] :][: size[0], : size[1]]
+    areas = np.outer(*window_lengths(window, counts, first, last))[skipped[0] :, skipped[1] :][: size[0], : size[1]]
     return indexing.crop(basic.pooling(x, method, window, counts, **more), skipped, size), areas
