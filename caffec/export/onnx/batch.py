@@ -15,12 +15,9 @@ from typing import Any
 
 import numpy as np
 
+from caffec.export.onnx.image import Free, ImageAxes, SizeIsFixed
 from caffec.export.onnx.tensors import FLOAT, Tensor, cast, floats, integers, narrow, node, zeros_like
 from caffec.ir.types import Array, Shape
-
-
-class BatchIsFixed(Exception):
-    """Something depends on the batch size in a way that the export cannot express."""
 
 
 @dataclass(frozen=True)
@@ -36,14 +33,15 @@ class Linear:
 
 
 BATCH = Linear(Fraction(1), Fraction(0))
-Size = int | Linear
+Size = int | Linear | Free
 Sizes = tuple[Size, ...]
 
 
 def fixed(sizes: Sequence[Size]) -> Shape:
     whole = tuple(size for size in sizes if isinstance(size, int))
     if len(whole) < len(sizes):
-        raise BatchIsFixed("slides a window along the batch axis")
+        is_batch = any(isinstance(size, Linear) for size in sizes)
+        raise SizeIsFixed("slides a window along the batch axis" if is_batch else "is made for one height and width")
     return whole
 
 
@@ -71,6 +69,8 @@ class BatchAxis:
         first = samples[0]
         if all(sample is first or sample == first for sample in samples):
             return first
+        if isinstance(first, Free):
+            raise SizeIsFixed("has a size that follows from both the batch and the image")
         if isinstance(first, int | float):
             return self._fit(samples)
         if isinstance(first, tuple) and len(set(map(len, samples))) == 1:
@@ -80,7 +80,7 @@ class BatchAxis:
                 field.name: [getattr(each, field.name) for each in samples] for field in dataclasses.fields(first)
             }
             return type(samples[0])(**{name: self.merge(column) for name, column in columns.items()})
-        raise BatchIsFixed("does other work at another batch size")
+        raise SizeIsFixed("does other work at another batch size")
 
     def _fit(self, samples: Sequence[float]) -> Linear:
         if all(map(math.isfinite, samples)):
@@ -91,7 +91,7 @@ class BatchAxis:
                 line = Linear(slope, points[0] - slope * self.probes[0], inverted)
                 if math.isclose(line.at(self.probes[2]), points[2], rel_tol=0 if exact else 1e-6):
                     return line
-        raise BatchIsFixed("has a size that is not linear in the batch size")
+        raise SizeIsFixed("has a size that is not linear in the batch size")
 
 
 def candidate_axes(declared: Mapping[str, Shape]) -> Iterator[BatchAxis]:
@@ -117,7 +117,7 @@ def candidate_axes(declared: Mapping[str, Shape]) -> Iterator[BatchAxis]:
 
 def reduce_axis(kind: str, x: Tensor, shape: Sizes, axis: int) -> Tensor:
     """ReduceSum, ReduceMax or, along a fixed axis, ReduceMean. The axis stays, with 1 for its size."""
-    if isinstance(shape[axis], Linear):
+    if not isinstance(shape[axis], int) and kind != "ReduceMean":
         # Once an axis has had 1 for its size, OpenCV 4 never reduces it again. So it gets an item that changes nothing.
         widths = [0] * len(shape) + [int(each == axis) for each in range(len(shape))]
         x = node("Pad", x, integers(widths), 0 if kind == "ReduceSum" else -math.inf)
@@ -125,14 +125,16 @@ def reduce_axis(kind: str, x: Tensor, shape: Sizes, axis: int) -> Tensor:
 
 
 class Batch:
-    """Computes, in ONNX, what follows from the batch size.
+    """Computes, in ONNX, what follows from the batch size, and from the image's if that is free too.
 
     OpenCV 4 has no sizes that it works out at run time, so `sizes` is the last resort. That uses Size, which OpenCV 4
     refuses, and never Shape, which it evaluates once and for a batch of one.
     """
 
-    def __init__(self, axis: BatchAxis, inputs: Mapping[str, tuple[Tensor, Sequence[Size]]]) -> None:
-        self.axis = axis
+    def __init__(self, axis: BatchAxis, image: ImageAxes, inputs: Mapping[str, tuple[Tensor, Sequence[Size]]]) -> None:
+        self.axis, self.image = axis, image
+        for x, shape in inputs.values():
+            image.note(x, shape)
         # The batch size as an integer, and a column with a 1 for each item.
         self._size, self._ones = integers(1), floats([[1]])
         if axis.inputs:
@@ -140,6 +142,8 @@ class Batch:
             x, shape = inputs[name]
             if position:
                 x, shape = narrow(x, 0, 0, 1), (1, *shape[1:])
+            for other in (number for number, size in enumerate(shape) if isinstance(size, Free)):
+                x, shape = narrow(x, other, 0, 1), (*shape[:other], 1, *shape[other + 1 :])
             rows = self.reshape(x, tuple(shape), (BATCH, math.prod(fixed(shape[position + 1 :]))))
             column = narrow(rows, 1, 0, 1)
             self._size, self._ones = node("Size", column), zeros_like(column) + 1
@@ -167,7 +171,7 @@ class Batch:
     def _target(self, before: Sizes, after: Sizes) -> Tensor:
         """Reshape's second input, where 0 copies a size and -1 infers one."""
         target = list(after)
-        free = [axis for axis, size in enumerate(after) if isinstance(size, Linear)]
+        free = [axis for axis, size in enumerate(after) if not isinstance(size, int)]
         moved = [axis for axis in free if before[axis : axis + 1] != (after[axis],)]
         for axis in set(free) - set(moved):
             target[axis] = 0
@@ -177,7 +181,7 @@ class Batch:
 
     def expand(self, x: Tensor, before: Sizes, after: Sizes) -> Tensor:
         """Repeat the axes that have 1 for a size. Not by Expand, which OpenCV 4 ties to the first batch size."""
-        repeats = [1 if old == new else new for old, new in zip(before, after, strict=True)]
+        repeats = [new if old == 1 else 1 for old, new in zip(before, after, strict=True)]
         while BATCH in repeats:
             axis = repeats.index(BATCH)
             line = tuple(BATCH if each == axis else 1 for each in range(len(after)))
@@ -191,14 +195,23 @@ class Batch:
     def sizes(self, sizes: Sequence[Size]) -> Tensor:
         if all(isinstance(size, int) for size in sizes):
             return integers(fixed(sizes))
-        lines = [size if isinstance(size, Linear) else Linear(Fraction(0), Fraction(size)) for size in sizes]
+        lines = [
+            Linear(Fraction(0), Fraction(x)) if isinstance(x, int) else x for x in sizes if not isinstance(x, Free)
+        ]
+        if len(lines) < len(sizes):
+            parts = [self.image.integer(x) * integers([1]) if isinstance(x, Free) else self.sizes([x]) for x in sizes]
+            return node("Concat", *parts, axis=0)
         divisor = math.lcm(*(part.denominator for line in lines for part in (line.slope, line.offset)))
         result = self._size * integers([int(line.slope * divisor) for line in lines])
         result = result + integers([int(line.offset * divisor) for line in lines])
         return result if divisor == 1 else result / integers(divisor)
 
-    def number(self, number: float | Linear) -> Tensor:
+    def number(self, number: float | Linear | Free) -> Tensor:
         """A constant without axes, or else of shape (1, 1)."""
+        if isinstance(number, Free):
+            result = cast(self.image.integer(number) * integers([[1]]), FLOAT)
+            result.value_of = number
+            return result
         if not isinstance(number, Linear):
             return floats(number)
         result = self._count if number.slope == 1 else self._count * float(number.slope)
@@ -219,4 +232,4 @@ class Batch:
             return self.reshape(self.number(self.axis.merge([float(array) for array in arrays])), (1, 1), ())
         if all(np.array_equal(array, np.arange(array.size)) for array in arrays):
             return self.arange(self.axis.merge([array.size for array in arrays]))
-        raise BatchIsFixed("uses a table made for one batch size")
+        raise SizeIsFixed("uses a table made for one batch size")

@@ -1,6 +1,8 @@
 """Runs an export in ONNX Runtime, and compares it with caffec."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,12 +11,14 @@ from caffec.compiler.rewrites.spelling.draft import Names
 from caffec.diagnostics import Diagnostic
 from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
 from caffec.export.extras import require
-from caffec.export.onnx.batch import Linear
+from caffec.export.onnx.batch import Linear, fixed
 from caffec.export.onnx.convert import Export
-from caffec.export.onnx.writer import write_model
+from caffec.export.onnx.image import other_sizes, with_size
 from caffec.ir.graph import Kind
-from caffec.ir.types import Array
+from caffec.ir.types import Array, Shape
 from caffec.runtime.net import Net
+
+_OTHER_SIZES = 3
 
 
 class Session:
@@ -42,20 +46,19 @@ class Session:
 
 
 def check_export(net: Net, export: Export) -> float:
-    """The largest relative difference, at the declared batch size and at another. A mismatch is an error."""
+    """The largest relative difference, at the declared shapes and at others. A mismatch is an error."""
     names = Names([*export.inputs, *export.outputs])
     taps = {tensor: names.fresh("tap") for bottoms in export.host_bottoms.values() for tensor in bottoms}
-    model = write_model(export.title, export.inputs, export.outputs | {name: (x, []) for x, name in taps.items()})
+    model = replace(export, outputs=export.outputs | {name: (x, []) for x, name in taps.items()}).model()
     for output in model.graph.output[len(export.outputs) :]:
         output.type.tensor_type.ClearField("shape")
     session = Session(model)
     strays = stray_share(net)
 
-    declared, axis, errors = declared_inputs(net), export.batch, []
-    first = axis.size_in(declared)
-    for size in (first, first + axis.step) if axis.inputs else (first,):
-        feed = sample_inputs(axis.shapes(declared, size))
-        results = session.run(zero_states(export, size) | feed)
+    errors = []
+    for shapes in _checked_shapes(net, export):
+        feed = sample_inputs(shapes)
+        results = session.run(zero_states(export, export.batch.size_in(shapes)) | feed)
         hosted = [net.graph.layers[index] for index in export.host_bottoms]
         for variable in net.weights.of_kind(Kind.STATE).values():
             variable.write(0)
@@ -69,9 +72,29 @@ def check_export(net: Net, export: Export) -> float:
     return max(errors, default=0.0)
 
 
+def _checked_shapes(net: Net, export: Export) -> Iterator[dict[str, Shape]]:
+    declared, axis = declared_inputs(net), export.batch
+    yield declared
+    if axis.inputs:
+        yield axis.shapes(declared, axis.size_in(declared) + axis.step)
+    if export.images:
+        sizes = other_sizes(*next(iter(export.images.values()))[2:])
+        others = (with_size(axis.shapes(declared, axis.step), list(export.images), size) for size in sizes)
+        yield from itertools.islice((shapes for shapes in others if _takes(net, shapes)), _OTHER_SIZES)
+
+
+def _takes(net: Net, shapes: Mapping[str, Shape]) -> bool:
+    try:
+        net.forward(sample_inputs(shapes))
+    except Diagnostic:
+        return False
+    return True
+
+
 def zero_states(export: Export, batch: int) -> dict[str, Array]:
-    """Zeros for every input, which is what a recurrent layer starts from."""
+    """Zeros for every input that is no image of a free size, which is what a recurrent layer starts from."""
     return {
-        name: np.zeros([int(size.at(batch)) if isinstance(size, Linear) else size for size in shape], np.float32)
+        name: np.zeros(fixed([int(n.at(batch)) if isinstance(n, Linear) else n for n in shape]), np.float32)
         for name, (_, shape) in export.inputs.items()
+        if name not in export.images
     }

@@ -12,10 +12,11 @@ from caffec.compiler.passes import Job
 from caffec.compiler.rewrites.spelling.draft import Names
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.comparison import constant_sources, declared_inputs
-from caffec.export.onnx.batch import Batch, BatchAxis, BatchIsFixed, Size, candidate_axes
+from caffec.export.onnx.batch import Batch, BatchAxis, Size, candidate_axes
+from caffec.export.onnx.image import ImageAxes, SizeIsFixed, image_inputs, other_sizes, with_size
 from caffec.export.onnx.regions import expand_region_pooling
 from caffec.export.onnx.rules import Operand, OpSite, forms
-from caffec.export.onnx.tensors import INPUT, Tensor, floats
+from caffec.export.onnx.tensors import INPUT, Tensor, floats, needed_for
 from caffec.export.onnx.translate import label, translate
 from caffec.export.onnx.writer import write_model
 from caffec.ir import opset
@@ -26,6 +27,11 @@ from caffec.ir.unit import Mode, Unit
 from caffec.runtime import segments
 from caffec.runtime.net import Net
 from caffec.runtime.segments import Segment
+
+# OpenCV 4 reads a file as if each free size were 0, and may then find that these operators do not fit.
+_NEED_TRUE_SHAPES = {"Flatten", "Gather", "Gemm", "MatMul", "Reshape", "Size", "Slice", "Tile"}
+# These turn such a 0 into 1, which a Concat cannot then join to a 0.
+_BROADCASTING = {"Add", "Div", "Equal", "Less", "LessOrEqual", "Max", "Min", "Mul", "Pow", "Sub", "Where"}
 
 
 @dataclass(eq=False)
@@ -43,10 +49,14 @@ class Export:
     host_bottoms: dict[int, list[Tensor]] = field(default_factory=dict)
     # Why the batch axis is not free, if it is not.
     fixed_because: str = ""
+    # The inputs whose height and width are free, with the shapes that the net declares for them.
+    images: dict[str, Shape] = field(default_factory=dict)
+    # Whether OpenCV 4 would read it with its height and width free.
+    is_plain: bool = False
 
     def model(self) -> Any:
         """The ModelProto."""
-        return write_model(self.title, self.inputs, self.outputs)
+        return write_model(self.title, self.inputs, self.outputs, self.images)
 
 
 def export_onnx(net: Net) -> Export:
@@ -59,23 +69,41 @@ def export_onnx(net: Net) -> Export:
     for axis in candidate_axes(declared_inputs(net)):
         try:
             return _Converter(net, axis).run()
-        except (BatchIsFixed, Diagnostic) as obstacle:
+        except (SizeIsFixed, Diagnostic) as obstacle:
             reason = reason or (obstacle.message if isinstance(obstacle, Diagnostic) else str(obstacle))
     export = _Converter(net, BatchAxis()).run()
     export.fixed_because = reason or "no input has one"
     return export
 
 
+def export_any_size(net: Net, axis: BatchAxis) -> Export:
+    """With a free height and width too, given the batch axis of `export_onnx`. It may raise `SizeIsFixed`."""
+    declared, obstacles = declared_inputs(net), []
+    inputs = image_inputs(declared)
+    if not inputs:
+        raise SizeIsFixed("no input is a batch of images")
+    for layer in (host.layer for host in net.hosts.layers.values() if host.layer.bottoms):
+        raise SizeIsFixed(f"layer {quoted(layer.name)} is made for one height and width")
+    # Not at the declared size, at which a layer may take a short cut, as Interp does if nothing changes.
+    for size in other_sizes(*declared[inputs[0]][2:]):
+        try:
+            return _Converter(net, axis, ImageAxes(inputs, declared[inputs[0]][2:], size)).run()
+        except Diagnostic as obstacle:
+            obstacles.append(obstacle.message)
+    raise SizeIsFixed(obstacles[0])
+
+
 class _Converter:
-    def __init__(self, net: Net, axis: BatchAxis) -> None:
-        self.net = net
-        self.export = Export(net.graph.name, axis)
+    def __init__(self, net: Net, axis: BatchAxis, image: ImageAxes | None = None) -> None:
+        self.net, self.image = net, image or ImageAxes([], (), ())
         declared = declared_inputs(net)
+        self.export = Export(net.graph.name, axis, images={name: declared[name] for name in self.image.inputs})
+        declared = with_size(declared, self.image.inputs, self.image.size)
         self.names = Names(list(declared))
         # The blobs so far: their shapes at each probe, and their values.
         self.shapes = [axis.shapes(declared, size) for size in axis.probes]
         self.blobs = {name: self._input(name, [shapes[name] for shapes in self.shapes]) for name in declared}
-        self.batch = Batch(axis, self.export.inputs)
+        self.batch = Batch(axis, self.image, self.export.inputs)
         # The tops of host layers, whose sizes depend on the data.
         self.ragged: dict[str, tuple[Tensor, list[Size | None]]] = {}
 
@@ -101,17 +129,22 @@ class _Converter:
             self.export.outputs[name] = (value.whole(self.batch), value.shape) if value else self.ragged[blob]
         if not self.export.outputs:
             raise Diagnostic("not-exportable", "the net has no outputs to export")
+        used = {tensor.op for tensor in needed_for([tensor for tensor, _ in self.export.outputs.values()])}
+        misjoins = self.image.has_conditions or ("Concat" in used and used & _BROADCASTING)
+        self.export.is_plain = not (misjoins or used & _NEED_TRUE_SHAPES)
         return self.export
 
     def _input(self, name: str, shapes: Sequence[Shape]) -> Operand:
-        tensor, shape = Tensor(INPUT, label=name), self.export.batch.merge(shapes)
+        tensor, shape = Tensor(INPUT, label=name), self.export.batch.merge([*map(self.image.freed, shapes)])
         self.export.inputs[name] = tensor, shape
         return Operand(tensor, shape, shape)
 
     def _compiled(self, segment: Segment) -> None:
         graphs = [_expanded(self.net, segment, shapes) for shapes in self.shapes]
+        for graph in graphs if self.image.inputs else ():
+            self.image.free_graph(graph)
         if len({(len(graph.nodes), len(graph.outputs)) for graph in graphs}) > 1:
-            raise BatchIsFixed("the net's layers do other work at another batch size")
+            raise SizeIsFixed("the net's layers do other work at another batch size")
         given = {Port(Kind.BLOB, name): value for name, value in self.blobs.items()}
         for param in self.net.info.params:
             if param.port in graphs[0].inputs:

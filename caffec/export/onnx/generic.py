@@ -5,12 +5,14 @@ A value of any type is a float32 tensor, since OpenCV 4 has no other.
 
 import math
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from caffec.export.onnx.batch import BatchIsFixed, Linear, Size, Sizes, fixed, reduce_axis
+from caffec.export.onnx.batch import Linear, Size, Sizes, fixed, reduce_axis
 from caffec.export.onnx.elementwise import convert, primitive
 from caffec.export.onnx.folding import fold_into
+from caffec.export.onnx.image import Free, SizeIsFixed, is_free, only_value, samples
 from caffec.export.onnx.rules import Operand, OpSite, rule
 from caffec.export.onnx.tensors import FLOAT, INT64, Tensor, cast, floats, integers, narrow, node, top_places
 from caffec.ir import opset
@@ -22,21 +24,33 @@ _MAX_EXACT = 2**24
 _END = int(np.iinfo(np.int32).max)
 
 
-@rule(opset.Reshape)
+@rule(opset.Reshape, any_size=True)
 def reshape(op: opset.Reshape, site: OpSite) -> list[Tensor]:
-    return [site.batch.reshape(site.whole(), site.operands[0].shape, site.shape)]
+    x = site.operands[0]
+    if len(x.shape) == 6 and x.stored[3::2] == (1, 1) and site.shape[:2] == x.stored[:2] and is_free(x.stored):
+        # It repeats pixels. A Reshape would have to be told both of the new sizes.
+        image, block = (*x.stored[:3], x.stored[4]), fixed(x.shape[3::2])
+        if [samples(n).tolist() for n in site.shape[2:]] == (np.array([*map(samples, image[2:])]).T * block).T.tolist():
+            settings: dict[str, Any] = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+            pixels = site.batch.reshape(x.tensor, x.stored, image)
+            return [node("Resize", pixels, floats([]), floats([1, 1, *block]), mode="nearest", **settings)]
+    return [site.batch.reshape(site.whole(), x.shape, site.shape)]
 
 
-@rule(opset.Transpose)
+@rule(opset.Transpose, any_size=True)
 def transpose(op: opset.Transpose, site: OpSite) -> list[Tensor]:
     return [node("Transpose", site.whole(), perm=(*op.axes, *range(len(op.axes), len(site.shape))))]
 
 
-@rule(opset.Slice)
+@rule(opset.Slice, any_size=True)
 def slice_(op: opset.Slice, site: OpSite) -> list[Tensor]:
     if isinstance(op.start, int) and isinstance(op.size, int):
         return [narrow(site.whole(), op.axis, op.start, op.start + (op.size - 1) * op.step + 1, op.step)]
     length, size = site.operands[0].shape[op.axis], site.shape[op.axis]
+    if isinstance(size, Free) and isinstance(op.start, int) and op.step == 1:
+        margin = only_value(samples(length) - size.samples - op.start)
+        if margin is not None:
+            return [narrow(site.whole(), op.axis, op.start, -margin or _END)]
     if (
         isinstance(op.start, int)
         and isinstance(size, Linear)
@@ -48,7 +62,7 @@ def slice_(op: opset.Slice, site: OpSite) -> list[Tensor]:
     return [node("Slice", site.whole(), start, stop, integers([op.axis]), integers([op.step]))]
 
 
-@rule(opset.Broadcast)
+@rule(opset.Broadcast, any_size=True)
 def broadcast(op: opset.Broadcast, site: OpSite) -> list[Operand]:
     source, every = site.operands[0], range(len(site.shape))
     stored = tuple(source.stored[op.axes.index(axis)] if axis in op.axes else 1 for axis in every)
@@ -59,12 +73,12 @@ def broadcast(op: opset.Broadcast, site: OpSite) -> list[Operand]:
     return [Operand(site.batch.reshape(source.tensor, source.stored, stored), site.shape, stored)]
 
 
-@rule(opset.Concat)
+@rule(opset.Concat, any_size=True)
 def concat(op: opset.Concat, site: OpSite) -> list[Tensor]:
     return [node("Concat", *(operand.whole(site.batch) for operand in site.operands), axis=op.axis)]
 
 
-@rule(opset.Pad)
+@rule(opset.Pad, any_size=True)
 def pad(op: opset.Pad, site: OpSite) -> list[Tensor]:
     before, after = zip(*op.widths, *[(0, 0)] * (len(site.shape) - len(op.widths)), strict=True)
     return [node("Pad", site.whole(), site.batch.sizes(before + after))]
@@ -112,22 +126,25 @@ def _mean(total: Tensor, count: Tensor, after: Sizes, site: OpSite) -> Tensor | 
         return None
     x, shape, axes = summed
     sizes = [shape[axis] for axis in axes]
-    if any(isinstance(size, Linear) for size in sizes) or count.scalar != math.prod(fixed(sizes)):
+    if any(isinstance(size, Linear) for size in sizes):
+        return None
+    divisors = count.value_of.samples if count.value_of else count.scalar
+    if not np.all(divisors == math.prod(map(samples, sizes))):
         return None
     return _reduced("ReduceMean", x, shape, axes, after, site)
 
 
-@rule(opset.Cast)
+@rule(opset.Cast, any_size=True)
 def cast_(op: opset.Cast, site: OpSite) -> list[Operand]:
     return [replace(site.operands[0], tensor=convert(site.operands[0].tensor, op.dtype))]
 
 
-@rule(opset.Map)
+@rule(opset.Map, any_size=True)
 def map_(op: opset.Map, site: OpSite) -> list[Operand]:
     return _evaluate(op.formula, site)
 
 
-@rule(opset.Reduce)
+@rule(opset.Reduce, any_size=True)
 def reduce(op: opset.Reduce, site: OpSite) -> list[Tensor]:
     terms = [result.whole(site.batch) for result in _evaluate(op.formula, site)]
     shape, axes = site.operands[0].shape, op.axes
@@ -157,7 +174,7 @@ def _as_floats(places: Tensor, size: Size) -> Tensor:
 
 
 def _less_one(size: Size) -> Size:
-    return size - 1 if isinstance(size, int) else replace(size, offset=size.offset - 1)
+    return replace(size, offset=size.offset - 1) if isinstance(size, Linear) else fixed([size])[0] - 1
 
 
 @rule(opset.Gather)
@@ -184,7 +201,7 @@ def scatter(op: opset.Scatter, site: OpSite) -> list[Tensor]:
     return [sums if room == size else narrow(sums, op.axis, 0, op.size)]
 
 
-@rule(opset.ArgMax)
+@rule(opset.ArgMax, any_size=True)
 def arg_max(op: opset.ArgMax, site: OpSite) -> list[Tensor]:
     places = node("ArgMax", site.whole(), axis=op.axis, select_last_index=int(op.last))
     return [_as_floats(places, site.operands[0].shape[op.axis])]
@@ -200,24 +217,24 @@ def top_k(op: opset.TopK, site: OpSite) -> list[Tensor]:
     else:
         backwards = narrow(site.whole(), op.axis, -1, -_END, -1)
     if not isinstance(op.k, int):
-        raise BatchIsFixed("ranks as many values as the batch has")
+        raise SizeIsFixed("ranks as many values as the batch has")
     places = top_places(backwards, op.k, op.axis)
     if is_long:
         return [_as_floats(site.batch.sizes([_less_one(size)]) - places, size)]
     return [site.batch.number(_less_one(size)) - cast(places, FLOAT)]
 
 
-@rule(opset.Matmul)
+@rule(opset.Matmul, any_size=True)
 def matmul(op: opset.Matmul, site: OpSite) -> list[Tensor]:
     a, b = site.whole(0), site.whole(1)
     return [node("MatMul", a, b) if b.array is None else node("Gemm", a, floats(b.array.T), transB=1)]
 
 
-@rule(opset.Softmax)
+@rule(opset.Softmax, any_size=True)
 def softmax(op: opset.Softmax, site: OpSite) -> list[Tensor]:
     return [node("Softmax", site.whole(), axis=op.axis)]
 
 
-@rule(opset.LRN)
+@rule(opset.LRN, any_size=True)
 def lrn(op: opset.LRN, site: OpSite) -> list[Tensor]:
     return [node("LRN", site.whole(), size=op.size, alpha=float(op.alpha), beta=float(op.beta), bias=float(op.k))]

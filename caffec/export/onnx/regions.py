@@ -7,8 +7,10 @@ import numpy as np
 
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.diagnostics import Diagnostic
+from caffec.export.onnx.image import SizeIsFixed
 from caffec.ir import ops, vision
 from caffec.ir.graph import Graph, Node, Value
+from caffec.ir.sizes import is_traced
 from caffec.ir.types import shape_text
 from caffec.ir.vision import Bins
 
@@ -107,6 +109,8 @@ def expand_region_pooling(graph: Graph) -> None:
     def rule(node: Node) -> list[Value] | None:
         expand = expansions.get(type(node.op))
         is_empty = any(value.size == 0 for value in node.inputs)
+        if expand and is_traced(node.inputs[0].shape):
+            raise SizeIsFixed("region pooling is made for one height and width")
         return [expand(node.inputs[0], Bins(*node.inputs[1:]))] if expand and not is_empty else None
 
     graph.rewrite(rule)

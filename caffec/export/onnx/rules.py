@@ -70,5 +70,11 @@ forms: Registry[Form] = Registry("ONNX form")
 onnx_form = forms.register
 
 
-def rule(op_type: type[Op]) -> Callable[[Rule], Rule]:
+# The ops whose rules also take a `Free` for a size.
+any_size_ops: set[str] = set()
+
+
+def rule(op_type: type[Op], any_size: bool = False) -> Callable[[Rule], Rule]:
+    if any_size:
+        any_size_ops.add(op_type.name)
     return rules.register(op_type.name)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from caffec.diagnostics import Diagnostic
-from caffec.export.onnx.batch import BatchIsFixed, fixed
+from caffec.export.onnx.batch import fixed
 from caffec.export.onnx.elementwise import primitive
+from caffec.export.onnx.image import SizeIsFixed
 from caffec.export.onnx.rules import Operand, OpSite, rule
 from caffec.export.onnx.tensors import Tensor, floats, narrow, node
 from caffec.ir.scan import Scan
@@ -17,7 +18,7 @@ def scan(op: Scan, site: OpSite) -> list[Operand]:
     batch, (_, initial, sequences) = site.batch, op.split(site.operands)
     steps, streams, _ = sequences[0].shape
     if not isinstance(steps, int):
-        raise BatchIsFixed("takes a time step for each item of the batch")
+        raise SizeIsFixed("takes a time step for each item of the batch")
     if steps > _MAX_STEPS:
         message = f"a recurrent layer would be unrolled for {steps:,} time steps, past the limit of {_MAX_STEPS:,}"
         advice = "export fewer with --shape, and carry the state from one run to the next"

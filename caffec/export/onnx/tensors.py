@@ -14,6 +14,7 @@ from caffec.ir.types import Array
 
 if TYPE_CHECKING:
     from caffec.export.onnx.batch import Size, Sizes
+    from caffec.export.onnx.image import Free
 
 # The numbers of ONNX's element types.
 FLOAT, INT64, BOOL = 1, 7, 9
@@ -45,6 +46,8 @@ class Tensor:
     sum_of: tuple[Tensor, Sizes, tuple[int, ...]] | None = None
     # If it holds indices, as floats: the integers that it was cast from, and the size of the axis that they lie along.
     indices_of: tuple[Tensor, Size] | None = None
+    # If it is a number that follows from the height and width: which.
+    value_of: Free | None = None
     serial: int = field(default_factory=_serials.__next__)
 
     @property

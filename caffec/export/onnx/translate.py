@@ -13,8 +13,9 @@ from caffec.export.onnx import (  # noqa: F401 (they register the rules)
     vision,
     windows,
 )
-from caffec.export.onnx.batch import Batch, BatchIsFixed, fixed
-from caffec.export.onnx.rules import Operand, OpSite, padded, rules
+from caffec.export.onnx.batch import Batch, fixed
+from caffec.export.onnx.image import SizeIsFixed, is_free
+from caffec.export.onnx.rules import Operand, OpSite, any_size_ops, padded, rules
 from caffec.export.onnx.tensors import Tensor, floats
 from caffec.ir import opset
 from caffec.ir.graph import Graph, Node, Port, Value
@@ -37,7 +38,7 @@ def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Bat
             return given[sources[0]]
         arrays = [each.constants[port] for each, port in zip(graphs, sources, strict=True) if port in each.constants]
         if len(arrays) < len(graphs):
-            raise BatchIsFixed("does other work at another batch size")
+            raise SizeIsFixed("does other work at another batch size")
         shape = batch.axis.merge([array.shape for array in arrays])
         return Operand(batch.constant(arrays), shape, shape)
 
@@ -49,11 +50,14 @@ def translate(graphs: Sequence[Graph], given: Mapping[Port, Operand], batch: Bat
                 raise _no_rule(node)
             operands = [read(values) for values in zip(*(each.inputs for each in nodes), strict=False)]
             if any(len(each.inputs) != len(operands) for each in nodes):
-                raise BatchIsFixed("does other work at another batch size")
+                raise SizeIsFixed("does other work at another batch size")
             site = OpSite(operands, batch.axis.merge([each.outputs[0].shape for each in nodes]), batch)
-            made = (_evaluated(op, site) if op == node.op else None) or _by_rule(op, site)
+            if op.name not in any_size_ops and is_free((op, *(each.shape for each in operands))):
+                raise SizeIsFixed("is made for one height and width")
+            made = (_evaluated(op, site) if op == node.op and not is_free(op) else None) or _by_rule(op, site)
         for values, result in zip(zip(*(each.outputs for each in nodes), strict=True), made, strict=True):
             known[values] = result
+            batch.image.note(result.tensor, result.stored)
             known[values].tensor.shared |= len(users[values[0]]) > 1 or values[0] in results
             label(known[values].tensor, node.role.layer)
     return {port: read(tuple(each.outputs[port] for each in graphs)) for port in graph.outputs}
@@ -81,8 +85,8 @@ def label(result: Tensor, layer: Layer | None) -> None:
 def _blaming(layer: Layer | None) -> Iterator[None]:
     try:
         yield
-    except BatchIsFixed as reason:
-        raise BatchIsFixed(f"layer {quoted(layer.name if layer else '')} {reason}") from None
+    except SizeIsFixed as reason:
+        raise SizeIsFixed(f"layer {quoted(layer.name if layer else '')} {reason}") from None
 
 
 def _no_rule(node: Node) -> Diagnostic:

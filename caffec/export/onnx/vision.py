@@ -7,19 +7,21 @@ import numpy as np
 from caffec.diagnostics import Diagnostic
 from caffec.export.onnx.batch import fixed
 from caffec.export.onnx.detection import survivors
+from caffec.export.onnx.image import is_free
 from caffec.export.onnx.rules import OpSite, rule
 from caffec.export.onnx.tensors import FLOAT, INT64, Tensor, cast, floats, integers, narrow, node, reshape, top_places
 from caffec.ir import vision
 
 
-@rule(vision.Resize)
+@rule(vision.Resize, any_size=True)
 def resize(op: vision.Resize, site: OpSite) -> list[Tensor]:
+    settings: dict[str, Any] = {"mode": "linear", "coordinate_transformation_mode": "align_corners"}
+    if is_free((site.shape, site.operands[0].shape)):
+        return [node("Resize", site.whole(), floats([]), floats([]), site.batch.sizes(site.shape), **settings)]
     # Sizes would have to name the batch. The scales are rounded up, since an engine rounds the result's size down.
     ratios = np.float32(np.divide(fixed(op.size), fixed(site.operands[0].shape[2:])))
     scales = floats([1, 1, *np.where(ratios % 1, np.nextafter(ratios, np.float32(np.inf)), ratios)])
-    return [
-        node("Resize", site.whole(), floats([]), scales, mode="linear", coordinate_transformation_mode="align_corners")
-    ]
+    return [node("Resize", site.whole(), floats([]), scales, **settings)]
 
 
 @rule(vision.RegionAlign)

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from caffec.export.onnx.batch import fixed
+from caffec.export.onnx.batch import Sizes, fixed
+from caffec.export.onnx.image import SizeIsFixed, is_free, only_value, samples
 from caffec.export.onnx.rules import Operand, OpSite, padded, rule
 from caffec.export.onnx.tensors import Tensor, floats, integers, node
 from caffec.ir import opset
@@ -25,13 +26,17 @@ def _geometry(window: Window, pads_after: Shape) -> dict[str, Any]:
     return {"kernel_shape": fixed(window.kernel), "strides": window.stride, "pads": window.pad + pads_after}
 
 
-def _pad_first(x: Operand, window: Window, site: OpSite) -> tuple[Operand, Window]:
-    """The image with the window's padding made part of it, and the window without."""
-    if not any(window.pad):
-        return x, window
-    shape = (*x.shape[:2], *(n + 2 * p for n, p in zip(fixed(x.shape[2:]), window.pad, strict=True)))
-    image = node("Pad", x.whole(site.batch), integers((0, 0, *window.pad) * 2))
-    return Operand(image, shape, shape), replace(window, pad=(0,) * len(window.pad))
+def _pad_first(x: Tensor, window: Window) -> Tensor:
+    """The image with the window's padding made part of it."""
+    return node("Pad", x, integers((0, 0, *fixed(window.pad)) * 2)) if any(window.pad) else x
+
+
+def _declared(size: Sizes) -> Shape:
+    return tuple(int(samples(n)[0]) for n in size)
+
+
+def _padded_size(size: Shape, window: Window) -> Shape:
+    return tuple(n + 2 * p for n, p in zip(size, window.pad, strict=True))
 
 
 def _convolve(kind: str, window: Window, site: OpSite, weights: Tensor, pads_after: Shape, **more: Any) -> Tensor:
@@ -47,18 +52,20 @@ def _convolve(kind: str, window: Window, site: OpSite, weights: Tensor, pads_aft
     return site.batch.reshape(y, padded(site.shape, rank), site.shape)
 
 
-@rule(opset.Conv)
+@rule(opset.Conv, any_size=True)
 def conv(op: opset.Conv, site: OpSite) -> list[Tensor]:
     (x, filters), window = site.operands, op.window
     is_depthwise = filters.shape == (op.groups, 1, 3, 3)
-    if is_depthwise and 1 in window.pad and (1 in x.shape[2:] or window.dilation != (1, 1)):
+    size = _declared(x.shape[2:])
+    if is_depthwise and 1 in window.pad and (1 in size or window.dilation != (1, 1)):
         # OpenCV 4's kernel for these gets the border wrong.
-        x, window = _pad_first(x, window, site)
-    pads_after = _pads_after(window, fixed(x.shape[2:]), fixed(site.shape[2:]))
+        x = Operand(_pad_first(site.whole(), window), x.shape, x.shape)
+        size, window = _padded_size(size, window), window.unpadded
+    pads_after = window.pad if is_free(x.shape) else _pads_after(window, size, fixed(site.shape[2:]))
     return [_convolve("Conv", window, replace(site, operands=[x, filters]), site.whole(1), pads_after, group=op.groups)]
 
 
-@rule(opset.ConvDataGrad)
+@rule(opset.ConvDataGrad, any_size=True)
 def conv_transpose(op: opset.ConvDataGrad, site: OpSite) -> list[Tensor]:
     window, weights = op.window, site.whole(1)
     if weights.array is not None and window.extent != window.kernel:
@@ -66,12 +73,28 @@ def conv_transpose(op: opset.ConvDataGrad, site: OpSite) -> list[Tensor]:
         spread = np.zeros(weights.array.shape[:2] + window.extent, np.float32)
         spread[tuple(slice(None, None, gap) for gap in (1, 1, *window.dilation))] = weights.array
         window, weights = replace(window, kernel=window.extent, dilation=(1,) * len(window.kernel)), floats(spread)
-    natural = window.deconvolved(fixed(site.operands[0].shape[2:]))
-    surplus = [n - wanted for n, wanted in zip(natural, fixed(op.size), strict=True)]
+    lengths: Any = [samples(n) for n in site.operands[0].shape[2:]]
+    found = [only_value(n - samples(wanted)) for n, wanted in zip(window.deconvolved(lengths), op.size, strict=True)]
+    surplus = [extra for extra in found if extra is not None]
+    if len(surplus) < len(found):
+        raise SizeIsFixed("is made for one height and width")
     pads_after = tuple(pad + max(extra, 0) for pad, extra in zip(window.pad, surplus, strict=True))
     extras = [max(-extra, 0) for extra in surplus] + [0] * (2 - len(surplus))
     more = {"output_padding": extras} if any(extras) else {}
     return [_convolve("ConvTranspose", window, site, weights, pads_after, group=op.groups, **more)]
+
+
+def _free_pads_after(op: opset.Pool, site: OpSite) -> Shape:
+    """Those that give the right number of positions at every size."""
+    window, pads = op.window, []
+    axes = zip(site.operands[0].shape[2:], op.size, fixed(window.kernel), window.stride, window.pad, strict=True)
+    for n, count, k, s, p in axes:
+        # Rounding down, rounding up, and rounding up where tracing saw the last window dropped.
+        slacks = [x for x in range(p - 1, p + s) if ((samples(n) + p + x - k) // s + 1 == samples(count)).all()]
+        if not slacks or (p not in slacks and k < s and not any(window.pad)):
+            raise SizeIsFixed("pools past the edge of its input at some sizes")
+        pads.append(p if p in slacks else min(p + s - 1, k - 1))
+    return tuple(pads)
 
 
 class _Pooling:
@@ -100,8 +123,10 @@ class _Pooling:
         return node("Pad", y, integers([0] * 6 + self.missing), fill) if any(self.missing) else y
 
 
-@rule(opset.MaxPool)
+@rule(opset.MaxPool, any_size=True)
 def max_pool(op: opset.MaxPool, site: OpSite) -> list[Tensor]:
+    if is_free(site.operands[0].shape) and not op.indexed:
+        return [node("MaxPool", site.whole(), **_geometry(op.window, _free_pads_after(op, site)))]
     x, pooling = site.whole(), _Pooling(op, site)
     geometry = pooling.geometry(op.window, pooling.size)
     maxima = node("GlobalMaxPool", x) if pooling.is_global else node("MaxPool", x, **geometry)
@@ -116,11 +141,16 @@ def max_pool(op: opset.MaxPool, site: OpSite) -> list[Tensor]:
     return [pooling.completed(maxima), pooling.completed(reshape(places, row, pooled), -1)]
 
 
-@rule(opset.AvePool)
+@rule(opset.AvePool, any_size=True)
 def ave_pool(op: opset.AvePool, site: OpSite) -> list[Tensor]:
+    # Caffe counts the padding but not what overhangs it. AveragePool counts both or neither, and OpenCV 4's neither.
+    x, window = _pad_first(site.whole(), op.window), op.window.unpadded
+    if is_free(site.operands[0].shape):
+        overhangs = tuple(after - p for after, p in zip(_free_pads_after(op, site), op.window.pad, strict=True))
+        return [node("AveragePool", x, **_geometry(window, overhangs))]
     pooling = _Pooling(op, site)
     if pooling.is_global:
         return [node("GlobalAveragePool", site.whole())]
-    # Caffe counts the padding but not what overhangs it. AveragePool counts both or neither, and OpenCV 4's neither.
-    x, window = _pad_first(site.operands[0], op.window, site)
-    return [pooling.completed(node("AveragePool", x.whole(site.batch), **pooling.geometry(window, fixed(x.shape[2:]))))]
+    return [
+        pooling.completed(node("AveragePool", x, **pooling.geometry(window, _padded_size(pooling.size, op.window))))
+    ]

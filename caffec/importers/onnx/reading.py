@@ -36,7 +36,8 @@ _MAX_BYTES = 2**31 - 2**24
 
 
 def damaged(what: str) -> Diagnostic:
-    return Diagnostic("damaged-file", f"the ONNX model is damaged: {what}", help="export or download it again")
+    advice = "export or download it again; if ONNX Runtime runs it as it is, please report this model"
+    return Diagnostic("damaged-file", f"the ONNX model is damaged: {what}", help=advice)
 
 
 @contextlib.contextmanager
@@ -186,6 +187,9 @@ def _declared_shape(declaration: Message, noted: str) -> Shape:
     if len(usual) != len(dims) or not all(map(str.isdecimal, usual)):
         usual = ["1", *["0"] * len(dims)]
     shape = tuple(dim.dim_value if dim.dim_value > 0 else int(size) for dim, size in zip(dims, usual, strict=False))
+    if any(dim.HasField("dim_value") and not dim.dim_value for dim in dims):
+        advice = "give its shape with --shape"
+        raise Diagnostic("bad-shape", f"the input {quoted(declaration.name)} has no elements", help=advice)
     if 0 in shape or not declaration.type.tensor_type.HasField("shape"):
         example = ",".join(str(size or "SIZE") for size in shape) or "N,C,H,W"
         message = f"the input {quoted(declaration.name)} has free sizes, and a Caffe net needs them fixed"

@@ -8,7 +8,6 @@ import numpy as np
 from caffec.compiler.rewrites.spelling import arithmetic as a
 from caffec.compiler.rewrites.spelling import reductions as r
 from caffec.compiler.rewrites.spelling import views
-from caffec.compiler.rewrites.spelling.refusals import Unspellable
 from caffec.compiler.rewrites.spelling.views import Tensor
 from caffec.importers.onnx.rules import Site, rule
 
@@ -125,11 +124,14 @@ def matmul(site: Site) -> Tensor:
 
 @rule("Gemm")
 def gemm(site: Site) -> Tensor:
-    x, w = (
-        views.transpose(x, (1, 0)) if site.get(flag) else x
-        for x, flag in zip(site.inputs, ("transA", "transB"), strict=False)
-    )
+    x, w = site.inputs[:2]
+    if site.get("transA") and x.ndim > 1:
+        x = views.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    w = views.transpose(w, (1, 0)) if site.get("transB") else w
     if isinstance(x, np.ndarray) and isinstance(w, np.ndarray):
-        raise Unspellable("has an input C that is not a constant")
-    y = r.matmul(x, a.mul(w, site.get("alpha")) if site.get("alpha") != 1 else w)
-    return y if site.input(2) is None else a.add(y, a.mul(site.inputs[2], site.get("beta")), learns=True)
+        y = site.get("alpha") * x @ w
+    else:
+        y = r.matmul(x, a.mul(w, site.get("alpha")) if site.get("alpha") != 1 else w)
+    if site.input(2) is None or not site.get("beta"):
+        return y
+    return a.add(y, a.mul(site.inputs[2], site.get("beta")), learns=True)

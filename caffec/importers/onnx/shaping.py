@@ -112,5 +112,9 @@ def pad(site: Site) -> Tensor:
     mode = site.require("mode", "constant", "edge", "reflect", "wrap")
     if mode != "constant" and min(pads) < 0 < max(pads):
         raise Unspellable(f"has negative pads in mode {mode!r}")
+    if any(
+        max(-before, 0) + max(-after, 0) >= size for (before, after), size in zip(widths, site.x.shape, strict=True)
+    ):
+        raise Unspellable("has negative pads that leave nothing")
     values = np.ravel(site.setting("constant_value", site.get("value", 0)))
     return indexing.pad(site.x, widths, mode, float(values[0]) if values.size else 0)

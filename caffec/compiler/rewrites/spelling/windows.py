@@ -90,7 +90,10 @@ def pool(x: Tensor, window: Window, size: Shape, divisors: Sequence[Array] = ())
         # The first axis waits among the channels, and then has its turn.
         (batch, channels, depth), inner, fields = x.shape[:3], size[1:], astuple(window)
         x = reshape(x, (batch, channels * depth, *x.shape[3:]))
-        x = reshape(pool(x, Window(*(each[1:] for each in fields)), inner, divisors[1:]), (batch, channels, depth, math.prod(inner)))
+        x = reshape(
+            pool(x, Window(*(each[1:] for each in fields)), inner, divisors[1:]),
+            (batch, channels, depth, math.prod(inner)),
+        )
         window = Window(*((each[0], plain) for each, plain in zip(fields, (1, 1, 0, 1), strict=True)))
         x = pool(x, window, (size[0], x.shape[3]), divisors and [divisors[0], np.ones(1)])
         return reshape(x, (batch, channels, *size))
