@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -15,7 +15,7 @@ from caffec.compiler.net.expansion import expand_alone
 from caffec.compiler.rewrites.affine import Affine, Product, affine_ops
 from caffec.compiler.rewrites.cut import cut
 from caffec.compiler.rewrites.spelling import Vocabulary, respell, spell
-from caffec.export.comparison import IMPORTED, compare, declared_inputs, sample_inputs, stray_share
+from caffec.export.comparison import compare, declared_inputs, sample_inputs, stray_share
 from caffec.export.constants import evaluate_op
 from caffec.formats.atomic import all_or_none, replacing
 from caffec.formats.weights import LayerWeights, write_weights
@@ -194,16 +194,6 @@ def check_folded(net: Net, folded: FoldedNet) -> float:
         feed = {name: array for name, array in feed.items() if name in copy.info.blob_shapes}
         theirs = copy.forward(feed, observe=names.values()).blobs
     return max((compare(name, theirs[new], own[name], stray_share(net)) for name, new in names.items()), default=0.0)
-
-
-def check_runs(files: CaffeFiles, runs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]) -> float:
-    """The same for an import, given inputs and what its source makes of them."""
-    errors = []
-    with files.opened(Options()) as net:
-        for feed, outputs in runs:
-            blobs = net.forward({name: x.astype(np.float32) for name, x in feed.items()}, observe=outputs).blobs
-            errors += [compare(name, blobs[name], x, stray_share(net), IMPORTED) for name, x in outputs.items()]
-    return max(errors)
 
 
 def _compared_blobs(net: Net) -> list[str]:

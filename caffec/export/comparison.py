@@ -1,6 +1,6 @@
 """Holds a converted net's outputs to those of its source."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -15,8 +15,8 @@ TOLERANCE = 1e-3
 _NOISE = 1e-6
 _STRAY_SHARE = 0.01
 # A mismatch's code, and how its message starts.
-EXPORTED = "export-mismatch", "the exported net does not give caffec's result"
-IMPORTED = "import-mismatch", "the imported net does not give the model's result"
+_EXPORTED = "export-mismatch", "the exported net does not give caffec's result"
+_IMPORTED = "import-mismatch", "the imported net does not give the model's result"
 
 
 def _sources(net: Net) -> list[int]:
@@ -56,7 +56,7 @@ def stray_share(net: Net) -> float:
     return _STRAY_SHARE if chooses else 0
 
 
-def compare(name: str, exported: Array, own: Array, strays: float = 0, kind: tuple[str, str] = EXPORTED) -> float:
+def compare(name: str, exported: Array, own: Array, strays: float = 0, kind: tuple[str, str] = _EXPORTED) -> float:
     """The largest difference relative to `own`, leaving out a share of `strays`. Too large a one is an error."""
     if exported.shape != own.shape:
         raise _mismatch(kind, name, f"has shape {shape_text(exported.shape)}, not {shape_text(own.shape)}")
@@ -70,6 +70,15 @@ def compare(name: str, exported: Array, own: Array, strays: float = 0, kind: tup
     if not error <= TOLERANCE:
         raise _mismatch(kind, name, f"differs by {error:.3g} of its largest value, where {TOLERANCE:g} is allowed")
     return error
+
+
+def check_runs(net: Net, runs: Iterable[tuple[Mapping[str, Array], Mapping[str, Array]]]) -> float:
+    """The largest relative difference of an imported net, given inputs and what its source makes of them."""
+    errors = []
+    for feed, outputs in runs:
+        blobs = net.forward({name: x.astype(np.float32) for name, x in feed.items()}, observe=outputs).blobs
+        errors += [compare(name, blobs[name], x, stray_share(net), _IMPORTED) for name, x in outputs.items()]
+    return max(errors, default=0.0)
 
 
 def _mismatch(kind: tuple[str, str], name: str, how: str) -> Diagnostic:

@@ -38,5 +38,5 @@ def trained(*layers, shape=(2, 4, 7, 7)):
     return net
 
 
-def export(output):
-    return main(["export", "net.prototxt", "--weights", "net.caffemodel", "-o", output])
+def export(output, *flags):
+    return main(["export", "net.prototxt", "--weights", "net.caffemodel", "-o", output, *flags])

@@ -8,6 +8,7 @@ import pytest
 
 import caffec
 from caffec.compiler.rewrites.affine import Filters
+from caffec.compiler.rewrites.spelling import Vocabulary
 from caffec.runtime.opening import read_net
 from tests.export.nets import conv, export, layer, normalised, trained
 from tests.reference.closeness import assert_close
@@ -118,4 +119,67 @@ def test_a_mismatch_writes_nothing(monkeypatch, capsys, end):
     monkeypatch.setattr(Filters, "scaled", lambda self, weights, factors: weights)
     assert export("out.prototxt") == 1
     assert "error[export-mismatch]" in capsys.readouterr().err
+    assert not list(Path().glob("out.*"))
+
+
+FORKS = [
+    conv("a", "data", "pad: 1", "ConvolutionDepthwise"),
+    normalised("a"),
+    layer("cap", "ReLU6", "a", "a"),
+    layer("leak", "ReLU", "a", "a", "relu_param { negative_slope: 0.1 }"),
+    layer("gate", "Swish", "a", "a"),
+    layer("mixed", "ShuffleChannel", "a", None, "shuffle_channel_param { group: 2 }"),
+    layer("small", "Pooling", "mixed", None, "pooling_param { kernel_size: 2 stride: 2 ceil_mode: false }"),
+    layer("same", "Pooling", "small", None, "pooling_param { kernel_size: 1 round_mode: FLOOR }"),
+    layer("up", "Upsample", "same", None, "upsample_param { scale: 2 }"),
+    layer("up6", "ReLU6", "up", "up"),
+]
+
+
+def test_bvlcs_layers_alone(real_caffe):
+    expected = trained(*FORKS).forward(FEED).blobs
+    assert export("out.prototxt", "--layers", "bvlc") == 0
+    np.save("data.npy", FEED["data"])
+    subprocess.run([real_caffe / "bin/python", "-I", "-c", IN_CAFFE, "out"], check=True, capture_output=True)
+    assert list(np.load("out.npz")) == ["up"]
+    assert_close(expected, np.load("out.npz"), "out")
+
+
+@pytest.mark.parametrize(
+    ("flags", "kept"),
+    [
+        ([], {"ConvolutionDepthwise", "ReLU6", "ShuffleChannel", "Swish", "Upsample"}),
+        (["--layers=bvlc,ReLU6"], {"ReLU6"}),
+    ],
+)
+def test_the_layers_that_are_allowed_stay(flags, kept):
+    expected = trained(*FORKS).forward(FEED).blobs
+    assert export("out.prototxt", *flags) == 0
+    types = {each.name: each.type for each in read_net("out.prototxt").message.layer}
+    assert set(types.values()) - Vocabulary.of(["bvlc"]).types == kept
+    assert (types["leak"], types["same"]) == ("ReLU", "Pooling") and "a_bn" not in types
+    assert_close(caffec.load("out.prototxt", weights="out.caffemodel").run(FEED), expected, "out")
+
+
+def test_a_spelling_that_only_reshapes_shares_no_storage():
+    view = layer("view", "Permute", "data", None, "permute_param { order: [0, 1, 3, 2] }")
+    net = trained(view, layer("r", "ReLU", "view", "view"), layer("t", "TanH", "data"), shape=(2, 4, 7, 1))
+    assert export("out.prototxt", "--layers", "bvlc") == 0
+    feed = {"data": FEED["data"][..., :1]}
+    assert_close(caffec.load("out.prototxt", weights="out.caffemodel").run(feed), net.forward(feed).blobs, "out")
+
+
+def test_layers_that_cannot_be_spelt_are_refused_at_once(capsys):
+    trained(
+        conv("a", "data"),
+        layer("last", "Permute", "a", None, "permute_param { order: [0, 2, 3, 1] }"),
+        layer("cap", "ReLU6", "last", "last"),
+        layer("b", "Pooling", "data", "b mask", "pooling_param { kernel_size: 2 stride: 2 }"),
+        layer("up", "Upsample", "b mask"),
+    )
+    assert export("out.prototxt", "--layers", "bvlc") == 1
+    error = capsys.readouterr().err
+    assert (
+        "2 layers cannot be spelt in the layers allowed: Permute, Upsample" in error and "--outputs a,b,mask" in error
+    )
     assert not list(Path().glob("out.*"))

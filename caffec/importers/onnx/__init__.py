@@ -3,6 +3,6 @@
 from caffec.importers.onnx import elementwise, reductions, resizing, shaping, windows  # noqa: F401 (they register rules)
 from caffec.importers.onnx.convert import convert
 from caffec.importers.onnx.reading import read_model
-from caffec.importers.onnx.running import sample_runs
+from caffec.importers.onnx.running import larger_batch_runs, sample_runs
 
-__all__ = ["convert", "read_model", "sample_runs"]
+__all__ = ["convert", "larger_batch_runs", "read_model", "sample_runs"]

@@ -75,11 +75,9 @@ class _Walk:
             with blaming(f"the tensor {quoted(each.name)}"):
                 self._set(each.name, onnx.numpy_helper.to_array(each))
         for node in graph.node:
-            # Toolchains and HDF5 take a slash in a layer's name for a path.
-            name = re.sub(r"[^\w.]+", "_", node.name or next(iter(node.output), "")).strip("_")
-            label = self.draft.label = self._labels.fresh(name or node.op_type)
+            label = self.draft.label = self._labels.fresh(_layer_name(_name_of(node)))
             self.nodes[label] = node
-            with blaming(f"the node {quoted(node.name or label)} ({quoted(node.op_type)[1:-1]})"):
+            with blaming(f"the node {quoted(_name_of(node))} ({quoted(node.op_type)[1:-1]})"):
                 self._visit(node, label)
 
     def _set(self, name: str, value: Any, dtype: np.dtype[Any] | None = None) -> None:
@@ -113,7 +111,7 @@ class _Walk:
     def _constant_inputs(self, node: Message) -> dict[str, Any] | None:
         if node.op_type.startswith(_RANDOM) or any(each.HasField("g") for each in node.attribute):
             return None
-        inputs = {}
+        inputs: dict[str, Any] = {}
         for position, name in enumerate(node.input):
             x = self.values.get(name, [])
             if position == _UNREAD_INPUTS.get(node.op_type) and isinstance(x, Blob | View):
@@ -126,7 +124,8 @@ class _Walk:
     def _spell(self, node: Message, label: str) -> None:
         schema = onnx.defs.get_schema(node.op_type, self.opsets[""])
         types = self._infer(node, schema)
-        shapes, dtypes = ([read(types.get(name)) for name in node.output] for read in (_shape_of, _dtype_of))
+        shapes = [_shape_of(types.get(name)) for name in node.output]
+        dtypes = [_dtype_of(types.get(name)) for name in node.output]
         results: Sequence[Any] = ()
         while label not in self.refusals:
             inputs, input_types = ([table.get(name) for name in node.input] for table in (self.values, self.dtypes))
@@ -141,15 +140,13 @@ class _Walk:
             if number < len(results) and name:
                 self._set(name, results[number], dtype or self.dtypes[node.input[0]])
             elif name in self._read:
-                self._refuse(
-                    label, Unspellable(f"gives its output {schema.outputs[min(number, len(schema.outputs) - 1)].name}")
-                )
+                self._refuse(label, Unspellable(f"gives its output {schema.outputs[: number + 1][-1].name}"))
                 if shape is not None and dtype:
                     self._set(name, Blob(self.draft, shape) if math.prod(shape) else np.zeros(shape, dtype), dtype)
 
     @functools.cached_property
     def _read(self) -> set[str]:
-        graphs, names = [self.model.graph], set()
+        graphs, names = [self.model.graph], set[str]()
         for graph in graphs:
             graphs += [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
             names.update(*(node.input for node in graph.node), (each.name for each in graph.output))
@@ -183,7 +180,7 @@ class _Walk:
 
     def _refuse(self, label: str, cause: Unspellable) -> None:
         node = self.nodes[label]
-        self.refusals.setdefault(label, Refusal(node.op_type, node.name or next(iter(node.output), ""), cause))
+        self.refusals.setdefault(label, Refusal(node.op_type, _name_of(node), cause))
 
     def _store_views(self, names: Iterable[str]) -> bool:
         """Whether there were any."""
@@ -197,7 +194,7 @@ class _Walk:
         if x is None:
             return None
         try:
-            self.draft.label = self.draft.label if isinstance(x, View) else re.sub(r"[^\w.]+", "_", name)
+            self.draft.label = self.draft.label if isinstance(x, View) else _layer_name(name)
             blob = self.values[name] = stored(x, self.draft)
         except Unspellable as cause:
             if cause.label not in self.nodes:
@@ -219,6 +216,15 @@ class _Walk:
             ends = [name for name in dict.fromkeys([*ends, *outputs]) if name in computed]
             if not self._store_views(ends):
                 return ends
+
+
+def _name_of(node: Message) -> str:
+    return str(node.name or next(iter(node.output), ""))
+
+
+def _layer_name(name: str) -> str:
+    """Toolchains and HDF5 take a slash for part of a path."""
+    return re.sub(r"[^\w.]+", "_", name).strip("_") or "layer"
 
 
 def _shape_of(inferred: Message | None) -> Shape | None:

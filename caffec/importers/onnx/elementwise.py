@@ -25,9 +25,6 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "Floor": activations.floor,
     "HardSwish": lambda x: a.mul(x, activations.hard_sigmoid(x, 1 / 6, 0.5)),
     "Log": a.log,
-    "Max": lambda *xs: functools.reduce(a.maximum, xs),
-    "Mean": lambda *xs: a.div(functools.reduce(a.add, xs), float(len(xs))),
-    "Min": lambda *xs: functools.reduce(a.minimum, xs),
     "Mish": activations.mish,
     "Mul": a.mul,
     "Neg": lambda x: a.mul(x, -1.0),
@@ -42,7 +39,6 @@ _ON_FLOATS: dict[str, Callable[..., Tensor]] = {
     "Softsign": lambda x: a.div(x, a.add(a.absolute(x), 1.0)),
     "Sqrt": lambda x: a.power(x, 0.5),
     "Sub": a.sub,
-    "Sum": lambda *xs: functools.reduce(a.add, xs),
     "Tanh": a.tanh,
 }
 _ON_ANY_TYPE: dict[str, Callable[..., Tensor]] = {
@@ -69,6 +65,12 @@ def on_floats(site: Site) -> Tensor:
 def on_any_type(site: Site) -> Tensor:
     site.require("axis", None)
     return _ON_ANY_TYPE[site.node.op_type](*site.inputs)
+
+
+@rule("Max", "Mean", "Min", "Sum")
+def variadic(site: Site) -> Tensor:
+    y: Tensor = functools.reduce({"Max": a.maximum, "Min": a.minimum}.get(site.node.op_type, a.add), site.inputs)
+    return a.div(y, len(site.inputs)) if site.node.op_type == "Mean" else y
 
 
 @rule("Identity", any_type=True)

@@ -33,6 +33,8 @@ _COMPLAINTS = (
     ValueError,
 )
 _MAX_BYTES = 2**31 - 2**24
+# Marks an input's first axis that was free in the file.
+FREE_BATCH = "DATA_BATCH"
 
 
 def damaged(what: str) -> Diagnostic:
@@ -178,7 +180,10 @@ def _fix_shapes(model: Message, given: Mapping[str, Shape]) -> None:
             raise Diagnostic("bad-shape", message)
         if len(shape) > MAX_AXES or not 0 < math.prod(shape) <= MAX_ELEMENTS:
             raise Diagnostic("bad-shape", f"no blob can hold the input {quoted(name)}, of shape {shape_text(shape)}")
+        has_free_batch = any(dim.dim_value <= 0 for dim in each.type.tensor_type.shape.dim[:1])
         each.type.CopyFrom(onnx.helper.make_tensor_type_proto(each.type.tensor_type.elem_type, shape))
+        if has_free_batch:
+            each.type.tensor_type.shape.dim[0].denotation = FREE_BATCH
 
 
 def _declared_shape(declaration: Message, noted: str) -> Shape:

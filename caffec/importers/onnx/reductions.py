@@ -129,7 +129,7 @@ def gemm(site: Site) -> Tensor:
         x = views.transpose(x, (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
     w = views.transpose(w, (1, 0)) if site.get("transB") else w
     if isinstance(x, np.ndarray) and isinstance(w, np.ndarray):
-        y = site.get("alpha") * x @ w
+        y: Tensor = site.get("alpha") * x @ w
     else:
         y = r.matmul(x, a.mul(w, site.get("alpha")) if site.get("alpha") != 1 else w)
     if site.input(2) is None or not site.get("beta"):

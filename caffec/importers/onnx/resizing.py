@@ -1,6 +1,7 @@
 """The rule for Resize. In every mode it is one matrix for each axis."""
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -11,7 +12,7 @@ from caffec.importers.onnx.rules import Site, rule
 from caffec.ir.types import Array
 
 _MODES = ("asymmetric", "half_pixel", "pytorch_half_pixel", "half_pixel_symmetric", "align_corners")
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[Array], Array]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -40,7 +41,8 @@ def resize(site: Site) -> Tensor:
 
 def _positions(site: Site, before: int, after: int, scale: float, dtype: type[np.floating]) -> Array:
     """Where each pixel of the result lies in the input."""
-    pixels, ratio = np.arange(after, dtype=dtype), dtype(scale)
+    pixels: Array = np.arange(after, dtype=dtype)
+    ratio = float(dtype(scale))
     match site.get("coordinate_transformation_mode", "asymmetric"):
         case "asymmetric":
             return pixels / ratio
@@ -50,7 +52,7 @@ def _positions(site: Site, before: int, after: int, scale: float, dtype: type[np
             # ONNX's tests align the corners of a size that is not yet rounded. ONNX Runtime and PyTorch round first.
             if scale < 1 and abs(scale * before - after) > 1e-3 and site.producer != "pytorch":
                 raise Unspellable("shrinks with align_corners to a size that is not whole, on which engines disagree")
-            return pixels * (before - 1) / max(after - 1, 1)
+            return np.asarray(pixels * (before - 1) / max(after - 1, 1))
         case "pytorch_half_pixel" if after == 1:
             return pixels
         case "half_pixel_symmetric":

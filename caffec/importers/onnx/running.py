@@ -1,6 +1,7 @@
 """Runs ONNX by its own libraries: single nodes on constants, and the whole model for the import's check."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,7 +12,7 @@ import onnxruntime
 from onnx.reference import ReferenceEvaluator
 
 from caffec.diagnostics import Diagnostic, printable
-from caffec.importers.onnx.reading import blaming
+from caffec.importers.onnx.reading import FREE_BATCH, blaming
 from caffec.ir.types import Array
 from caffec.log import logger
 from caffec.proto import Message
@@ -55,6 +56,19 @@ def sample_runs(model: Message) -> list[Run]:
         wide = sample(lambda shape: generator.normal(0, 3, shape))
         runs += [wide] if all(np.isfinite(x).all() for x in wide[1].values()) else []
     return runs
+
+
+def larger_batch_runs(model: Message) -> list[Run]:
+    """With one more item. There are none if the model does not take that."""
+    larger = copy.deepcopy(model)
+    axes = [
+        dim for each in larger.graph.input for dim in each.type.tensor_type.shape.dim if dim.denotation == FREE_BATCH
+    ]
+    for dim in axes:
+        dim.dim_value += 1
+    with contextlib.suppress(Diagnostic):
+        return sample_runs(larger) if axes else []
+    return []
 
 
 def _runner(model: Message) -> Callable[[dict[str, Array]], Any]:

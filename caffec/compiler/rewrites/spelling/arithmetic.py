@@ -2,8 +2,8 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -29,13 +29,17 @@ Operand = Tensor | float
 _MAX_FLOAT = float(np.finfo(np.float32).max)
 
 
-def elementwise(on_constants: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Tensor]]:
+class Elementwise(Protocol):
+    def __call__(self, *operands: Operand, **settings: Any) -> Tensor: ...
+
+
+def elementwise(on_constants: Callable[..., Any]) -> Callable[[Callable[..., Any]], Elementwise]:
     """The function gets tensors of one rank, not all constants, without their repeats and transpositions.
 
     A constant that is one number comes as a float.
     """
 
-    def decorate(function: Callable[..., Any]) -> Callable[..., Tensor]:
+    def decorate(function: Callable[..., Any]) -> Elementwise:
         @functools.wraps(function)
         def apply(*operands: Operand, **settings: Any) -> Tensor:
             tensors = [x if isinstance(x, Blob | View) else np.asarray(x) for x in operands]
@@ -99,20 +103,25 @@ def _power(x: Blob, exponent: float = 1, scale: float = 1, shift: float = 0) -> 
     def by_channel() -> Blob:
         if x.ndim < 2:
             raise Unspellable("needs a layer of type Power")
-        return _scale_channels(x, np.full(x.shape[1], scale), np.full(x.shape[1], shift))
+        return _scale_and_shift(x, np.full(x.shape[1], scale), np.full(x.shape[1], shift), {})
 
     y = first_of(lambda: unary("Power", x, power_param=settings), by_channel)
     y.recipe, y.is_finite = ("affine", x, scale, shift), x.is_finite and math.isfinite(scale + shift)
     return y
 
 
-def _scale_channels(x: Blob, factors: Array, shifts: Array) -> Blob:
+def _scale_and_shift(x: Blob, factors: Array, shifts: Array, axes: Mapping[str, int]) -> Blob:
+    """For a toolchain that lacks the plainer layer. Without `axes` they lie along the channels."""
+
+    def by_scale() -> Blob:
+        return unary("Scale", x, None, factors, shifts, scale_param={"bias_term": True, **axes})
+
     def by_convolution() -> Blob:
         images = x if x.ndim == 4 else basic.around(x, 2, x.ndim)
         y = basic.convolution(images, factors.reshape(-1, 1, 1, 1), basic.POINTWISE, len(factors), shifts)
         return basic.reshape(y, x.shape)
 
-    return first_of(lambda: unary("Scale", x, None, factors, shifts, scale_param={"bias_term": True}), by_convolution)
+    return by_scale() if axes else first_of(by_scale, by_convolution)
 
 
 def full_like(x: Tensor, number: float) -> Blob:
@@ -147,11 +156,13 @@ def _combine(layer_type: str, a: Tensor, b: Tensor, learns: bool = False) -> Blo
     x, block, scales = stored(broadcast(a, shape)), f"{layer_type.lower()}_param", layer_type == "Scale"
     span = _span(b.shape, shape, with_batch=not isinstance(b, np.ndarray))
     if isinstance(b, np.ndarray):
-        array, settings = np.asarray(_along(b, shape, span)), {block: {"axis": span.start, "num_axes": len(span)}}
-        if span != range(1, 2):
-            return unary(layer_type, x, None, array, learns=learns, **settings)
+        array = np.asarray(_along(b, shape, span))
+        axes = {} if span == range(1, 2) else {"axis": span.start, "num_axes": len(span)}
         pair = (array, np.zeros_like(array)) if scales else (np.ones_like(array), array)
-        return first_of(lambda: unary(layer_type, x, None, array, learns=learns), lambda: _scale_channels(x, *pair))
+        return first_of(
+            lambda: unary(layer_type, x, None, array, learns=learns, **{block: axes or None}),
+            lambda: _scale_and_shift(x, *pair, axes),
+        )
 
     def by_layer() -> Blob:
         bottoms = [x, stored(_along(b, shape, span))]
@@ -193,11 +204,23 @@ def mul(a: Any, b: Any, learns: bool = False) -> Tensor:
     if isinstance(b, np.ndarray):
         return _noting(_combine("Scale", a, b, learns), "times", a, b)
     for x, gate in ((a, b), (b, a)):
-        if _recipe(gate) == ("Sigmoid", x) and "Swish" in x.draft.vocabulary:
-            return unary("Swish", x)
+        if (layer_type := _gated(x, gate)) in draft_of(x).vocabulary:
+            return unary(layer_type, x)
     if a is b and "Power" in draft_of(a).vocabulary:
         return _power(stored(a), 2)
     return _combine("Scale", a, b)
+
+
+def _gated(x: Tensor, gate: Tensor) -> str:
+    """The layer type that is their product, if any."""
+    match _recipe(gate):
+        case ("Sigmoid", y) if y is x:
+            return "Swish"
+        case ("TanH", Blob(recipe=("BNLL", y))) if y is x:
+            return "Mish"
+        case ("clip", Blob(recipe=("affine", y, slope, 0.5)), 0, 1) if y is x and abs(6 * slope - 1) < 1e-6:
+            return "HardSwish"
+    return ""
 
 
 @elementwise(np.subtract)
@@ -307,6 +330,8 @@ def _clip(x: Blob, low: float, high: float) -> Blob:
     vocabulary = x.draft.vocabulary
     if (low, high) == (0, 6) and "ReLU6" in vocabulary:
         return unary("ReLU6", x)
+    if (low, high) == (0, 1) and x.recipe[:1] == ("affine",) and "HardSigmoid" in vocabulary:
+        return unary("HardSigmoid", x.recipe[1], hardsigmoid_param={"alpha": x.recipe[2], "beta": x.recipe[3]})
     if -math.inf < low <= high < math.inf and "Clip" in vocabulary:
         return unary("Clip", x, clip_param={"min": low, "max": high})
     y = _at_least(x, low)

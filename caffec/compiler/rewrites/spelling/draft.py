@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -107,10 +108,10 @@ class Draft:
         The outputs' names, and those of the blobs that no layer here produces, must be taken already in `blob_names`.
         """
         read = {x for layer in self._needed(outputs.values()) for x in layer.bottoms}
-        names: dict[Blob, str] = {}
+        uses, names = Counter(outputs.values()), dict[Blob, str]()
         for name, x in outputs.items():
             self.label = x.producer.label if x.producer else self.label
-            names[copied(x) if x in read or x in names or x.producer is None else x] = name
+            names[copied(x) if x in read or uses[x] > 1 or x.producer is None else x] = name
         layers = _with_biases_merged(self._needed(names))
         for layer, wanted in zip(layers, _layer_names(layers), strict=True):
             message = layer.message
@@ -142,12 +143,12 @@ def copied(x: Blob) -> Blob:
 
 def _with_biases_merged(layers: list[DraftLayer]) -> list[DraftLayer]:
     """A Bias goes into the product or the Scale before it, where nothing else reads what is between them."""
-    readers = [x for layer in layers for x in layer.bottoms]
+    readers = Counter(x for layer in layers for x in layer.bottoms)
     merged = []
     for layer in layers:
-        x = layer.bottoms[0] if layer.message.type == "Bias" and layer.arrays else None
-        before = x and x.producer
-        block = _bias_block(before, layer) if before and len(before.arrays) == 1 and readers.count(x) == 1 else None
+        is_bias = layer.message.type == "Bias" and layer.arrays and readers[layer.bottoms[0]] == 1
+        before = layer.bottoms[0].producer if is_bias else None
+        block = _bias_block(before, layer) if before and len(before.arrays) == 1 else None
         if before is None or block is None:
             merged.append(layer)
             continue

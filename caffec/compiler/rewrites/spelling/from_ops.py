@@ -105,4 +105,5 @@ def _only_along(indices: Array, axis: int) -> Array | None:
 
 
 def _apply(formula: Formula, operands: list[Any]) -> list[Tensor]:
-    return formula.evaluate(operands, formula.constants, lambda name, args: _PRIMITIVES[name](*args))
+    constants: Sequence[Any] = formula.constants
+    return formula.evaluate(operands, constants, lambda name, args: _PRIMITIVES[name](*args))

@@ -28,7 +28,8 @@ class _Filter(NamedTuple):
 
 def aligned_matrix(before: int, after: int) -> Array:
     """Linear, with the corner pixels aligned."""
-    return np.maximum(1 - np.abs(np.subtract.outer(np.linspace(0, before - 1, after), np.arange(before))), 0)
+    distances: Array = np.abs(np.subtract.outer(np.linspace(0, before - 1, after), np.arange(before)))
+    return (1 - distances).clip(0)
 
 
 def resize(x: Tensor, matrices: Mapping[int, Array]) -> Tensor:

@@ -246,11 +246,11 @@ def _shuffles(before: Shape, after: Shape) -> Iterator[tuple[Loops, Callable[[Bl
     if large[2] % height or large[3] % width:
         return
     channels, block = large[1], (large[2] // height, large[3] // width)
-    size, pixels = math.prod(block), (batch, channels, height, block[0], width, block[1])
+    size, blocks = math.prod(block), (batch, channels, height, block[0], width, block[1])
     if not grows:
-        yield _permuted(pixels, (0, 1, 3, 5, 2, 4)), lambda x: shuffles.unshuffle_pixels(x, block)
+        yield _permuted(blocks, (0, 1, 3, 5, 2, 4)), lambda x: shuffles.unshuffle_pixels(x, block)
         yield (
-            _permuted(pixels, (0, 3, 5, 1, 2, 4)),
+            _permuted(blocks, (0, 3, 5, 1, 2, 4)),
             lambda x: shuffles.shuffle_channels(shuffles.unshuffle_pixels(x, block), channels),
         )
     elif before[1] == channels:
