@@ -53,7 +53,7 @@ def trial(case):
     return Trial(files, {graph.input[0].name: np.float32(as_array(first))}, expected)
 
 
-@pytest.mark.parametrize("operator", rules)
+@pytest.mark.parametrize("operator", list(rules))
 def test_operator(operator):
     assert re.search(rf"\b{operator}\b", MANUAL)
     row = "".join(line for line in MANUAL.partition("## What is refused")[2].splitlines() if operator in line)
