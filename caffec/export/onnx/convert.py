@@ -7,7 +7,7 @@ from typing import Any
 from caffec.compiler.lowering.decompose import DECOMPOSITIONS
 from caffec.compiler.net.expand import expand
 from caffec.compiler.optimisation.fold import fold
-from caffec.compiler.optimisation.simplify import simplify
+from caffec.compiler.optimisation.simplify import remove_dead_nodes, simplify
 from caffec.compiler.passes import Job
 from caffec.compiler.rewrites.spelling.draft import Names
 from caffec.diagnostics import Diagnostic, quoted
@@ -22,6 +22,7 @@ from caffec.export.onnx.writer import write_model
 from caffec.ir import opset
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
 from caffec.ir.options import Options
+from caffec.ir.sizes import is_traced
 from caffec.ir.types import Shape
 from caffec.ir.unit import Mode, Unit
 from caffec.runtime import segments
@@ -192,7 +193,11 @@ def _expanded(net: Net, segment: Segment, shapes: dict[str, Shape]) -> Graph:
     graph.outputs = {port: x for port, x in graph.outputs.items() if port.kind in (Kind.BLOB, Kind.STATE)}
     expand_region_pooling(graph)
     graph.rewrite(_decompose)
-    simplify.run(graph, job)
+    if is_traced(unit.inputs):
+        # `simplify` would merge two ops whose sizes agree only at the size being traced.
+        remove_dead_nodes(graph)
+    else:
+        simplify.run(graph, job)
     fold.run(graph, job)
     shapes.update({name: value.shape for name, value in job.blobs.items()})
     return graph

@@ -73,7 +73,7 @@ class ImageAxes:
         self.inputs, self._trace = inputs, sizes.SizeTrace()
         self.size = tuple(self._trace.input(size, free=True) for size in traced)
         self._tried = [list(declared), *np.random.default_rng(0).integers(1000, 4000, (_SAMPLES - 1, 2)).tolist()]
-        # Whether sizes that are worked out in different ways have to agree, as where two scales are joined.
+        # Whether the net takes only some sizes, as one may that joins two scales.
         self.has_conditions = False
         self._rule = sizes.SizeRule()
         self._values = np.zeros((0, _SAMPLES))
@@ -100,9 +100,9 @@ class ImageAxes:
         for relation, a, b, holds in rule.guards:
             if relation != "eq" or not holds:
                 continue
-            self.has_conditions = True
-            is_pinned = "constant" in (rule.terms[a].name, rule.terms[b].name)
-            if is_pinned and not (self._free(a).samples == self._free(b).samples)[1:].any():
+            agree = self._free(a).samples == self._free(b).samples
+            self.has_conditions |= not agree.all()
+            if "constant" in (rule.terms[a].name, rule.terms[b].name) and not agree[1:].any():
                 raise SizeIsFixed("a layer is made for one height and width")
         for each in graph.nodes:
             each.op = self.freed(each.op)
