@@ -78,8 +78,8 @@ def _checked_shapes(net: Net, export: Export) -> Iterator[dict[str, Shape]]:
     if axis.inputs:
         yield axis.shapes(declared, axis.size_in(declared) + axis.step)
     if export.images:
-        sizes = other_sizes(*next(iter(export.images.values()))[2:])
-        others = (with_size(axis.shapes(declared, axis.step), list(export.images), size) for size in sizes)
+        sizes = other_sizes(*declared[export.images[0]][2:])
+        others = (with_size(axis.shapes(declared, axis.step), export.images, size) for size in sizes)
         yield from itertools.islice((shapes for shapes in others if _takes(net, shapes)), _OTHER_SIZES)
 
 

@@ -50,14 +50,19 @@ class Export:
     host_bottoms: dict[int, list[Tensor]] = field(default_factory=dict)
     # Why the batch axis is not free, if it is not.
     fixed_because: str = ""
-    # The inputs whose height and width are free, with the shapes that the net declares for them.
-    images: dict[str, Shape] = field(default_factory=dict)
+    # The shapes that the net declares for its inputs, and those of them whose height and width are free.
+    declared: dict[str, Shape] = field(default_factory=dict)
+    images: Sequence[str] = ()
     # Whether OpenCV 4 would read it with its height and width free.
     is_plain: bool = False
 
     def model(self) -> Any:
         """The ModelProto."""
-        return write_model(self.title, self.inputs, self.outputs, self.images)
+        model = write_model(self.title, self.inputs, self.outputs, self.images)
+        # An import goes by these for the sizes that are free.
+        for name, shape in self.declared.items():
+            model.metadata_props.add(key=f"caffec.shape.{name}", value=",".join(map(str, shape)))
+        return model
 
 
 def export_onnx(net: Net) -> Export:
@@ -98,7 +103,7 @@ class _Converter:
     def __init__(self, net: Net, axis: BatchAxis, image: ImageAxes | None = None) -> None:
         self.net, self.image = net, image or ImageAxes([], (), ())
         declared = declared_inputs(net)
-        self.export = Export(net.graph.name, axis, images={name: declared[name] for name in self.image.inputs})
+        self.export = Export(net.graph.name, axis, declared=declared, images=self.image.inputs)
         declared = with_size(declared, self.image.inputs, self.image.size)
         self.names = Names(list(declared))
         # The blobs so far: their shapes at each probe, and their values.

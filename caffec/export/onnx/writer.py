@@ -9,7 +9,6 @@ from caffec.export.extras import require
 from caffec.export.onnx import image
 from caffec.export.onnx.batch import BATCH, Size
 from caffec.export.onnx.tensors import FLOAT, INPUT, Tensor, narrow, needed_for, reshape, zeros_like
-from caffec.ir.types import Shape
 from caffec.version import VERSION
 
 OPSET, IR_VERSION = 17, 8
@@ -20,8 +19,8 @@ _MAX_BYTES = 2**31 - 2**24
 Ends = Mapping[str, tuple[Tensor, Sequence[Size | None]]]
 
 
-def write_model(title: str, inputs: Ends, outputs: Ends, images: Mapping[str, Shape]) -> Any:
-    """`images` are the inputs with a free height and width, and their usual shapes, which an import goes by."""
+def write_model(title: str, inputs: Ends, outputs: Ends, images: Sequence[str]) -> Any:
+    """`images` are the inputs with a free height and width."""
     onnx = require("onnx", "onnx")
     outputs = {name: (_computed(tensor, inputs), shape) for name, (tensor, shape) in outputs.items()}
     tensors = needed_for([tensor for tensor, _ in outputs.values()])
@@ -29,8 +28,6 @@ def write_model(title: str, inputs: Ends, outputs: Ends, images: Mapping[str, Sh
         raise Diagnostic("model-too-large", "the weights exceed the 2 GB that an ONNX file can hold")
     model = onnx.ModelProto(ir_version=IR_VERSION, producer_name="caffec", producer_version=VERSION)
     model.opset_import.add(domain="", version=OPSET)
-    for name, usual in images.items():
-        model.metadata_props.add(key=f"caffec.shape.{name}", value=",".join(map(str, usual)))
     graph, names = model.graph, Names([*inputs, *outputs])
     graph.name = title or "net"
     named = {tensor: name for name, (tensor, _) in outputs.items() if tensor.inputs}
