@@ -180,8 +180,3 @@ def _pad(x: Blob, widths: Widths, value: float) -> Blob:
         y = first_of(by_margins, by_filter)
     y.recipe = ("pad", x, widths) if value == 0 and not np.any(widths[:2]) else ()
     return y
-
-
-def unpadded(x: Blob) -> tuple[Blob, Widths]:
-    """An image without the zeros that `pad` put round it, which a window can then add by itself."""
-    return (x.recipe[1], x.recipe[2][2:]) if x.recipe[:1] == ("pad",) else (x, [(0, 0)] * (x.ndim - 2))

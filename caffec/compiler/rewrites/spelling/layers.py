@@ -43,6 +43,7 @@ def respell(
     kept = [_as_it_is(info, index, vocabulary) for index in indices]
     blob_names, layer_names = Names(info.blob_shapes), Names(each.name for each in kept if each)
     rewrites = Counter(top for each, stays in zip(layers, kept, strict=True) if not stays for top in _in_place(each))
+    # A spelling cannot work in place, so each one that replaces such a layer starts a new blob.
     current: dict[str, str] = {}
     spelt: list[LayerWeights] = []
     refusals = {}
@@ -102,11 +103,9 @@ def _as_it_is(info: NetInfo, index: int, vocabulary: Vocabulary) -> Message | No
 
 def _listing(info: NetInfo, index: int) -> list[object]:
     graph, expanded = expand_alone(info, index)
-    numbers = {
-        value: n for n, value in enumerate([*expanded.bottoms, *(x for node in graph.nodes for x in node.outputs)])
-    }
-    ports = {value: port for port, value in graph.inputs.items()}
-    return [(node.op, [numbers.get(x, ports.get(x)) for x in node.inputs]) for node in graph.nodes]
+    values = [*expanded.bottoms, *(x for node in graph.nodes for x in node.outputs)]
+    names = {value: name for name, value in (*enumerate(values), *graph.inputs.items())}
+    return [(node.op, [names[x] for x in node.inputs]) for node in graph.nodes]
 
 
 def _by_ops(
@@ -114,7 +113,7 @@ def _by_ops(
 ) -> list[Blob]:
     layer = info.net.layers[index]
     if layer.engine == "host":
-        raise Unspellable("is not made of ops")
+        raise Unspellable("has a fork's fields" if layer.type in draft.vocabulary else "has no spelling")
     graph, expanded = expand_alone(info, index)
     if any(layer.loss_weights) or layer.message.loss_weight:
         raise Unspellable("is a loss")
@@ -122,7 +121,8 @@ def _by_ops(
         raise Unspellable("keeps a state")
     graph.outputs = {Port(Kind.BLOB, str(number)): top for number, top in enumerate(expanded.tops)}
     remove_dead_nodes(graph)
-    given = graph.constants | {use.param.port: x.reshape(use.param.shape) for use, x in zip(info.uses[index], arrays)}  # noqa: B905
+    params = [use.param for use in info.uses[index]]
+    given = graph.constants | {param.port: x.reshape(param.shape) for param, x in zip(params, arrays, strict=True)}
     if not graph.inputs.keys() <= given.keys():
         raise Unspellable("draws random numbers")
     leaves: dict[Value, Tensor] = dict(zip(expanded.bottoms, bottoms, strict=True))

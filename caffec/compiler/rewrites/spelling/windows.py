@@ -31,15 +31,27 @@ def _overhangs(window: Window, image: Shape, size: Shape) -> list[int]:
     return [(count - 1) * s + e - p - n for n, count, s, e, p in axes]
 
 
+def _touches_always(window: Window, image: Shape, size: Shape) -> bool:
+    """Whether each window has a pixel of the image in it."""
+    axes = zip(window.pad, _overhangs(window, image, size), window.kernel, strict=True)
+    return all(max(before, after) < kernel for before, after, kernel in axes)
+
+
+def _with_its_padding(x: Blob, window: Window) -> tuple[Blob, Window]:
+    """An image without the zeros that `indexing.pad` put round it, and a window that adds them by itself."""
+    match x.recipe:
+        case ("pad", bare, widths):
+            return bare, replace(window, pad=tuple(p + n for p, (n, _) in zip(window.pad, widths[2:], strict=True)))
+    return x, window
+
+
 def convolve(x: Tensor, weights: Array, bias: Array | None, window: Window, groups: int, size: Shape) -> Tensor:
     shape = (x.shape[0], len(weights), *size)
     images, window, size = _as_images(x, window, size)
-    images, widths = indexing.unpadded(images)
-    window = replace(window, pad=tuple(p + before for p, (before, _) in zip(window.pad, widths, strict=True)))
+    images, window = _with_its_padding(images, window)
     pads, margins = [], [(0, 0), (0, 0)]
-    for before, after, stride in zip(
-        window.pad, _overhangs(window, images.shape[2:], size), window.stride, strict=True
-    ):
+    overhangs = _overhangs(window, images.shape[2:], size)
+    for before, after, stride in zip(window.pad, overhangs, window.stride, strict=True):
         # Padding that is less than a stride too wide at the end adds no window.
         pads.append(max(0, min(before, after + stride - 1)))
         margins.append((before - pads[-1], max(after - pads[-1], 0) if after + stride > 0 else after))
@@ -87,32 +99,30 @@ def pool(x: Tensor, window: Window, size: Shape, divisors: Sequence[Array] = ())
     if window.extent != window.kernel:
         raise Unspellable("has dilations")
     if x.ndim > 4:
-        # The first axis waits among the channels, and then has its turn.
-        (batch, channels, depth), inner, fields = x.shape[:3], size[1:], astuple(window)
-        x = reshape(x, (batch, channels * depth, *x.shape[3:]))
-        x = reshape(
-            pool(x, Window(*(each[1:] for each in fields)), inner, divisors[1:]),
-            (batch, channels, depth, math.prod(inner)),
-        )
-        window = Window(*((each[0], plain) for each, plain in zip(fields, (1, 1, 0, 1), strict=True)))
-        x = pool(x, window, (size[0], x.shape[3]), divisors and [divisors[0], np.ones(1)])
-        return reshape(x, (batch, channels, *size))
+        return _pool_in_turn(x, window, size, divisors)
     shape = (*x.shape[:2], *size)
     images, window, size = _as_images(x, window, size)
-    if any(p >= k for p, k in zip(window.pad, window.kernel, strict=True)) or any(
-        over >= k for over, k in zip(_overhangs(window, images.shape[2:], size), window.kernel, strict=True)
-    ):
+    if not _touches_always(window, images.shape[2:], size):
         raise Unspellable("has a window that lies wholly in the padding")
     if not divisors:
         return reshape(_pool(images, "MAX", window, size)[0], shape)
-    bare, widths = indexing.unpadded(images)
-    wider = replace(window, pad=tuple(p + before for p, (before, _) in zip(window.pad, widths, strict=True)))
-    if all(max(width) + p < k for width, p, k in zip(widths, window.pad, window.kernel, strict=True)) and all(
-        over < k for over, k in zip(_overhangs(wider, bare.shape[2:], size), window.kernel, strict=True)
-    ):
+    bare, wider = _with_its_padding(images, window)
+    if _touches_always(wider, bare.shape[2:], size):
         images, window = bare, wider
     means, areas = _pool(images, "AVE", window, size)
     return reshape(arithmetic.mul(means, areas / np.outer(divisors[0], divisors[1] if divisors[1:] else 1)), shape)
+
+
+def _pool_in_turn(x: Tensor, window: Window, size: Shape, divisors: Sequence[Array]) -> Tensor:
+    """Pooling has two axes. So the first of more waits among the channels until the others are done."""
+    (batch, channels, depth), fields, pixels = x.shape[:3], astuple(window), math.prod(size[1:])
+    planes = reshape(x, (batch, channels * depth, *x.shape[3:]))
+    planes = pool(planes, Window(*(each[1:] for each in fields)), size[1:], divisors[1:])
+    first = Window(*((each[0], plain) for each, plain in zip(fields, (1, 1, 0, 1), strict=True)))
+    lines = reshape(planes, (batch, channels, depth, pixels))
+    return reshape(
+        pool(lines, first, (size[0], pixels), divisors and [divisors[0], np.ones(1)]), (batch, channels, *size)
+    )
 
 
 def _pool(x: Blob, method: str, window: Window, size: Shape) -> tuple[Blob, Array]:
@@ -134,9 +144,8 @@ def _pool(x: Blob, method: str, window: Window, size: Shape) -> tuple[Blob, Arra
         x, window = stored(indexing.pad(x, widths, "edge" if method == "MAX" else "constant")), window.unpadded
         counts, skipped, more = size, (0, 0), {}
     else:
-        window = replace(
-            window, pad=tuple(p + n * s for p, n, s in zip(window.pad, skipped, window.stride, strict=True))
-        )
+        pads = tuple(p + n * s for p, n, s in zip(window.pad, skipped, window.stride, strict=True))
+        window = replace(window, pad=pads)
         counts, more = tuple(map(_caffes_count, x.shape[2:], window.kernel, window.stride, window.pad)), {}
     first, last = tuple(-p for p in window.pad), tuple(n + p for n, p in zip(x.shape[2:], window.pad, strict=True))
     areas = np.outer(*window_lengths(window, counts, first, last))[skipped[0] :, skipped[1] :][: size[0], : size[1]]
