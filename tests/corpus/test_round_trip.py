@@ -49,6 +49,8 @@ def test_net_comes_back(row, corpus, request, tmp_path, monkeypatch):
     if not {layer.type for layer in layers} <= FEED_FORWARD:
         pytest.skip("it has layers that ONNX cannot bring back")
     net, shapes = opened(path, layers)
+    if not net.graph.outputs:
+        pytest.skip("its loss has no top, so it does not export")
     if is_large(net) and not shapes:
         shapes = {name: (1, *shape[1:]) for name, shape in declared_inputs(net).items()}
         net = open_net(path, shapes)
