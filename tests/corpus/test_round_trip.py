@@ -20,7 +20,7 @@ pytest.importorskip("onnxruntime")
 
 FEED_FORWARD = Vocabulary.of(["bvlc"]).types - {"LSTM", "RNN", "Python"}
 # Without --full-corpus.
-SAMPLE = ("lenet", "cifar10_quick", "siamese", "det1", "det2", "autoencoder")
+SAMPLE = ("mnist", "cifar10_quick", "det1", "det2")
 # For the nets whose data sets are not in the corpus, the shapes to try.
 IMAGES = [(1, 28, 28), (3, 32, 32), (2, 28, 28), (3, 227, 227), (3, 224, 224), (3, 299, 299), (4,)]
 
