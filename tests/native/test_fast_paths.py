@@ -7,6 +7,7 @@ import caffec
 from caffec.api.nets import open_net
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
+from caffec.ir.opset import AccumulatingMap
 from caffec.ir.options import Options
 from caffec.ir.unit import Mode
 from tests.native import guarded  # noqa: F401 (registers the backend)
@@ -172,3 +173,19 @@ def test_stored_statistics_take_a_large_mean_off_exactly():
     offsets = np.array([-1, 0, 0.5]).reshape(1, 1, 1, 3)
     y = net.forward({"x": 1e6 + offsets}).blobs["y"]
     np.testing.assert_allclose(y, offsets / np.sqrt(0.37 + 1e-5) * 1.7 + 0.3, rtol=1e-6)
+
+
+@pytest.mark.parametrize("settings", ["num_output: 40 kernel_size: 1", "num_output: 24 group: 24 kernel_size: 3"])
+@pytest.mark.parametrize("mean", [0, 300])
+def test_statistics_taken_in_the_epilogue_lose_nothing_to_a_large_mean(settings, mean):
+    shape, layers = (3, 24, 23, 19), [convolution(settings), ("BatchNorm", "")]
+    x = np.random.default_rng(0).standard_normal(shape)
+    fast, exact = make_net(layers, shape), make_net(layers, shape, optimize=False, dtype="float64")
+    assert any(node.pattern.endswith(AccumulatingMap.name) for node in fast.graphs(Mode.FORWARD)[0].nodes)
+    variances = []
+    for net in (fast, exact):
+        bias = net.info.params[1]
+        net.weights.assign(bias, np.full(bias.shape, mean))
+        net.forward({"x": x})
+        variances.append(net.weights.data(net.info.params[3]).copy())
+    np.testing.assert_allclose(*variances, rtol=2e-5)
