@@ -24,6 +24,7 @@ from caffec.compiler.optimisation.fuse_casts import fuse_casts
 from caffec.compiler.optimisation.fuse_sums import fuse_sums
 from caffec.compiler.optimisation.hoist import hoist
 from caffec.compiler.optimisation.idioms import rewrite_idioms
+from caffec.compiler.optimisation.move_masks import move_masks
 from caffec.compiler.optimisation.quantise import quantise
 from caffec.compiler.optimisation.simplify import simplify
 from caffec.compiler.passes import Job
@@ -44,7 +45,19 @@ from caffec.ir.unit import Unit
 from caffec.proto import Document, Message
 
 # These see the one graph that there is until `hoist` splits off the preparation...
-_WHOLE_PASSES = [expand, differentiate, add_update, commit, rewrite_idioms, simplify, quantise, fold, lower, hoist]
+_WHOLE_PASSES = [
+    expand,
+    differentiate,
+    add_update,
+    commit,
+    rewrite_idioms,
+    move_masks,
+    simplify,
+    quantise,
+    fold,
+    lower,
+    hoist,
+]
 # ...and these see each half.
 _HALF_PASSES = [fuse, fuse_casts, partition, fuse_sums, assign_layouts, update_in_place]
 
