@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.codegen.values import Val, minimum, select
 from caffec.backends.cpu.native.cook_toom import TILES
 from caffec.backends.cpu.native.direct import DirectConv
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
@@ -21,10 +21,12 @@ from caffec.backends.cpu.native.winograd_tiles import (
     MAX_POINTS,
     InputTransform,
     OutputTransform,
+    TileRows,
     Tiling,
     input_transform,
     list_pixels,
     output_transform,
+    prefetch_pixels,
 )
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
@@ -96,6 +98,8 @@ class _Arguments(NamedTuple):
     # In scratch, how far apart the points of the transformed input lie, and those of the products after it.
     input_stride: Word
     product_stride: Word
+    # 1 if the images are too large to be in the cache, and else 0.
+    prefetches: Word
 
 
 class _Task(NamedTuple):
@@ -145,6 +149,7 @@ def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
         binder.offset_table([channels], [1]),
         max_tiles * tile_stride | lanes,
         max_tiles * width | lanes,
+        int(x.nbytes + node.outputs[0].nbytes > 2 * binder.threads * binder.target.l2_bytes),
     )
     epilogue, epilogue_words = bind_epilogue(node, binder)
     words = [*arguments, *Tiling.of(shape, op.tile), *Image.of(x, binder), tiles.functions, *epilogue_words]
@@ -181,11 +186,24 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
         destination = k.advance(inputs, k.offset(arguments.tile_rows, tile))
         k.call(arguments.transform_input, *InputTransform(pixels, channels, destination, arguments.input_stride))
 
-    def multiply(column: Val, point: Val) -> None:
+    def prefetch(column: Val, image: Val, row: Val, left: Val) -> None:
+        """What `transform_output` will touch in one row of a tile."""
+        first_pixel = (image * arguments.height + row) * arguments.width + left
+        count = select(row < arguments.height, minimum(arguments.width - left, tiling.tile), 0)
+        for pixel in k.range(first_pixel, first_pixel + count):
+            epilogue.prefetch_row(pixel, task.first_column + column, width)
+
+    def multiply(column: Val, point: Val, stored: TileRows, next_inputs: TileRows) -> None:
         a = k.advance(inputs, point * arguments.input_stride)
         b = k.advance(task.filters, (column * points + point * width) * channels)
         prefetcher = Prefetcher(k, tiles, b, channels, task.tiles)
         for row, height in tiles.cover(k, task.tiles):
+            for place in stored.share(height):
+                prefetch(column, *place)
+            for image, line, left in next_inputs.share(height):
+                overlap = arguments.size - tiling.tile
+                last = line - arguments.pad_top + overlap, left - arguments.pad_left + overlap
+                prefetch_pixels(k, x, image, *last, tiling.tile, channels)
             rows = arguments.tile_rows + row * 4
             sums = k.advance(products, point * arguments.product_stride + row * width)
             tiles.run(k, height, TileCall(a, rows, arguments.channel_steps, channels, b, sums, 0, *prefetcher.next()))
@@ -204,8 +222,13 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
 
     for tile in k.range(0, task.tiles):
         transform_input(tile)
+    prefetched, work = task.tiles * arguments.prefetches, task.tiles * points
+    # The next task of this thread most likely takes the next tiles.
+    panels = (task.columns + width - 1) // width
+    next_inputs = TileRows(k, tiling, task.first_tile + task.tiles, prefetched, work * panels)
     for column in k.range(0, task.columns, width):
+        stored = TileRows(k, tiling, task.first_tile, prefetched, work)
         for point in k.range(0, points):
-            multiply(column, point)
+            multiply(column, point, stored, next_inputs)
         for tile in k.range(0, task.tiles):
             transform_output(column, tile)

@@ -21,7 +21,15 @@ from caffec.backends.cpu.native.long_sums import CARRY_BYTES, carry, carry_eleme
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import TileCall, Tiles, bind_tiles, panel_width
 from caffec.backends.cpu.native.winograd import tile_sizes
-from caffec.backends.cpu.native.winograd_tiles import MAX_POINTS, InputTransform, Tiling, input_transform, list_pixels
+from caffec.backends.cpu.native.winograd_tiles import (
+    MAX_POINTS,
+    InputTransform,
+    TileRows,
+    Tiling,
+    input_transform,
+    list_pixels,
+    prefetch_pixels,
+)
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
@@ -154,9 +162,17 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
             k.call(
                 arguments.transform_dy, *InputTransform(pixels, task.columns, k.advance(dys, index * width), dy_stride)
             )
+        following = done + _BLOCK_TILES
+        next_count = minimum(task.tiles - following, _BLOCK_TILES)
+        upcoming = TileRows(k, tiling, task.first_tile + following, next_count, task.channels * size**2)
         for point in k.range(0, size**2):
             a, b = k.advance(xs, point * x_stride), k.advance(dys, point * dy_stride)
             for row, height in tiles.cover(k, task.channels):
+                for image, line, left in upcoming.share(height):
+                    prefetch_pixels(k, dy, image, line, left, tile, task.columns)
+                    # Earlier tiles have read the rest of x's.
+                    last = line - arguments.pad_top + (kernel - 1), left - arguments.pad_left + (kernel - 1)
+                    prefetch_pixels(k, x, image, *last, tile, task.channels)
                 rows, totals = arguments.channel_rows + row * 4, k.advance(sums, point * sum_stride + row * width)
                 tiles.run(
                     k, height, TileCall(a, rows, arguments.tile_steps, count, b, totals, place_in_run(block), b, 0)

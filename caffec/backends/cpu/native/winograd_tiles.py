@@ -1,6 +1,7 @@
 """Takes square tiles of a channels-last image to Winograd's domain, and back."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from caffec.backends.cpu.native import cook_toom
@@ -8,6 +9,7 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.values import Val, select
 from caffec.backends.cpu.native.images import Image
 from caffec.backends.cpu.native.launch import Binder, Word
+from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import Shape
 
 MAX_POINTS = 64
@@ -32,6 +34,30 @@ class Tiling(NamedTuple):
         """A tile's image, and its first row and column."""
         line = number // self.across
         return line // self.down, line % self.down * self.tile, number % self.across * self.tile
+
+
+class TileRows:
+    """Deals the rows of some tiles out evenly over some work, for prefetching: a long burst would stall the core."""
+
+    def __init__(self, k: Emitter, tiling: Tiling, first_tile: Val, tiles: Val, work: Val) -> None:
+        self._k, self._tiling, self._work = k, tiling, work
+        self._rows, self._next, self._credit = tiles * tiling.tile, k.variable(first_tile * tiling.tile), k.variable(0)
+
+    def share(self, work: Val) -> Iterator[tuple[Val, Val, Val]]:
+        """The image, the row and the first column of each that falls to so much of the work."""
+        self._credit.value += work * self._rows
+        for _ in self._k.repeat(lambda: self._credit.value >= self._work):
+            image, top, left = self._tiling.corner(self._next.value // self._tiling.tile)
+            yield image, top + self._next.value % self._tiling.tile, left
+            self._credit.value -= self._work
+            self._next.value += 1
+
+
+def prefetch_pixels(k: Emitter, x: Image, image: Val, row: Val, left: Val, count: Index, channels: Val) -> None:
+    for column in k.range(left, left + count):
+        start = x.pixel(k, image, row, column)
+        for offset in k.range(0, channels * k.itemsize, LINE_BYTES):
+            k.prefetch(start + offset, level=2)
 
 
 class InputTransform(NamedTuple):
