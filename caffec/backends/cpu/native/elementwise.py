@@ -1,6 +1,8 @@
 """Maps and reductions, for operands of any strides."""
 
+import functools
 import math
+import operator
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -22,6 +24,8 @@ from caffec.ir.layout import ANY, Access, Need, Order, prevailing_order, round_u
 from caffec.ir.opset import CastingMap, Map, Reduce
 
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}
+# A smaller result may still be in the last-level cache when it is read.
+_MIN_STREAMED_BYTES = 12 << 20
 
 
 @native.kernel(Map, CastingMap)
@@ -32,8 +36,10 @@ def bind_map(node: Node[Map], binder: Binder) -> list[Launch]:
     loops = loop_nest.merge_axes(values[0].shape, order, [value.layout.strides for value in values])
     tasks = loop_nest.cut(loops, loop_nest.piece_counts(loops, Access.STRIDED in accesses), binder.lanes)
     dtypes = tuple(value.dtype for value in values)
-    function = binder.function(_map_kernel, formula.code(), accesses, dtypes)
-    words = [staging_function(binder), binder.constants(formula.constants)]
+    may_stream = binder.target.is_x86 and len(node.inputs) > 1 and node.outputs[0].rank == 4
+    may_stream = may_stream and Access.STRIDED not in accesses and set(dtypes) == {binder.dtype}
+    function = binder.function(_map_kernel, formula.code(), accesses, dtypes, may_stream)
+    words = [staging_function(binder), int(may_stream and _is_streamed(node)), binder.constants(formula.constants)]
     scratch = (
         accesses.count(Access.STRIDED) * binder.lanes * (int(tasks.sizes[:, 0].max()) + binder.lanes)
         if Access.STRIDED in accesses
@@ -42,10 +48,19 @@ def bind_map(node: Node[Map], binder: Binder) -> list[Launch]:
     return [loop_nest.launch(binder, function, words, list(map(binder.address, values)), loops, tasks, dtypes, scratch)]
 
 
+def _is_streamed(node: Node[Map]) -> bool:
+    """Whether its results are to bypass the cache, which saves reading the lines that they replace."""
+    places = {(value.storage.variable, value.storage.offset) for value in node.inputs}
+    return all(
+        value.nbytes >= _MIN_STREAMED_BYTES and (value.storage.variable, value.storage.offset) not in places
+        for value in node.outputs
+    )
+
+
 def load_copies(binder: Binder) -> None:
     """The kernels that fill, copy and transpose."""
     for access in Access:
-        binder.function(_map_kernel, IDENTITY, (access,), (binder.dtype,) * 2)
+        binder.function(_map_kernel, IDENTITY, (access,), (binder.dtype,) * 2, False)
 
 
 def _reduce_needs(node: Node) -> Needs:
@@ -139,9 +154,11 @@ class _Nest:
         return render(k, self.formula, operands, self.constants)
 
 
-def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes: Sequence[str]) -> None:
+def _map_kernel(
+    k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes: Sequence[str], may_stream: bool
+) -> None:
     arguments = kernel_inputs(k)[0]
-    stage = arguments.next()
+    stage, streams = arguments.take(2)
     staged = [place for place, access in enumerate(accesses) if access is Access.STRIDED and dtypes[place] == k.dtype]
     as_read = [Access.UNIT if place in staged else access for place, access in enumerate(accesses)]
     nest = _Nest(k, arguments, formula, as_read, dtypes)
@@ -154,7 +171,14 @@ def _map_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], dtypes
                 rows = minimum(loops.height - loops.row, k.lanes), loops.row_strides[place]
                 k.call(stage, *Staging(row.inputs[place], *rows, loops.length, loops.steps[place], buffer, pitch))
             row.inputs[place] = k.advance(buffer, within * pitch)
-        for index, mask in k.vectors(nest.loops.length):
+        streamed = k.integer(0)
+        if may_stream:
+            is_aligned = (functools.reduce(operator.or_, row.outputs) & (k.target.vector_bytes - 1)).equals(0)
+            streamed = select(streams.differs(0) & is_aligned, loops.length & -k.lanes, 0)
+            for index in k.range(0, streamed, k.lanes):
+                for address, result in zip(row.outputs, nest.evaluate(row, index, None), strict=True):
+                    k.stream(address, index, result)
+        for index, mask in k.vectors(loops.length, streamed):
             results = nest.evaluate(row, index, mask)
             for address, result, dtype in zip(row.outputs, results, dtypes[len(accesses) :], strict=True):
                 k.store(address, index, convert(result, k.dtype, dtype), mask)

@@ -161,10 +161,10 @@ class Emitter:
             yield index.value
             index.value += step
 
-    def vectors(self, count: Val) -> Iterator[tuple[Val, Mask]]:
+    def vectors(self, count: Val, start: Index = 0) -> Iterator[tuple[Val, Mask]]:
         """Covers `count` elements. The body is emitted twice: for whole vectors, and masked for the rest."""
         whole = count & -self.lanes
-        for index in self.range(0, whole, self.lanes):
+        for index in self.range(start, whole, self.lanes):
             yield index, None
         with self.when(whole < count):
             yield whole, self.first_lanes(count - whole)
@@ -231,6 +231,11 @@ class Emitter:
         else:
             name = f"llvm.masked.store.{_name_of(value.type)}.p0"
             self.intrinsic(name, ir.VoidType(), value, self.wrap(pointer), self._alignment(value), mask)
+
+    def stream(self, address: Val, index: Index, value: Val) -> None:
+        """A non-temporal store of an aligned vector. On x86, other threads see it after the next atomic operation."""
+        store = self.builder.store(value.ir, self.pointer(address, index, self.real), align=self.target.vector_bytes)
+        store.set_metadata("nontemporal", self.module.add_metadata([constant(I32, 1)]))
 
     def gather(self, address: Val, index: Index, step: Val, mask: Mask = None, element: Any = None) -> Val:
         """The elements at index, index + step, and so on."""
