@@ -22,7 +22,7 @@ from caffec.ir.unit import Mode
 from caffec.ir.window import Window
 from caffec.layers import Expansion
 from caffec.layers import layer as layer_type
-from tests.compiler.nets import assert_close, build, conv, dense, given, layer, normal
+from tests.compiler.nets import assert_close, build, conv, dense, given, gradients, layer, normal
 
 PIXELS = Need(channels_last(4), dense=True)
 picky = Engine("picky")
@@ -303,3 +303,29 @@ def test_a_variable_that_is_read_after_its_new_value_is_made_is_written_last():
     update_in_place.run(graph, job)
     assert len(graph.nodes) == 3
     assert graph.outputs[port].producer is graph.nodes[-1]
+
+
+def _branch(name, activation="ReLU"):
+    return conv(name, "data") + layer(f"{name}_relu", activation, name, name)
+
+
+POOLED = layer("pool", "Pooling", "x", fields="pooling_param { pool: MAX kernel_size: 3 stride: 2 }")
+JOINED = layer("x", "Concat", "a b")
+MASKS = {
+    "a concat": (_branch("a") + _branch("b") + JOINED + conv("pool", "x"), ["(2, 8, 8, 8)"]),
+    "pooling": (_branch("x") + POOLED, ["(2, 4, 4, 4)"]),
+    "a concat and pooling": (_branch("a") + _branch("b") + JOINED + POOLED, ["(2, 8, 4, 4)"]),
+    "a part without a mask": (_branch("a") + _branch("b", "TanH") + JOINED + POOLED, ["(2, 4, 8, 8)"]),
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masks_move_up_the_gradient_and_change_no_result(name):
+    layers, shapes = MASKS[name]
+    text, printed = IMAGE + layers + dense("y", "pool") + layer("loss", "Reduction", "y", fields="loss_weight: 1"), {}
+    moved = build(text, "TRAIN", observe_passes=lambda each, listing: printed.update({each: listing()}))
+    plain = build(text, "TRAIN", optimize=False)
+    for net in (moved, plain):
+        net.accumulate_gradients({"data": normal(2, 3, 8, 8)})
+    assert re.findall(r"(\(.*\)) = map \{\(0 < ", printed["simplify"]) == shapes
+    assert_close(gradients(moved), gradients(plain))

@@ -5,13 +5,14 @@ import pytest
 
 import caffec
 from caffec.api.nets import open_net
+from caffec.backends.cpu.native import elementwise
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.ir.opset import AccumulatingMap
 from caffec.ir.options import Options
 from caffec.ir.unit import Mode
 from tests.native import guarded  # noqa: F401 (registers the backend)
-from tests.native.nets import convolution, make_net
+from tests.native.nets import convolution, make_net, results
 
 IMAGE = 'force_backward: true input: "x" input_shape { dim: [1, 32, 32, 32] }'
 XAVIER = 'weight_filler { type: "xavier" }'
@@ -189,3 +190,12 @@ def test_statistics_taken_in_the_epilogue_lose_nothing_to_a_large_mean(settings,
         net.forward({"x": x})
         variances.append(net.weights.data(net.info.params[3]).copy())
     np.testing.assert_allclose(*variances, rtol=2e-5)
+
+
+@pytest.mark.parametrize("channels", [32, 21])
+def test_results_that_are_stored_past_the_cache(channels, monkeypatch):
+    monkeypatch.setattr(elementwise, "_MIN_STREAMED_BYTES", 0)
+    layers = [convolution(f"num_output: {channels} kernel_size: 1"), ("BatchNorm", ""), ("ReLU", "")]
+    net, plain = (make_net(layers, (2, 8, 9, 9), optimize=optimize) for optimize in (True, False))
+    for got, want in zip(results(net, (2, 8, 9, 9))[:3], results(plain, (2, 8, 9, 9)), strict=False):
+        np.testing.assert_allclose(got, want, atol=1e-4 * np.abs(want).max())

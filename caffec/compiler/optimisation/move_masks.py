@@ -1,4 +1,4 @@
-"""Applies a ReLU's mask to a gradient where that costs least: before a Concat cuts it up, and before max pooling spreads it.
+"""Applies the mask of a ReLU to a gradient early: before a Concat cuts it up, and before max pooling spreads it.
 
 There the product joins the epilogue of the kernel that makes the gradient, and so may the sums for the biases.
 """

@@ -15,10 +15,11 @@ from caffec.backends.cpu.native.packing import filter_matrices, is_packed, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir import ops
+from caffec.ir.formula import IDENTITY
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, channels_last, row_major
-from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad, Op
+from caffec.ir.opset import Conv, ConvDataGrad, ConvWeightGrad, Map, Op
 from caffec.ir.sizes import smaller
 from caffec.ir.target import Target
 from caffec.ir.types import Array, Shape
@@ -119,13 +120,15 @@ def data_grad(op: ConvDataGrad, dy: Value, w: Value, target: Target) -> Value:
 
 def weight_grad(op: ConvWeightGrad, x: Value, dy: Value) -> Value:
     ((outputs, *filter_shape),) = op.infer([x.shape, dy.shape])
-    if x.shape[1] > outputs and op.groups == math.prod(op.window.kernel) == 1 and not any(op.window.pad):
-        # Pointwise, the two operands can change places. The wider had better be the packed one: read in place, its
-        # pixels would all fall in a few sets of the cache.
+    is_pointwise = op.groups == math.prod(op.window.kernel) == 1 and not any(op.window.pad)
+    if is_pointwise and (x.shape[1] > outputs or op.window.stride != op.window.kernel):
+        # The first operand is read in place. If its pixels lie far apart, they all fall in a few sets of the cache.
         for axis, stride in enumerate(op.window.stride, start=2):
             x = ops.narrow(x, axis, 0, dy.shape[axis], stride)
         unstrided = ConvWeightGrad(dataclasses.replace(op.window, stride=op.window.kernel), 1)
-        return ops.transpose(weight_grad(unstrided, dy, x), (1, 0, *range(2, x.rank)))
+        if x.shape[1] > outputs:
+            return ops.transpose(weight_grad(unstrided, dy, x), (1, 0, *range(2, x.rank)))
+        return weight_grad(unstrided, ops.emit(Map(IDENTITY), x), dy)
     is_small = math.prod(filter_shape) * outputs < _FEW_WEIGHTS
     sums = smaller(_MAX_PARTIAL_SUMS, math.ceil(dy.size // outputs / _MIN_PIXELS_PER_SUM)) if is_small else 1
     padded = ops.pad(x, op.window.padding(x.shape[2:], dy.shape[2:]))

@@ -93,10 +93,19 @@ class Epilogue:
     def row(self, row: Val, first_column: Index = 0) -> Store:
         """What stores the results of this row, with columns counted from `first_column`."""
         addresses, constants = self._addresses(row, first_column), self._load_constants()
-        return lambda column, result, mask: self._store(row, addresses, constants, {}, column, result, mask)
 
-    def rows(self, first_column: Index, mask: Mask, vectors: int = 1) -> Callable[[Val, Sequence[Val]], None]:
-        """What stores so many vectors of any row. The operands that all rows share are loaded now, and only once."""
+        def store(column: Index, result: Val, mask: Mask) -> None:
+            self._store(row, addresses, constants, {}, column, result, mask)
+
+        return store
+
+    def rows(
+        self, first_column: Index, mask: Mask, vectors: int = 1, first_row: Val | None = None
+    ) -> Callable[[Val, Sequence[Val]], None]:
+        """What stores so many vectors of any row. The operands that all rows share are loaded now, and only once.
+
+        If the rows are to come in order from `first_row`, so are the accumulators, which then stay in registers.
+        """
         k, constants = self._k, self._load_constants()
         starts = self._addresses(k.integer(0), first_column)
         shared = [
@@ -108,10 +117,16 @@ class Epilogue:
             for vector in range(vectors)
         ]
 
+        accumulators = [] if first_row is None else self._addresses(first_row, first_column)[self._first_accumulator :]
+        held = [[k.variable(k.load(x, vector * k.lanes, mask)) for x in accumulators] for vector in range(vectors)]
+
         def store(row: Val, results: Sequence[Val]) -> None:
             addresses = self._addresses(row, first_column)
             for vector, (loaded, result) in enumerate(zip(shared, results, strict=True)):
-                self._store(row, addresses, constants, loaded, vector * k.lanes, result, mask)
+                before = dict(enumerate((each.value for each in held[vector]), self._first_accumulator))
+                after = self._store(row, addresses, constants, loaded | before, vector * k.lanes, result, mask)
+                for variable, value in zip(held[vector], after, strict=False):
+                    variable.value = value
 
         return store
 
@@ -120,7 +135,7 @@ class Epilogue:
         k = self._k
 
         def store_columns(start: Index, mask: Mask, vectors: int) -> None:
-            store = self.rows(first_column + start, mask, vectors)
+            store = self.rows(first_column + start, mask, vectors, first_row)
             for row in k.range(0, rows):
                 line = k.advance(source, row * width + start)
                 store(first_row + row, [k.load(line, vector * k.lanes) for vector in range(vectors)])
@@ -160,19 +175,24 @@ class Epilogue:
         column: Index,
         x: Val,
         mask: Mask,
-    ) -> None:
-        split = len(addresses) - len(self._formula.results)
-        inputs = [
-            loaded[place] if place in loaded else self._load(self._operands[place], address, column, mask)
-            for place, address in enumerate(addresses[:split])
-        ]
-        if carried := addresses[self._first_accumulator :]:
-            k, place = self._k, row % AccumulatingMap.BLOCK
-            inputs += [select(place.equals(0), 0, k.load(address, column, mask)) for address in carried]
-            inputs.append(k.splat((place + 1).cast("sitofp", k.real)))
-        results = render(self._k, self._formula, [x, *inputs], constants)
+    ) -> list[Val]:
+        """Gives the accumulators."""
+        k, split = self._k, len(addresses) - len(self._formula.results)
+
+        def read(place: int) -> Val:
+            return (
+                loaded[place] if place in loaded else self._load(self._operands[place], addresses[place], column, mask)
+            )
+
+        inputs = list(map(read, range(split)))
+        if carried := range(self._first_accumulator, len(addresses)):
+            earlier_rows = row % AccumulatingMap.BLOCK
+            inputs += [select(earlier_rows.equals(0), 0, read(place)) for place in carried]
+            inputs.append(k.splat((earlier_rows + 1).cast("sitofp", k.real)))
+        results = render(k, self._formula, [x, *inputs], constants)
         for address, operand, value in zip(addresses[split:], self._operands[split:], results, strict=True):
-            self._k.store(address, column, convert(value, self._k.dtype, operand.dtype), mask)
+            k.store(address, column, convert(value, k.dtype, operand.dtype), mask)
+        return results[self._first_accumulator - split :]
 
     def _addresses(self, row: Val, column: Index) -> list[Val]:
         k, addresses = self._k, []
