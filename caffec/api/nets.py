@@ -166,7 +166,8 @@ def store(net: Net, solver: Message | None) -> CompiledNet:
 def _compiled_for(options: Options, solver: Message | None) -> tuple[str, Any, int | None]:
     target = backends.get(options.backend).kernels(options).target
     checksum = None if solver is None else zlib.crc32(solver.SerializePartialToString(deterministic=True))
-    return VERSION, repr(target), checksum
+    # No program depends on the operating system.
+    return VERSION, repr(target and (target.processor, target.features)), checksum
 
 
 def _stored(

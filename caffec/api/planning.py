@@ -54,19 +54,19 @@ def compile(
     precision: str = "exact",
     calibrate: Samples | None = None,
     deterministic: bool = False,
+    target: str = "",
     observe: Observer | None = None,
 ) -> Plan:
     """Compile a net or a solver file, for both phases unless `phase` names one. `observe` sees each pass.
 
     With `outputs`, only the layers that those blobs depend on are compiled, for inference. So is a net in "int8",
-    which needs inputs to `calibrate` on: by name, arrays whose first axis runs over the samples.
+    which needs inputs to `calibrate` on: by name, arrays whose first axis runs over the samples. With a `target`,
+    the programs are for that machine. The plan still opens on any other, which compiles them again.
     """
     from caffec.compiler.pipeline import listing
 
-    options = Options(backend, dtype, optimize, precision=precision, deterministic=deterministic)
-    if (precision == "int8") != (calibrate is not None):
-        advice = "give both --precision int8 and --calibrate, with a few dozen typical inputs"
-        raise Diagnostic("not-calibrated", "int8 needs sample inputs, and no other precision takes them", help=advice)
+    options = Options(backend, dtype, optimize, precision=precision, deterministic=deterministic, target=target)
+    check_calibration(precision, calibrate)
     if calibrate is not None:
         if solver is not None or phase_name(phase or TEST) != TEST:
             raise Diagnostic("usage", "int8 is for inference", help="give the net alone, in phase TEST")
@@ -76,7 +76,7 @@ def compile(
     )
     plan.weights = read_weight_files(weights)
     if calibrate is not None:
-        _calibrate(plan, calibrate)
+        calibrate_plan(plan, calibrate)
     listings, names = [], set()
     for number, (name, state) in enumerate(plan.states.items()):
         message = (plan.solver or default_solver()).message if name == TRAIN and not state.outputs else None
@@ -90,6 +90,7 @@ def compile(
             _compile_the_rest(net, message)
             plan.compiled[name] = store(net, message)
     plan.listing = "\n".join(listings) + "\n"
+    plan.options = dataclasses.replace(plan.options, target="")
     if plan.solver is None:
         plan.weights = [
             WeightsFile(file.name, [layer for layer in file.layers if layer.name in names]) for file in plan.weights
@@ -97,7 +98,13 @@ def compile(
     return plan
 
 
-def _calibrate(plan: Plan, samples: Samples) -> None:
+def check_calibration(precision: str, samples: Samples | None) -> None:
+    if (precision == "int8") != (samples is not None):
+        advice = "give both --precision int8 and --calibrate, with a few dozen typical inputs"
+        raise Diagnostic("not-calibrated", "int8 needs sample inputs, and no other precision takes them", help=advice)
+
+
+def calibrate_plan(plan: Plan, samples: Samples) -> None:
     from caffec.api.calibration import calibrate
     from caffec.api.model import Model
     from caffec.api.samples import sample_batches

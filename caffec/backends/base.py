@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from caffec.ir.graph import Node, Storage
+from caffec.ir.graph import Node, Storage, Value
 from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
@@ -58,6 +58,13 @@ class Executable(ABC):
 
     # What it holds of its own, such as tables of offsets.
     nbytes = 0
+
+    def read_in_place(self, value: Value, array: Array | None) -> bool:
+        """Whether the next `run` will take one of its graph's inputs from this array, which spares a copy.
+
+        If not, it reads the value's own memory.
+        """
+        return False
 
     @abstractmethod
     def run(self) -> None:

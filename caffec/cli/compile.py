@@ -29,6 +29,11 @@ def shape(word: str) -> tuple[str, tuple[int, ...]]:
 
 
 SHAPE = Flag("shape", None, "an input's shape; may be repeated", type=shape, repeat=True, metavar="NAME=N,C,H,W")
+TARGET = Flag("target", "", "another machine to build for: x86_64-linux, aarch64-linux or x86_64-windows")
+CALIBRATION = (
+    Flag("calibrate", "", "for int8: a .npy or .npz of inputs, or a folder of those or of images", metavar="SAMPLES"),
+    *images.PREPROCESSING,
+)
 
 
 @action(
@@ -43,8 +48,8 @@ SHAPE = Flag("shape", None, "an input's shape; may be repeated", type=shape, rep
     SHAPE,
     flags.OUTPUTS,
     *flags.CODE,
-    Flag("calibrate", "", "for int8: a .npy or .npz of inputs, or a folder of those or of images", metavar="SAMPLES"),
-    *images.PREPROCESSING,
+    *CALIBRATION,
+    TARGET,
     Flag("dump-ir", None, "print the final IR, or the IR after a pass, or after all", bare=_FINAL, metavar="PASS"),
     Flag("output", "", "the plan to write; NAME.plan in the working directory if not given", short="o"),
 )
@@ -81,23 +86,25 @@ def compile_plan(args: argparse.Namespace) -> None:
         dtype=options.dtype,
         optimize=options.optimize,
         precision=options.precision,
-        calibrate=_samples(args),
+        calibrate=samples(args, args.source),
         deterministic=options.deterministic,
+        target=args.target,
         observe=dump,
     )
     plan.save(target)
-    logger.info("Wrote %s, for %s on %s", target, " and ".join(plan.states), args.backend)
+    logger.info("Wrote %s, for %s on %s", target, " and ".join(plan.states), args.target or args.backend)
     if args.dump_ir == _FINAL:
         print(plan.listing, end="")
 
 
-def _samples(args: argparse.Namespace) -> SampleFiles | None:
+def samples(args: argparse.Namespace, source: str) -> SampleFiles | None:
+    """What the `CALIBRATION` flags name."""
     from caffec.api.image_nets import data_layer, read_layers
     from caffec.api.samples import SampleFiles
     from caffec.runtime.data.preprocessing import find_images
 
     if Path(args.calibrate).is_dir() and args.calibrate and any(find_images([args.calibrate])):
-        layer = data_layer(read_layers(args.source, args.level, args.stage))
+        layer = data_layer(read_layers(source, args.level, args.stage))
         return SampleFiles(args.calibrate, images.preprocessing(args, layer))
     if given := [flag.name for flag in images.PREPROCESSING if getattr(args, flag.name)]:
         raise Diagnostic("usage", f"--{given[0]} is for --calibrate with a folder of images")

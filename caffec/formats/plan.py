@@ -27,6 +27,7 @@ from caffec.ir.layout import ALIGNMENT
 from caffec.ir.net import TEST, TRAIN, NetState
 from caffec.ir.options import InputScale, Options
 from caffec.ir.serialise import Serialised
+from caffec.ir.target import named_target
 from caffec.ir.types import Array, Shape
 from caffec.proto import Document
 from caffec.version import VERSION
@@ -198,6 +199,8 @@ def check_options(options: Options) -> Options:
     if options.precision == "int8" and (options.backend, options.dtype) != ("cpu", "float32"):
         advice = "for another backend or type, choose another precision too"
         raise Diagnostic("bad-option", "int8 is for float32 nets on the CPU", help=advice)
+    if options.target and named_target(options.target) and options.backend != "cpu":
+        raise Diagnostic("bad-option", "a target is for the CPU backend", help="a plan for cuda suits any machine")
     if options.precision == "int8" and options.scales is None:
         advice = "compile a plan with --precision int8 --calibrate SAMPLES, and run that"
         raise Diagnostic("not-calibrated", "int8 needs scales, which are found from sample inputs", help=advice)

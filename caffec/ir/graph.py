@@ -73,6 +73,11 @@ GRADIENT_NORM = Port(Kind.CONTROL, "gradient norm")
 COMMITTED = Port(Kind.CONTROL, "committed")
 
 
+def row_count(blob: str) -> Port:
+    """The int32 that comes with the top of a layer in its `bounded` form."""
+    return Port(Kind.CONTROL, f"rows of {blob}")
+
+
 class Section(StrEnum):
     FORWARD = "forward"
     BACKWARD = "backward"

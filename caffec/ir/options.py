@@ -26,6 +26,10 @@ class Options:
     instruction_set: str | None = None
     # Off leaves out its instructions for 8-bit dot products, such as VNNI.
     dot_product: bool = True
+    # Another machine, by the name that `--target` takes. This one can run its programs too, though more slowly.
+    target: str = ""
+    # Off is for programs that run without Python: a host layer is then compiled in its `bounded` form.
+    host_calls: bool = True
     gpu: int = 0
     # "tf32" lets a GPU round the inputs of products, and "int8" quantises them on a CPU.
     precision: str = "exact"

@@ -1,7 +1,10 @@
 """The processor that a program is lowered for. It is an input of compiling: no pass or kernel looks at the host."""
 
+import dataclasses
+import re
 from dataclasses import dataclass, field
 
+from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.types import ITEMSIZES
 
 LINE_BYTES = 64
@@ -30,6 +33,26 @@ class Target:
     def is_x86(self) -> bool:
         return self.triple.startswith("x86_64")
 
+    @property
+    def is_windows(self) -> bool:
+        return "windows" in self.triple
+
+    @property
+    def processor(self) -> str:
+        """As `--target` spells it. The levels of x86-64 are those of its ABI."""
+        if not self.is_x86:
+            return self.triple.partition("-")[0].replace("arm64", "aarch64")
+        return f"x86_64_v{4 if 'avx512f' in self.features else 3 if 'avx2' in self.features else 1}"
+
+    @property
+    def name(self) -> str:
+        system = "windows" if self.is_windows else "linux" if "linux" in self.triple else self.triple.split("-")[2]
+        extension = "+vnni" if self.is_x86 else "+dotprod"
+        return f"{self.processor}-{system}{extension if self.has_dot_product else ''}"
+
+    def with_dot_product(self) -> "Target":
+        return dataclasses.replace(self, features=(*self.features, self.dot_feature))
+
     def lanes(self, dtype: str) -> int:
         return self.vector_bytes // ITEMSIZES[dtype]
 
@@ -43,7 +66,7 @@ class Target:
         return min(_MAX_TILE_ROWS, (self.registers - vectors - 1) // vectors)
 
 
-_X86 = "x86_64-unknown-linux-gnu"
+_X86, _WINDOWS = "x86_64-unknown-linux-gnu", "x86_64-w64-windows-gnu"
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "popcnt")
 # Widest first. The last runs anywhere.
 INSTRUCTION_SETS = {
@@ -52,3 +75,28 @@ INSTRUCTION_SETS = {
     "neon": Target("aarch64-unknown-linux-gnu", ("neon",), 16, 32, dot_feature="dotprod"),
     "generic": Target("", (), 16, 16),
 }
+
+_NAME = re.compile(
+    r"((?P<x86>x86[-_]64|amd64|x64)([-_]v(?P<level>[1-4]))?|aarch64|arm64)-((pc|unknown|w64)-)?"
+    r"(?P<system>linux|windows)(-(gnu|msvc|musl))?(\+(?P<extension>vnni|dotprod))?"
+)
+_LEVELS = {"1": "generic", "2": "generic", "3": "avx2", "4": "avx512"}
+
+
+def named_target(name: str) -> Target:
+    """It also takes the usual other spellings, and LLVM's triples. x86-64 with no level is v3, which has AVX2."""
+    if parts := _NAME.fullmatch(name.lower()):
+        target = INSTRUCTION_SETS[_LEVELS[parts["level"] or "3"] if parts["x86"] else "neon"]
+        if parts["x86"]:
+            target = dataclasses.replace(target, triple=_X86 if parts["system"] == "linux" else _WINDOWS)
+        if parts["x86"] or parts["system"] == "linux":
+            if not parts["extension"]:
+                return target
+            if target.dot_feature and (parts["extension"] == "vnni") == target.is_x86:
+                return target.with_dot_product()
+    notes = [
+        "x86_64 needs AVX2; x86_64_v1 runs on any such CPU, and x86_64_v4 needs AVX-512",
+        "for faster int8, add +vnni from level 3 on, or +dotprod on aarch64, as in aarch64-linux+dotprod",
+    ]
+    advice = "give x86_64-linux, x86_64-windows or aarch64-linux"
+    raise Diagnostic("unknown-target", f"unknown target {quoted(name)}", notes=notes, help=advice)

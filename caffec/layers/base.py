@@ -87,6 +87,9 @@ class LayerType:
     # One of these two says what it does. With neither it is a data layer, which `runtime.data` implements.
     expand: Callable[..., Expansion] | None = None
     host: type[HostLayer] | None = None
+    # A host layer whose one top is a table, in ops, for programs that run without Python. `function(site, *bottoms)`
+    # gives the table with as many rows as it can ever have, and the number of the first ones that count.
+    bounded: Callable[..., tuple[Value, Value]] | None = None
 
     def geometry_of(self, message: Message) -> Geometry | None:
         """A type whose ops can run in place keeps every pixel where it is, and need not say so."""

@@ -125,14 +125,14 @@ class Executor:
             self._verify(program, prepare, lambda: verify_preparation(prepare, self._info))
         if size > self._arena.size:
             self._grow_arena(size)
-        entry.variables = self._find_variables(graph)
+        entry.variables = self.find_variables(graph)
         if entry.main is None or entry.main.has_moved(entry.variables.__getitem__):
             entry.main = None
             # Generating kernels can take seconds.
             with interrupts.released():
                 entry.main = Main(self._device, graph, entry.variables, self._arena)
         if prepare.nodes and not (prepared and prepared.checked_at == Clock.latest_move):
-            variables = self._find_variables(prepare)
+            variables = self.find_variables(prepare)
             if prepared is None or prepared.has_moved(variables.__getitem__):
                 prepared = self._preparations[program] = Preparation(self._device, prepare, variables)
             prepared.checked_at = Clock.latest_move
@@ -147,7 +147,8 @@ class Executor:
                 entry.preparation.unlink(self._arena)
         self._arena = self._device.allocate(size)
 
-    def _find_variables(self, graph: Graph) -> dict[Port, Variable]:
+    def find_variables(self, graph: Graph) -> dict[Port, Variable]:
+        """Those that the graph reads or writes. Constants and derived ones last only while somebody holds them."""
         found = {}
         for port, value in [*graph.inputs.items(), *graph.outputs.items()]:
             if port.is_variable:

@@ -81,11 +81,22 @@ class Main(_Linked):
             else:
                 self._parts.append(device.load(nodes, self._locate))
         self.nbytes = sum(part.nbytes for part in self._parts if isinstance(part, Executable))
+        # Python may change an input during a host call, and results are read from the arena.
+        self._only = self._parts[0] if len(self._parts) == 1 and isinstance(self._parts[0], Executable) else None
+        given_out = {value.storage for value in graph.outputs.values()}
+        self._lendable = {
+            port: x for port, x in graph.inputs.items() if port.kind is Kind.BLOB and x.storage not in given_out
+        }
 
     def start(self, inputs: Mapping[Port, ArrayLike], call: Caller, timings: dict[Node, float] | None) -> None:
         """Inputs that the graph lacks are ignored. It may return before the device has finished."""
         for port, transfer in self._inputs:
-            transfer.write(inputs[port])
+            numbers = inputs[port]
+            if self._only and port in self._lendable:
+                array = numbers if isinstance(numbers, np.ndarray) and timings is None else None
+                if self._only.read_in_place(self._lendable[port], array):
+                    continue
+            transfer.write(numbers)
         if self._protected:
             Checkpoint.protect_writes(self._protected)
         try:

@@ -17,9 +17,9 @@ def _kernels(options: Options) -> KernelTable:
     # The reference engine imitates in 8 bits whatever layer it is asked to.
     table = KernelTable([reference, mpi], lambda layer: reference.name, names, int8_limit=lambda node: 127)
     if options.optimize:
-        from caffec.backends.cpu.native import engine_for, host_target, integer
+        from caffec.backends.cpu.native import engine_for, integer, target_for
 
-        target = host_target(options.instruction_set, options.dot_product)
+        target = target_for(options)
         engines, limit = [engine_for(target), reference, mpi], functools.partial(integer.weight_limit, target=target)
         table = KernelTable(engines, lambda layer: engines[0].name, tuple(each.name for each in engines), target, limit)
     return table

@@ -15,9 +15,10 @@ from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import HostMemory, Slabs
 from caffec.backends.cpu.reference import python_call, reference
 from caffec.diagnostics import Diagnostic
-from caffec.ir.graph import Node
+from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import needs_kernel
 from caffec.ir.layout import ALIGNMENT
+from caffec.ir.opset import View
 from caffec.ir.options import Options
 from caffec.ir.target import Target
 from caffec.ir.types import Array
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 _MAX_THREADS = 1024
 # Up to so many bytes, copying costs less than making an array for each copy.
 _MAX_JOINED = 256 << 10
+# And below so many, less than pointing the kernels elsewhere.
+_MIN_READ_IN_PLACE = 64 << 10
 
 Call = Callable[[], None]
 
@@ -69,10 +72,14 @@ class CpuDevice(Device):
         self._courier.finish(vectors)
 
     def describe(self) -> dict[str, str]:
+        from caffec.backends.cpu.native import host_target
+
+        target = host_target(self.options.instruction_set)
         return {
             "Name": f"{platform.machine()} CPU",
-            "Vector instructions": ", ".join(self._target.features) or "none known",
-            "Vector width": f"{self._target.vector_bytes * 8} bits",
+            "Target": target.name,
+            "Vector instructions": ", ".join(target.features) or "none known",
+            "Vector width": f"{target.vector_bytes * 8} bits",
             "Threads": str(self.threads),
         }
 
@@ -80,9 +87,9 @@ class CpuDevice(Device):
 
     @functools.cached_property
     def _target(self) -> Target:
-        from caffec.backends.cpu.native import host_target
+        from caffec.backends.cpu.native import stand_in_for, target_for
 
-        return host_target(self.options.instruction_set, self.options.dot_product)
+        return stand_in_for(target_for(self.options))
 
     @functools.cached_property
     def _scratch(self) -> Scratch:
@@ -91,13 +98,15 @@ class CpuDevice(Device):
         return Scratch(self.threads, self._slabs.allocate)
 
     def _link(self, nodes: Sequence[Node], locate: Locator) -> Call:
+        from caffec.backends.cpu.native import target_for
         from caffec.backends.cpu.native.loader import Linked, load_alternatives, make_schedule
         from caffec.backends.cpu.native.self_check import checked_dot_product
 
-        dot_product = checked_dot_product(self._target) if self.options.precision == "int8" else None
+        dot_product = checked_dot_product(target_for(self.options)) if self.options.precision == "int8" else None
         schedule = make_schedule(nodes, self._target, self.threads, dot_product)
         load_alternatives(schedule, self._target, self.options.dtype)
-        return Linked(schedule, locate, self._scratch)
+        given = {value.storage for node in nodes for value in node.inputs if _is_large_input(value)}
+        return Linked(schedule, locate, self._scratch, given)
 
     def _calls(self, locate: Locator, nodes: Sequence[Node]) -> list[Call]:
         """Each stretch of native nodes is one call."""
@@ -112,12 +121,31 @@ class CpuDevice(Device):
         return calls
 
 
+def _is_large_input(value: Value) -> bool:
+    """Or a view of one."""
+    while value.producer and isinstance(value.producer.op, View):
+        value = value.producer.inputs[0]
+    return value.producer is None and value.storage.variable is None and value.nbytes >= _MIN_READ_IN_PLACE
+
+
 class _CpuExecutable(Executable):
     def __init__(self, nodes: Sequence[Node], make_calls: Callable[[Sequence[Node]], list[Call]]) -> None:
         self._nodes = nodes
         self._make_calls = make_calls
         self._calls = make_calls(nodes)
         self.nbytes = sum(getattr(call, "nbytes", 0) for call in self._calls)
+        # The reference engine's calls hold arrays, which cannot be pointed elsewhere.
+        self._movable = [call for call in self._calls if hasattr(call, "move")]
+
+    def read_in_place(self, value: Value, array: Array | None) -> bool:
+        if value.nbytes < _MIN_READ_IN_PLACE or len(self._movable) < len(self._calls):
+            return False
+        start = None
+        if array is not None and (array.shape, array.dtype) == (value.shape, value.dtype):
+            start = array.ctypes.data if array.flags.c_contiguous and array.flags.aligned else None
+        for call in self._movable:
+            call.move(value.storage, start)
+        return start is not None
 
     def run(self) -> None:
         for call in self._calls:

@@ -5,12 +5,12 @@ import functools
 from caffec.compiler.net.expansion import ExpandedLayer, expand_layer
 from caffec.compiler.passes import Job, graph_pass
 from caffec.ir import ops
-from caffec.ir.graph import LOSS, Graph, Kind, Port, Role, Value
+from caffec.ir.graph import LOSS, Graph, Kind, Port, Role, Value, row_count
 from caffec.ir.net import TEST, write_through
 from caffec.ir.opset import HostCall
 from caffec.ir.types import Shape, shape_text
 from caffec.ir.unit import Mode
-from caffec.layers import layer_types
+from caffec.layers import LayerSite, layer_types
 
 
 @graph_pass("expand")
@@ -22,8 +22,15 @@ def expand(graph: Graph, job: Job) -> None:
     for index in unit.layers:
         layer = layers[index]
         bottoms = [blobs[name] for name in layer.bottoms]
-        if layer_types.get(layer.type).expand:
+        layer_type = layer_types.get(layer.type)
+        if layer_type.expand:
             expanded = _expand(graph, job, index, bottoms)
+        elif layer_type.bounded and not job.options.host_calls:
+            graph.role = Role(layer)
+            site = LayerSite(layer, index, graph, functools.partial(_resolve_param, graph, job, index), False)
+            table, rows = layer_type.bounded(site, *bottoms)
+            graph.outputs[row_count(layer.tops[0])] = ops.cast(rows, "int32")
+            expanded = ExpandedLayer(index, layer, bottoms, [table])
         elif bottoms:
             # The runtime checks that the tops keep these shapes.
             graph.role = Role(layer)

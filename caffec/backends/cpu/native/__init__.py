@@ -20,7 +20,7 @@ from caffec.backends.cpu.native import (
     uniform,
 )
 from caffec.backends.cpu.native.engine import engine_for, native
-from caffec.backends.cpu.native.host import host_target
+from caffec.backends.cpu.native.host import host_target, stand_in_for, target_for
 
 __all__ = [
     "cast",
@@ -42,5 +42,7 @@ __all__ = [
     "scan",
     "separable",
     "softmax",
+    "stand_in_for",
+    "target_for",
     "uniform",
 ]

@@ -9,7 +9,8 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from caffec.diagnostics import Diagnostic, quoted
-from caffec.ir.target import INSTRUCTION_SETS, Target
+from caffec.ir.options import Options
+from caffec.ir.target import INSTRUCTION_SETS, Target, named_target
 
 
 @functools.cache
@@ -49,6 +50,18 @@ def host_target(instruction_set: str | None = None, dot_product: bool = True) ->
         message = f"this CPU does not run the instruction set {quoted(instruction_set)}"
         raise Diagnostic("unknown-instruction-set", message, help="choose one of " + ", ".join(targets))
     target = targets[instruction_set or next(iter(targets))]
-    if dot_product and target.dot_feature in _flags():
-        return dataclasses.replace(target, features=(*target.features, target.dot_feature))
-    return target
+    return target.with_dot_product() if dot_product and target.dot_feature in _flags() else target
+
+
+def target_for(options: Options) -> Target:
+    if options.target:
+        return named_target(options.target)
+    # Only int8 has a use for dot products, and a program that does not ask for them suits more machines.
+    return host_target(options.instruction_set, options.dot_product and options.precision == "int8")
+
+
+def stand_in_for(target: Target) -> Target:
+    """What runs a target's programs here: its vectors and tiles, in this machine's instructions."""
+    host = host_target()
+    is_supported = target.is_x86 == host.is_x86 and _flags().issuperset(target.features)
+    return dataclasses.replace(target, triple=host.triple, features=(target if is_supported else host).features)

@@ -43,13 +43,13 @@ class Binder:
         self._buffers: dict[Buffer, int] = {buffer: number for number, buffer in enumerate(Own)}
         self._tables: list[tuple[int, Array]] = []
         self._table_bytes = 0
-        self._table_addresses: list[int] = []
+        self._words: list[int] = []
         self._zeros = 0
         self._alternatives: dict[tuple[Callable[..., None], tuple[Hashable, ...]], None] = {}
         self._shared: dict[Hashable, int] = {}
 
     def schedule(self, launches: Sequence[Launch], prerequisites: Sequence[int]) -> Schedule:
-        tables = self._tables, self._table_bytes, self._table_addresses
+        tables = self._tables, self._table_bytes, self._words
         return Schedule(launches, prerequisites, list(self._buffers), *tables, self._zeros, self._alternatives)
 
     def address(self, value: Value) -> int:
@@ -66,13 +66,17 @@ class Binder:
         self._alternatives[add_code, arguments] = None
 
     def table(self, numbers: ArrayLike, dtype: str = "int32") -> int:
-        """Numbers that kernels only read. An "int64" table may hold addresses."""
+        """Numbers that kernels only read."""
         array, start = np.asarray(numbers, dtype), self._table_bytes
         self._tables.append((start, array))
         self._table_bytes += round_up(array.nbytes, LINE_BYTES)
-        if dtype == "int64":
-            self._table_addresses += range(start // 8, start // 8 + array.size)
         return self._start_of(Own.TABLES) + start
+
+    def words(self, words: ArrayLike) -> int:
+        """A table that may hold addresses."""
+        start = 8 * len(self._words)
+        self._words += np.ravel(words).tolist()
+        return self._start_of(Own.WORDS) + start
 
     def shared(self, key: Hashable, make: Callable[[], int]) -> int:
         if key not in self._shared:

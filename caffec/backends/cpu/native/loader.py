@@ -1,7 +1,7 @@
 """Links schedules into this process, and runs them."""
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 
 import numpy as np
 
@@ -13,12 +13,11 @@ from caffec.backends.cpu.native.codegen.dot_products import DotProduct
 from caffec.backends.cpu.native.dependences import last_dependence
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder
-from caffec.backends.cpu.native.schedule import Launch, Own, Schedule, relocate
+from caffec.backends.cpu.native.schedule import Launch, Own, Schedule, references, relocate
 from caffec.backends.cpu.native.threads import run_job, useful_threads
 from caffec.ir.graph import Node, Storage
 from caffec.ir.layout import ALIGNMENT, round_up
-from caffec.ir.target import LINE_BYTES, Target
-from caffec.ir.types import Array
+from caffec.ir.target import Target
 
 
 def make_schedule(nodes: Sequence[Node], target: Target, threads: int, dot: DotProduct | None = None) -> Schedule:
@@ -72,10 +71,12 @@ class Scratch:
 class Linked:
     """A schedule that runs in a single call."""
 
-    def __init__(self, schedule: Schedule, locate: Locator, scratch: Scratch) -> None:
+    def __init__(self, schedule: Schedule, locate: Locator, scratch: Scratch, movable: Container[Storage] = ()) -> None:
         launches, threads = schedule.launches, scratch.threads
         scratch.reserve(max(launch.scratch_bytes for launch in launches))
-        own = {Own.TABLES: HostMemory(schedule.table_bytes), Own.ZEROS: HostMemory(schedule.zero_bytes)}
+        words, calls = scheduler.job_words(schedule)
+        sizes = {Own.WORDS: words.nbytes, Own.TABLES: schedule.table_bytes, Own.ZEROS: schedule.zero_bytes}
+        own = {buffer: HostMemory(size) for buffer, size in sizes.items()}
         # Generated code holds only their addresses.
         self._kept: list[object] = [scratch, own]
         starts = []
@@ -88,32 +89,27 @@ class Linked:
                 starts.append(own[buffer].address if isinstance(buffer, Own) else jit.address_of(buffer))
         for start, table in schedule.tables:
             own[Own.TABLES].bytes.data[start : start + table.nbytes] = table.tobytes()
-        tables, places = own[Own.TABLES].bytes.view(np.int64), np.array(schedule.table_addresses, np.intp)
-        arguments = np.array([word for each in launches for word in (each.function, *each.arguments)], np.int64)
-        words = relocate(
-            np.concatenate([arguments, *(each.tasks.ravel() for each in launches), tables[places]]), starts
+        self._words = own[Own.WORDS].bytes.view(np.int64)
+        self._words[...] = relocate(words, starts)
+        # For each storage that may be moved: where it is at first, where it is now, and the words that point into it.
+        self._homes = {each: start for each, start in zip(schedule.buffers, starts, strict=True) if each in movable}
+        self._starts = dict(self._homes)
+        self._references = {each: references(words, schedule.buffers.index(each)) for each in self._homes}
+        self._counters = HostMemory(scheduler.counter_bytes(len(launches), threads))
+        job = scheduler.Job(
+            own[Own.WORDS].address + calls, len(launches), threads, self._counters.address, scratch.address
         )
-        tables[places] = words[len(words) - len(places) :]
-        calls = self._calls(schedule, words, len(arguments))
-        self._counters = HostMemory(len(launches) * (threads + 1) * LINE_BYTES)
-        job = scheduler.Job(calls.ctypes.data, len(launches), threads, self._counters.address, scratch.address)
         self._job = np.array(job, np.int64)
         self._address: int = self._job.ctypes.data
-        self._kept += [words, calls]
         self._threads = useful_threads(schedule, threads)
-        self.nbytes: int = words.nbytes + schedule.table_bytes + schedule.zero_bytes + self._counters.size
+        self.nbytes: int = sum(sizes.values()) + self._counters.size
+
+    def move(self, storage: Storage, start: int | None) -> None:
+        """Find a storage at this address from now on, or with None in its own memory."""
+        if storage in self._homes and (start := start or self._homes[storage]) != self._starts[storage]:
+            places, offsets = self._references[storage]
+            self._words[places], self._starts[storage] = offsets + start, start
 
     def __call__(self) -> None:
         self._counters.bytes.fill(0)
         run_job(self._address, self._threads)
-
-    @staticmethod
-    def _calls(schedule: Schedule, words: Array, first_task: int) -> Array:
-        """`words` has each launch's function and arguments, and then all the tasks."""
-        base, first, calls = words.ctypes.data, 0, []
-        for (_, arguments, tasks, _, rounds), after in zip(schedule.launches, schedule.prerequisites, strict=True):
-            count, width = tasks.shape
-            addresses = words[first], base + 8 * (first + 1), base + 8 * first_task
-            calls.append(scheduler.Call(*addresses, 8 * width, count, rounds, after))
-            first, first_task = first + 1 + len(arguments), first_task + tasks.size
-        return np.array(calls, np.int64)

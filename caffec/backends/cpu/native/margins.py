@@ -49,8 +49,8 @@ def bind_margins(binder: Binder, padded: Value, widths: Sequence[tuple[int, int]
         return 0
     extents = zip(padded.layout.strides, padded.shape, [(0, 0), (0, 0), *widths], strict=True)
     axes = [_Axis(stride, before, size - after) for stride, size, (before, after) in extents if stride > 0 and size > 1]
-    table = binder.table(sorted(axes, reverse=True), "int64")
-    return binder.table(_Margins(repair_function(binder), max(padded.shape[1] // groups, 1), table, len(axes)), "int64")
+    table = binder.words(sorted(axes, reverse=True))
+    return binder.words(_Margins(repair_function(binder), max(padded.shape[1] // groups, 1), table, len(axes)))
 
 
 def repair_function(binder: Binder) -> int:

@@ -125,7 +125,7 @@ def launch_product(
     max_steps = min(BLOCK_BYTES // (width * binder.itemsize), _MAX_BLOCK_STEPS)
     block_steps = _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS)
     block_rows = _block_rows(binder, tiles, depth, is_packed)
-    producer = binder.table([left.producer.function, *left.producer.arguments], "int64") if left.producer else 0
+    producer = binder.words([left.producer.function, *left.producer.arguments]) if left.producer else 0
     panel_size = right.value.shape[2] * width if is_packed else 0
 
     tables = []

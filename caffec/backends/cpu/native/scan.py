@@ -154,7 +154,7 @@ def bind_scan(node: Node[PackedScan], binder: Binder) -> list[Launch]:
         return binder.address(value), value.layout.strides[1]
 
     def copies(pairs: list[tuple[int, ...]]) -> Launch:
-        words = [streams, size, op.states, binder.table(pairs, "int64")]
+        words = [streams, size, op.states, binder.words(pairs)]
         return binder.launch(binder.function(_copy_kernel), words, task_table([0]))
 
     return [

@@ -14,12 +14,14 @@ from caffec.backends.cpu.native.codegen.jit import Code
 from caffec.ir.graph import Storage
 from caffec.ir.types import Array
 
-_OFFSET_BITS = 42
+OFFSET_BITS = 42
 
 
 class Own(StrEnum):
     """The buffers that belong to a schedule."""
 
+    # Words that may be addresses: those of `Schedule.words`, and after them a job's.
+    WORDS = "words"
     TABLES = "tables"
     ZEROS = "zeros"
 
@@ -45,8 +47,7 @@ class Schedule(NamedTuple):
     # Each with the byte at which it starts.
     tables: Sequence[tuple[int, Array]]
     table_bytes: int
-    # Which words of the tables may be addresses.
-    table_addresses: Sequence[int]
+    words: Sequence[int]
     zero_bytes: int
     # Functions that add to a binder the code that other sizes may need, with their further arguments.
     alternatives: Collection[tuple[Callable[..., None], tuple[Hashable, ...]]]
@@ -54,11 +55,17 @@ class Schedule(NamedTuple):
 
 def address(buffer: int) -> int:
     """The start of the buffer with this number."""
-    return (buffer + 1) << _OFFSET_BITS
+    return (buffer + 1) << OFFSET_BITS
+
+
+def references(words: Array, buffer: int) -> tuple[Array, Array]:
+    """The places of the words that are addresses in this buffer, and the offsets that they hold."""
+    places = np.flatnonzero(words >> OFFSET_BITS == buffer + 1)
+    return places, words[places] - address(buffer)
 
 
 def relocate(words: Array, starts: Sequence[int]) -> Array:
     """The words, with a pointer for each address, given where each buffer starts."""
-    shifts = np.array([0, *starts]) - (np.arange(len(starts) + 1) << _OFFSET_BITS)
-    relocated: Array = words + shifts[np.maximum(words, 0) >> _OFFSET_BITS]
+    shifts = np.array([0, *starts]) - (np.arange(len(starts) + 1) << OFFSET_BITS)
+    relocated: Array = words + shifts[np.maximum(words, 0) >> OFFSET_BITS]
     return relocated

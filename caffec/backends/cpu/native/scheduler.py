@@ -9,12 +9,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite import ir
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import I32, I64, Val, minimum, select
 from caffec.backends.cpu.native.launch import Word, Words
+from caffec.backends.cpu.native.schedule import Own, Schedule, address
 from caffec.ir.target import LINE_BYTES
+from caffec.ir.types import Array
 
 _SPINS_BEFORE_YIELDING = 300
 # A few tenths of a millisecond: enough to bridge a little Python between two runs.
@@ -22,7 +25,7 @@ _POLLS_BEFORE_SLEEPING = _SPINS_BEFORE_YIELDING + 500
 _FLUSH_SUBNORMALS = 0x8040
 
 # The words of a mailbox, through which a caller offers a job to the workers. Each thread's own words follow them.
-_JOB, _SERIAL, _THREADS, _WAIT, _POST, _HELPERS, _IN_USE, _FIRST_THREAD = 0, 1, 2, 3, 4, 8, 16, 24
+_JOB, _SERIAL, _THREADS, _WAIT, _POST, _DISMISSED, _HELPERS, _IN_USE, _FIRST_THREAD = 0, 1, 2, 3, 4, 5, 8, 16, 24
 _SEMAPHORE, _ASLEEP, _THREAD_WORDS = 0, 1, 2
 # Each thread wakes so many others, since waking one takes a system call.
 _FAN_OUT = 2
@@ -58,28 +61,47 @@ class Job(NamedTuple):
     scratch: Word
 
 
+def job_words(schedule: Schedule) -> tuple[Array, int]:
+    """All that the buffer `Own.WORDS` holds, not yet relocated, and the byte at which its calls begin."""
+    base, launches = address(schedule.buffers.index(Own.WORDS)), schedule.launches
+    words, calls = list(schedule.words), []
+    first_call = len(words) + sum(len(each.arguments) for each in launches)
+    first_task = first_call + len(Call._fields) * len(launches)
+    for (function, arguments, tasks, _, rounds), after in zip(launches, schedule.prerequisites, strict=True):
+        count, width = tasks.shape
+        calls += Call(function, base + 8 * len(words), base + 8 * first_task, 8 * width, count, rounds, after)
+        words += arguments
+        first_task += tasks.size
+    parts = [np.array(words + calls, np.int64), *(each.tasks.ravel() for each in launches)]
+    return np.concatenate(parts), 8 * first_call
+
+
+def counter_bytes(calls: Word, threads: Word) -> Word:
+    return calls * (threads + 1) * LINE_BYTES
+
+
 def lead(k: Emitter) -> None:
     """(mailbox, job, yield function): run a job, with whichever workers turn up."""
     mailbox, job, give_way = k.parameters
     # If another caller has the workers, running alone gives the same result.
-    has_workers = _exchange(k, mailbox, _IN_USE, 1).equals(0)
+    has_workers = exchange(k, mailbox, _IN_USE, 1).equals(0)
     with k.when(has_workers):
-        _exchange(k, mailbox, _JOB, job)
+        exchange(k, mailbox, _JOB, job)
         _add(k, mailbox, _SERIAL, 1)
         _wake_others(k, mailbox, k.integer(0))
     _work(k, job, k.integer(0), give_way)
     with k.when(has_workers):
-        _exchange(k, mailbox, _JOB, 0)
+        exchange(k, mailbox, _JOB, 0)
         # They may still be running the last tasks, and the job's memory must outlive them.
         _wait_while(k, lambda: _load(k, mailbox, _HELPERS).differs(0), give_way)
-        _exchange(k, mailbox, _IN_USE, 0)
+        exchange(k, mailbox, _IN_USE, 0)
 
 
 def serve(k: Emitter) -> None:
-    """(mailbox, thread, yield function): help with jobs for ever, and sleep when none has come for a while."""
+    """(mailbox, thread, yield function): help with jobs until dismissed, and sleep when none has come for a while."""
     mailbox, thread, give_way = k.parameters
     seen, polls = k.variable(0), k.variable(0)
-    for _ in k.repeat(lambda: k.integer(1).differs(0)):
+    for _ in k.repeat(lambda: _load(k, mailbox, _DISMISSED).equals(0)):
         serial = _load(k, mailbox, _SERIAL)
         with k.when(serial.differs(seen.value)):
             _wake_others(k, mailbox, thread)
@@ -96,6 +118,19 @@ def serve(k: Emitter) -> None:
             polls.value = k.integer(0)
 
 
+def limit_threads(k: Emitter, mailbox: Val, threads: Val) -> None:
+    """Before any worker has started: use only so many of the mailbox's threads."""
+    k.set_word(mailbox, _THREADS, threads)
+
+
+def dismiss(k: Emitter, mailbox: Val) -> None:
+    """Make every worker return from `serve`. No job may be running."""
+    exchange(k, mailbox, _DISMISSED, 1)
+    _add(k, mailbox, _SERIAL, 1)
+    # A worker may leave before it has woken others.
+    _wake(k, mailbox, k.integer(1), k.word(mailbox, _THREADS))
+
+
 def _thread_words(mailbox: Val, thread: Val) -> Val:
     return mailbox + (thread * _THREAD_WORDS + _FIRST_THREAD) * 8
 
@@ -103,30 +138,34 @@ def _thread_words(mailbox: Val, thread: Val) -> Val:
 def _sleep(k: Emitter, mailbox: Val, thread: Val, seen: Val) -> None:
     """Whoever clears a thread's flag owes it one post, unless it is that thread."""
     own, must_wait = _thread_words(mailbox, thread), k.variable(1)
-    _exchange(k, own, _ASLEEP, 1)
+    exchange(k, own, _ASLEEP, 1)
     # A job that came before the flag was set may have woken nobody.
     with k.when(_load(k, mailbox, _SERIAL).differs(seen)):
-        must_wait.value = 1 - _exchange(k, own, _ASLEEP, 0)
+        must_wait.value = 1 - exchange(k, own, _ASLEEP, 0)
     with k.when(must_wait.value.differs(0)):
         k.call(k.word(mailbox, _WAIT), k.word(own, _SEMAPHORE), 1)
 
 
 def _wake_others(k: Emitter, mailbox: Val, thread: Val) -> None:
     first = thread * _FAN_OUT + 1
-    for other in k.range(first, minimum(first + _FAN_OUT, k.word(mailbox, _THREADS))):
+    _wake(k, mailbox, first, minimum(first + _FAN_OUT, k.word(mailbox, _THREADS)))
+
+
+def _wake(k: Emitter, mailbox: Val, first: Val, stop: Val) -> None:
+    for other in k.range(first, stop):
         words = _thread_words(mailbox, other)
-        with k.when(_exchange(k, words, _ASLEEP, 0).differs(0)):
+        with k.when(exchange(k, words, _ASLEEP, 0).differs(0)):
             k.call(k.word(mailbox, _POST), k.word(words, _SEMAPHORE))
 
 
-def _work(k: Emitter, address: Val, thread: Val, give_way: Val) -> None:
-    job = Words(k, address).record(Job)
+def _work(k: Emitter, record: Val, thread: Val, give_way: Val) -> None:
+    job = Words(k, record).record(Job)
     scratch = k.word(job.scratch, 0) + thread * k.word(job.scratch, 1)
     ended = k.variable(0)
 
     def call_at(index: Val) -> tuple[Call, Val]:
         call = Words(k, job.calls + index * (8 * len(Call._fields))).record(Call)
-        return call, job.counters + index * (job.threads + 1) * LINE_BYTES
+        return call, job.counters + counter_bytes(index, job.threads)
 
     with _flushing_subnormals(k):
         for index in k.range(0, job.call_count):
@@ -195,18 +234,18 @@ def _flushing_subnormals(k: Emitter) -> Iterator[None]:
     k.intrinsic("llvm.x86.sse.ldmxcsr", ir.VoidType(), saved)
 
 
-def _load(k: Emitter, address: Val, index: int) -> Val:
-    return k.wrap(k.builder.load_atomic(k.pointer(address, index, I64), "seq_cst", 8, typ=I64))
+def _load(k: Emitter, words: Val, index: int) -> Val:
+    return k.wrap(k.builder.load_atomic(k.pointer(words, index, I64), "seq_cst", 8, typ=I64))
 
 
-def _exchange(k: Emitter, address: Val, index: int, value: Index) -> Val:
+def exchange(k: Emitter, words: Val, index: int, value: Index) -> Val:
     """Gives the value that was there."""
-    return k.wrap(k.builder.atomic_rmw("xchg", k.pointer(address, index, I64), k.integer(value).ir, "seq_cst"))
+    return k.wrap(k.builder.atomic_rmw("xchg", k.pointer(words, index, I64), k.integer(value).ir, "seq_cst"))
 
 
-def _add(k: Emitter, address: Val, index: int, amount: Index) -> Val:
+def _add(k: Emitter, words: Val, index: int, amount: Index) -> Val:
     """Gives the value before the addition."""
-    return k.wrap(k.builder.atomic_rmw("add", k.pointer(address, index, I64), k.integer(amount).ir, "seq_cst"))
+    return k.wrap(k.builder.atomic_rmw("add", k.pointer(words, index, I64), k.integer(amount).ir, "seq_cst"))
 
 
 def _increment_from(k: Emitter, counter: Val, expected: Val) -> Val:

@@ -9,6 +9,7 @@ from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.codegen.dot_products import DotProduct, add_products, dot_product_of, prepare_left
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import I32
+from caffec.backends.cpu.native.host import stand_in_for
 from caffec.diagnostics import Diagnostic, warn
 from caffec.ir.target import Target
 from caffec.ir.types import Array
@@ -18,10 +19,12 @@ _WORDS = 1024
 
 @functools.cache
 def checked_dot_product(target: Target) -> DotProduct:
-    """The target's own, or if that gives other sums, the portable one."""
-    dot = dot_product_of(target)
+    """The target's own; or the portable one, if this CPU lacks that or gives other sums with it."""
+    dot, stand_in = dot_product_of(target), stand_in_for(target)
     portable = dot._replace(name="portable")
-    if np.array_equal(_sums(dot, target), _sums(portable, target)):
+    if stand_in.features != target.features:
+        return portable
+    if np.array_equal(_sums(dot, stand_in), _sums(portable, stand_in)):
         return dot
     message = f"this CPU's {dot.name} instructions give wrong sums, so int8 runs on slower code"
     warn(Diagnostic("failed-self-check", message, help="please report it, with the output of `caffec device_query`"))

@@ -78,7 +78,7 @@ def bind_sparse_tiles(binder: Binder, width: int, columns: int, steps: int) -> S
     def table() -> int:
         arity = len(SparseCall._fields)
         functions = [binder.function(_sparse_tile, count, vectors, arity=arity) for count in range(1, panels + 1)]
-        return binder.table([0, *functions], "int64")
+        return binder.words([0, *functions])
 
     saved = panels * vectors - _ROW_OVERHEAD / min(steps, CHUNK_STEPS)
     density = saved / (panels * vectors + _STEP_OVERHEAD)

@@ -100,7 +100,7 @@ def bind_tiles(binder: Binder, width: int, dot: DotProduct | None = None) -> Til
     def table() -> int:
         arity = len(TileCall._fields)
         functions = [binder.function(_tile, rows, vectors, dot, arity=arity) for rows in range(1, max_rows + 1)]
-        return binder.table([0, *functions], "int64")
+        return binder.words([0, *functions])
 
     return Tiles(binder.shared(("tiles", width, dot), table), max_rows, width)
 

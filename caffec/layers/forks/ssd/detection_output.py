@@ -11,6 +11,7 @@ from caffec.ir.types import Array, Shape
 from caffec.layers.base import host_layer
 from caffec.layers.forks.ssd.blobs import count_priors, read_predictions
 from caffec.layers.forks.ssd.boxes import Coding
+from caffec.layers.forks.ssd.detection_ops import detections
 from caffec.layers.forks.ssd.result_files import ResultFiles, open_result_files
 from caffec.layers.host import HostLayer
 from caffec.proto import Message
@@ -19,7 +20,7 @@ _BLOCK = "detection_output_param"
 _ROW = 7
 
 
-@host_layer("DetectionOutput", bottoms=(3, 4), blocks=(_BLOCK, "transform_param"), resizes=True)
+@host_layer("DetectionOutput", bottoms=(3, 4), blocks=(_BLOCK, "transform_param"), resizes=True, bounded=detections)
 class DetectionOutput(HostLayer):
     """Gives rows of (image, label, score, left, top, right, bottom): by image, then label, then falling score.
 

@@ -51,9 +51,9 @@ class Variable:
 
 
 class Emitter:
-    """The function takes as many 64-bit integers as its generator asks for, and returns nothing."""
+    """The function takes as many 64-bit integers as its generator asks for. A kernel returns nothing."""
 
-    def __init__(self, name: str, arity: int, target: Target, dtype: str) -> None:
+    def __init__(self, name: str, arity: int, target: Target, dtype: str, returns: bool = False) -> None:
         self.target = target
         self.dtype = dtype
         self.lanes = target.lanes(dtype)
@@ -62,15 +62,21 @@ class Emitter:
         self.vector = ir.VectorType(self.real, self.lanes)
         self.module = ir.Module(name)
         self.module.triple = target.triple
-        function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64] * arity), name)
+        signature = ir.FunctionType(I64 if returns else ir.VoidType(), [I64] * arity)
+        self.function = function = ir.Function(self.module, signature, name)
         function.attributes.add("nounwind")
         self.prologue = ir.IRBuilder(function.append_basic_block())
         self.builder = ir.IRBuilder(function.append_basic_block())
         self.prologue.position_before(self.prologue.branch(self.builder.block))
         self.parameters = [self.wrap(argument) for argument in function.args]
 
+    def set_attribute(self, name: str, value: str) -> None:
+        # llvmlite's own `add` takes only the attributes that have no value.
+        set.add(self.function.attributes, f'"{name}"="{value}"')
+
     def finish(self) -> str:
-        self.builder.ret_void()
+        if not self.builder.block.is_terminated:
+            self.builder.ret_void()
         return str(self.module)
 
     # Values.
@@ -173,6 +179,14 @@ class Emitter:
         signature = ir.FunctionType(ir.VoidType(), [I64] * len(args))
         function = self.builder.inttoptr(address.ir, signature.as_pointer())
         self.builder.call(function, [self.integer(arg).ir for arg in args])
+
+    def give_back(self, result: Index) -> None:
+        """Return from the function. Nothing may follow in the same branch."""
+        self.builder.ret(self.integer(result).ir)
+
+    def call_c(self, name: str, *args: Index) -> Val:
+        """A C function of integers and pointers. Of an int that it returns, only the low half is valid."""
+        return self.intrinsic(name, I64, *map(self.integer, args))
 
     # Memory.
 

@@ -38,17 +38,17 @@ class Code(NamedTuple):
 loaded: dict[Code, int] = {}
 
 # LLVM's context is not thread-safe. A fork waits for the lock, so that a child never inherits it taken.
-_lock = threading.RLock()
+lock = threading.RLock()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 # Exit destroys LLVM's globals, so no daemon thread may be compiling by then.
-atexit.register(_lock.acquire)
+atexit.register(lock.acquire)
 
 
 def address_of(code: Code) -> int:
     if address := loaded.get(code):
         return address
-    with _lock:
+    with lock:
         if code not in loaded:
             loaded[code] = _load(code)
         return loaded[code]
@@ -60,9 +60,17 @@ def compile_object(code: Code) -> bytes:
 
 
 def optimised_module(code: Code) -> Any:
+    return optimise(emitted(code))
+
+
+def emitted(code: Code) -> Emitter:
     emitter = Emitter(code.symbol, code.arity, code.target, code.dtype)
     code.generator(emitter, *code.parameters)
-    machine = _machine(code.target)
+    return emitter
+
+
+def optimise(emitter: Emitter) -> Any:
+    machine = _machine(emitter.target)
     module = llvm.parse_assembly(emitter.finish())
     module.data_layout = str(machine.target_data)
     module.verify()
@@ -92,17 +100,19 @@ def _generators_digest() -> str:
     return digest.hexdigest()
 
 
-def _new_machine(target: Target) -> Any:
+def new_machine(target: Target, for_file: bool = False) -> Any:
+    """Code `for_file` is independent of its position, so that it links into programs and shared libraries alike."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     features = ",".join(f"+{feature}" for feature in target.features)
-    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, jit=True)
+    model = {"reloc": "pic", "codemodel": "small"} if for_file else {"jit": True}
+    return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, **model)
 
 
-_machine = functools.cache(_new_machine)
+_machine = functools.cache(new_machine)
 
 
 @functools.cache
 def _engine() -> Any:
     # The engine takes ownership of its machine, so it gets one of its own.
-    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(host_target()))
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), new_machine(host_target()))

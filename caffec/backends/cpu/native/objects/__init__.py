@@ -1,0 +1,1 @@
+"""Links a schedule into an object file for C programs, as the loader links one into this process."""

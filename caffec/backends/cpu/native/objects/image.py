@@ -1,0 +1,108 @@
+"""Where everything lies in an object file, and in the one block of memory that each instance of its net gets.
+
+Addresses are those of `schedule.address`. The buffers are the instance, the file's constant data, and each function.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from caffec.backends.cpu.native import scheduler
+from caffec.backends.cpu.native.codegen.jit import Code
+from caffec.backends.cpu.native.schedule import Own, Schedule, address, relocate
+from caffec.ir.graph import Storage
+from caffec.ir.layout import ALIGNMENT, round_up
+from caffec.ir.target import Target
+from caffec.ir.types import Array
+
+INSTANCE, DATA = address(0), address(1)
+FIRST_FUNCTION = 2
+
+
+class Copy(NamedTuple):
+    destination: int
+    source: int
+    nbytes: int
+
+
+class LinkedJob(NamedTuple):
+    # Of a `scheduler.Job`, whose number of threads is still to be set.
+    address: int
+    counters: int
+    call_count: int
+    words: int
+
+
+class Image:
+    def __init__(self, target: Target, max_threads: int) -> None:
+        self.target = target
+        self.max_threads = max_threads
+        self.functions: dict[Code, int] = {}
+        # Each array with the byte at which it starts.
+        self.data: list[tuple[int, Array]] = []
+        self.data_bytes = 0
+        # The instance is zeros but for these copies. The second kind are words, which are relocated on the way.
+        self.copies: list[Copy] = []
+        self.relocations: list[Copy] = []
+        self.instance_bytes = 0
+        # Each thread's scratch memory follows the instance. Jobs find it through two words here.
+        self.scratch_bytes = 0
+        self.scratch_record = self.reserve(16)
+
+    def store(self, array: Array) -> int:
+        start, self.data_bytes = self.data_bytes, self.data_bytes + round_up(array.nbytes, ALIGNMENT)
+        self.data.append((start, array))
+        return DATA + start
+
+    def reserve(self, nbytes: int) -> int:
+        start, self.instance_bytes = self.instance_bytes, self.instance_bytes + round_up(nbytes, ALIGNMENT)
+        return INSTANCE + start
+
+    def variable(self, initial: Array) -> int:
+        start = self.reserve(initial.nbytes)
+        if initial.reshape(-1).view(np.uint8).any():
+            self.copies.append(Copy(start, self.store(initial), initial.nbytes))
+        return start
+
+    def set_words(self, start: int, words: ArrayLike) -> None:
+        array = np.asarray(words, np.int64)
+        self.relocations.append(Copy(start, self.store(array), array.nbytes))
+
+    def words(self, words: Sequence[int]) -> int:
+        start = self.reserve(8 * len(words))
+        self.set_words(start, words)
+        return start
+
+    def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3) -> int:
+        return self._address_of(Code(generator, parameters, self.target, "float32", arity))
+
+    def link(self, schedule: Schedule, locate: Callable[[Storage], int]) -> LinkedJob:
+        words, calls = scheduler.job_words(schedule)
+        tables = np.zeros(schedule.table_bytes, np.uint8)
+        for start, table in schedule.tables:
+            tables.data[start : start + table.nbytes] = table.tobytes()
+        own = {
+            Own.WORDS: self.reserve(words.nbytes),
+            Own.TABLES: self.store(tables),
+            Own.ZEROS: self.reserve(schedule.zero_bytes),
+        }
+        starts = [
+            locate(each)
+            if isinstance(each, Storage)
+            else own[each]
+            if isinstance(each, Own)
+            else self._address_of(each)
+            for each in schedule.buffers
+        ]
+        self.set_words(own[Own.WORDS], relocate(words, starts))
+        needed = max(launch.scratch_bytes for launch in schedule.launches)
+        self.scratch_bytes = max(self.scratch_bytes, round_up(needed, ALIGNMENT))
+        count = len(schedule.launches)
+        counters = self.reserve(scheduler.counter_bytes(count, self.max_threads))
+        job = scheduler.Job(own[Own.WORDS] + calls, count, 0, counters, self.scratch_record)
+        return LinkedJob(self.words(job), counters, count, own[Own.WORDS])
+
+    def _address_of(self, code: Code) -> int:
+        return self.functions.setdefault(code, address(FIRST_FUNCTION + len(self.functions)))
