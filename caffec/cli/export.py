@@ -36,7 +36,7 @@ _OWN_FLAGS = {
     _ONNX: [Flag("free-size", None, "leave ONNX's height and width free; if not given, only in plain nets", type=bool)],
     _OBJECT: [
         TARGET,
-        Flag("threads", None, "the most threads that an object file runs on; 8 if not given", type=flags.count),
+        Flag("threads", None, "the most threads that an object file runs on; 16 if not given", type=flags.count),
         Flag("precision", None, "int8 makes an object file smaller and faster", choices=("exact", "int8")),
         *CALIBRATION,
     ],

@@ -20,7 +20,7 @@ from caffec.runtime import footprint
 from caffec.runtime.linking import Preparation
 from caffec.runtime.net import Net
 
-DEFAULT_MAX_THREADS = 8
+DEFAULT_MAX_THREADS = 16
 
 
 def object_options(options: Options) -> Options:

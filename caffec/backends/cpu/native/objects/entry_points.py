@@ -12,8 +12,8 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import F32, I8, I64, Val, maximum, minimum, select
 from caffec.backends.cpu.native.launch import Word, Words
 from caffec.backends.cpu.native.objects import cpu_check
-from caffec.backends.cpu.native.objects.image import DATA, FIRST_FUNCTION, INSTANCE, Copy, Image, LinkedJob
-from caffec.backends.cpu.native.objects.placement import Input, Interface
+from caffec.backends.cpu.native.objects.image import DATA, FIRST_FUNCTION, INSTANCE, Copy, Image
+from caffec.backends.cpu.native.objects.placement import Cut, Interface
 from caffec.backends.cpu.native.objects.systems import SEMAPHORE_BYTES, System, as_int, system_of
 from caffec.backends.cpu.native.schedule import OFFSET_BITS, address
 
@@ -49,9 +49,11 @@ class _State(NamedTuple):
     threads: int = 0
     # The first that has not been started.
     next_worker: int = 1
-    is_running: int = 2
-    runs: int = 3
-    first_count: int = 4
+    # The address of its `Cut`.
+    cut: int = 2
+    is_running: int = 3
+    runs: int = 4
+    first_count: int = 5
 
 
 _STATE = _State()
@@ -83,7 +85,8 @@ class EntryPoints:
         self._lead, self._work = image.function(scheduler.lead), image.function(_work, arity=1)
         self._give_way = image.function(_give_way, system, arity=0)
         self._state = image.reserve(8 * (_STATE.first_count + len(interface.outputs)))
-        threads = range(interface.useful_threads)
+        self._cuts = {threads: image.words(cut) for threads, cut in interface.cuts.items()}
+        threads = range(max(self._cuts))
         self._workers = image.reserve(_WORKER_BYTES * len(threads))
         workers = [self._workers + _WORKER_BYTES * thread for thread in threads]
         wait, post = (image.function(each, system, arity=1) for each in (_wait, _post))
@@ -112,7 +115,7 @@ class EntryPoints:
     def _create(self, k: Emitter) -> None:
         image, system, asked = self._image, self._system, as_int(k.parameters[0])
         cpu_check.return_if_lesser(k, image.target)
-        threads = minimum(maximum(select(asked > 0, asked, system.cores(k)), 1), self._interface.useful_threads)
+        threads = minimum(maximum(select(asked > 0, asked, system.cores(k)), 1), max(self._cuts))
         net = system.allocate(k, self._size(threads))
         with k.when(net.equals(0)):
             k.give_back(0)
@@ -121,6 +124,9 @@ class EntryPoints:
             self._copy(k, net, copy)
         state = self._at(k, net, self._state)
         k.set_word(state, _STATE.threads, threads)
+        for most, cut in reversed(self._cuts.items()):
+            with k.when(threads <= most):
+                k.set_word(state, _STATE.cut, self._at(k, net, cut))
         scheduler.limit_threads(k, self._at(k, net, self._mailbox), threads)
         for thread in k.range(1, threads):
             k.set_word(state, _STATE.next_worker, thread)
@@ -128,7 +134,8 @@ class EntryPoints:
                 k.call_c(f"{self._prefix}_destroy", net)
                 k.give_back(0)
         k.set_word(state, _STATE.next_worker, threads)
-        self._run_job(k, net, self._interface.setup)
+        if self._interface.setup:
+            self._run_job(k, net, self._at(k, net, self._interface.setup))
         k.give_back(net)
 
     def _run(self, k: Emitter) -> None:
@@ -150,15 +157,20 @@ class EntryPoints:
         state = self._at(k, net, self._state)
         with k.when(scheduler.exchange(k, state, _STATE.is_running, 1).differs(0)):
             k.give_back(Status.BUSY)
+        cut = Words(k, k.word(state, _STATE.cut)).record(Cut)
+        for row in k.range(0, cut.reference_count):
+            word, which, offset = Words(k, cut.references + row * 24).take(3)
+            k.set_word(word, 0, k.word(inputs, which) + offset)
         for number, given in enumerate(interface.inputs):
-            self._take(k, net, given, k.word(inputs, number))
+            if given:
+                k.call_c("memcpy", self._at(k, net, given.destination), k.word(inputs, number), given.nbytes)
         for copy in interface.constants:
             self._copy(k, net, copy)
         if interface.random_key:
             # The seed is 0, as a Model's is.
             k.set_word(self._at(k, net, interface.random_key), 0, k.word(state, _STATE.runs) << 32)
             k.set_word(state, _STATE.runs, k.word(state, _STATE.runs) + 1)
-        self._run_job(k, net, interface.job)
+        self._run_job(k, net, cut.job)
         k.call_c("memset", state + 8 * _STATE.first_count, 0, 8 * len(interface.outputs))
         for check in interface.checks:
             with k.when(k.scalar(self._at(k, net, check), 0, F32) > -math.inf):
@@ -169,14 +181,6 @@ class EntryPoints:
                 k.call_c("memcpy", k.word(outputs, number), self._at(k, net, blob.address), count * _FLOAT_BYTES)
                 k.set_word(state, _STATE.first_count + number, count)
         end(Status.OK)
-
-    def _take(self, k: Emitter, net: Val, given: Input, numbers: Val) -> None:
-        if given.nbytes:
-            k.call_c("memcpy", self._at(k, net, given.copy_to), numbers, given.nbytes)
-        if given.count and (job := self._interface.job):
-            for row in k.range(0, given.count):
-                place, offset = Words(k, self._at(k, net, given.references) + row * 16).take(2)
-                k.set_word(self._at(k, net, job.words), place, numbers + offset)
 
     def _output_count(self, k: Emitter) -> None:
         net, number = k.parameters[0], as_int(k.parameters[1])
@@ -212,11 +216,11 @@ class EntryPoints:
                 system.close_semaphore(k, worker + _SEMAPHORE)
         return started.value
 
-    def _run_job(self, k: Emitter, net: Val, job: LinkedJob | None) -> None:
-        if job:
-            record, threads = self._at(k, net, job.address), k.word(self._at(k, net, self._state), _STATE.threads)
+    def _run_job(self, k: Emitter, net: Val, record: Val) -> None:
+        with k.when(record.differs(0)):
+            job, threads = Words(k, record).record(scheduler.Job), k.word(self._at(k, net, self._state), _STATE.threads)
             k.set_word(record, scheduler.Job._fields.index("threads"), threads)
-            k.call_c("memset", self._at(k, net, job.counters), 0, scheduler.counter_bytes(job.call_count, threads))
+            k.call_c("memset", job.counters, 0, scheduler.counter_bytes(job.call_count, threads))
             mailbox, give_way = self._at(k, net, self._mailbox), self._at(k, net, self._give_way)
             k.call(self._at(k, net, self._lead), mailbox, record, give_way)
 

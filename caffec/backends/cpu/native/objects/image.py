@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen.jit import Code
-from caffec.backends.cpu.native.schedule import Own, Schedule, address, relocate
+from caffec.backends.cpu.native.schedule import Own, Schedule, address, references, relocate
 from caffec.ir.graph import Storage
 from caffec.ir.layout import ALIGNMENT, round_up
 from caffec.ir.target import Target
@@ -25,14 +25,6 @@ class Copy(NamedTuple):
     destination: int
     source: int
     nbytes: int
-
-
-class LinkedJob(NamedTuple):
-    # Of a `scheduler.Job`, whose number of threads is still to be set.
-    address: int
-    counters: int
-    call_count: int
-    words: int
 
 
 class Image:
@@ -50,6 +42,7 @@ class Image:
         # Each thread's scratch memory follows the instance. Jobs find it through two words here.
         self.scratch_bytes = 0
         self.scratch_record = self.reserve(16)
+        self._tables: dict[bytes, int] = {}
 
     def store(self, array: Array) -> int:
         start, self.data_bytes = self.data_bytes, self.data_bytes + round_up(array.nbytes, ALIGNMENT)
@@ -70,39 +63,43 @@ class Image:
         array = np.asarray(words, np.int64)
         self.relocations.append(Copy(start, self.store(array), array.nbytes))
 
-    def words(self, words: Sequence[int]) -> int:
-        start = self.reserve(8 * len(words))
+    def words(self, words: ArrayLike) -> int:
+        start = self.reserve(8 * np.size(words))
         self.set_words(start, words)
         return start
 
     def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3) -> int:
         return self._address_of(Code(generator, parameters, self.target, "float32", arity))
 
-    def link(self, schedule: Schedule, locate: Callable[[Storage], int]) -> LinkedJob:
+    def link(
+        self, schedule: Schedule, locate: Callable[[Storage], int], threads: int, inputs: Sequence[Storage] = ()
+    ) -> tuple[int, Array]:
+        """The address of a job for at most so many threads, and its `Cut.references` to the inputs."""
         words, calls = scheduler.job_words(schedule)
-        tables = np.zeros(schedule.table_bytes, np.uint8)
+        tables = bytearray(schedule.table_bytes)
         for start, table in schedule.tables:
-            tables.data[start : start + table.nbytes] = table.tobytes()
-        own = {
-            Own.WORDS: self.reserve(words.nbytes),
-            Own.TABLES: self.store(tables),
-            Own.ZEROS: self.reserve(schedule.zero_bytes),
-        }
+            tables[start : start + table.nbytes] = table.tobytes()
+        # They seldom depend on the number of threads.
+        if (key := bytes(tables)) not in self._tables:
+            self._tables[key] = self.store(np.frombuffer(key, np.uint8))
+        base = self.reserve(words.nbytes)
+        own = {Own.WORDS: base, Own.TABLES: self._tables[key], Own.ZEROS: self.reserve(schedule.zero_bytes)}
         starts = [
-            locate(each)
-            if isinstance(each, Storage)
-            else own[each]
-            if isinstance(each, Own)
-            else self._address_of(each)
-            for each in schedule.buffers
+            locate(x) if isinstance(x, Storage) else own[x] if isinstance(x, Own) else self._address_of(x)
+            for x in schedule.buffers
         ]
-        self.set_words(own[Own.WORDS], relocate(words, starts))
+        self.set_words(base, relocate(words, starts))
         needed = max(launch.scratch_bytes for launch in schedule.launches)
         self.scratch_bytes = max(self.scratch_bytes, round_up(needed, ALIGNMENT))
         count = len(schedule.launches)
-        counters = self.reserve(scheduler.counter_bytes(count, self.max_threads))
-        job = scheduler.Job(own[Own.WORDS] + calls, count, 0, counters, self.scratch_record)
-        return LinkedJob(self.words(job), counters, count, own[Own.WORDS])
+        counters = self.reserve(scheduler.counter_bytes(count, threads))
+        rows = [
+            (base + 8 * place, number, offset)
+            for number, storage in enumerate(inputs)
+            if storage in schedule.buffers
+            for place, offset in zip(*references(words, schedule.buffers.index(storage)), strict=True)
+        ]
+        return self.words(scheduler.Job(base + calls, count, 0, counters, self.scratch_record)), np.array(rows)
 
     def _address_of(self, code: Code) -> int:
         return self.functions.setdefault(code, address(FIRST_FUNCTION + len(self.functions)))

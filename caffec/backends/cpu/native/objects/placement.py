@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from caffec.backends.cpu.native.engine import native
+from caffec.backends.cpu.native.launch import Word
 from caffec.backends.cpu.native.loader import make_schedule
-from caffec.backends.cpu.native.objects.image import Copy, Image, LinkedJob
-from caffec.backends.cpu.native.schedule import references
-from caffec.backends.cpu.native.scheduler import job_words
+from caffec.backends.cpu.native.objects.image import Copy, Image
 from caffec.backends.cpu.native.threads import useful_threads
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import RANDOM_KEY, Graph, Kind, Node, Port, Storage, Value, row_count
@@ -29,17 +28,6 @@ class Program(NamedTuple):
     outputs: Sequence[str]
 
 
-class Input(NamedTuple):
-    """Kernels read it where the caller has it."""
-
-    # Of a table with a row for each word of the job that points into it: the word's number, and the offset.
-    references: int
-    count: int
-    # If it is an output too, its place in the arena, and its bytes.
-    copy_to: int = 0
-    nbytes: int = 0
-
-
 class Output(NamedTuple):
     address: int
     size: int
@@ -48,28 +36,44 @@ class Output(NamedTuple):
     row_size: int = 0
 
 
+class Cut(NamedTuple):
+    """The program, with its tasks cut for some number of threads. Tasks that are too fine cost up to a tenth."""
+
+    job: Word
+    # Kernels read inputs where the caller has them. This table has a row for each word that points into one: the
+    # word's address, the input's number, and the offset.
+    references: Word
+    reference_count: Word
+
+
 class Interface(NamedTuple):
     """What the entry points need to know. The address of something that the net does not have is 0."""
 
-    inputs: Sequence[Input]
+    # For each input, the copy that it needs if it is an output too. Its source is the caller's to give.
+    inputs: Sequence[Copy | None]
     outputs: Sequence[Output]
     # Made before each run, since the arena keeps nothing.
     constants: Sequence[Copy]
     random_key: int
     # Floats that are above -inf if the data was bad.
     checks: Sequence[int]
-    # The first runs once for each instance.
-    setup: LinkedJob | None
-    job: LinkedJob | None
-    useful_threads: int
+    # The job that each instance runs once.
+    setup: int
+    # By rising number of threads. The last has as many as are of use.
+    cuts: Mapping[int, Cut]
 
 
 def place(program: Program, image: Image) -> Interface:
-    main, contents = program.main, program.contents
-    late = _prepared_late(program.prepare)
+    main, contents, target = program.main, program.contents, image.target
+    late, nodes = _prepared_late(program.prepare), _kernel_nodes(main)
+    for node in nodes:
+        if node.engine != native.name:
+            raise InternalError(f"no machine code runs {node.op}")
     places = {value.storage.variable: image.reserve(value.storage.size) for node in late for value in node.outputs}
     places.update((port, image.variable(contents[port])) for port in main.outputs if port.is_variable)
     arena = image.reserve(main.arena_size)
+    inputs = [main.inputs[Port(Kind.BLOB, name)] for name in program.inputs]
+    given_out = {value.storage for value in main.outputs.values()}
 
     def locate(storage: Storage) -> int:
         if storage.variable is None:
@@ -81,39 +85,35 @@ def place(program: Program, image: Image) -> Interface:
     def start(value: Value) -> int:
         return locate(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
 
-    def given(name: str) -> Input:
-        value = main.inputs.get(Port(Kind.BLOB, name))
-        if value and any(value.storage is each.storage for each in main.outputs.values()):
-            return Input(0, 0, start(value), value.nbytes)
-        if not (value and schedule and value.storage in schedule.buffers):
-            return Input(0, 0)
-        table = np.column_stack(references(job_words(schedule)[0], schedule.buffers.index(value.storage)))
-        return Input(image.store(table), len(table))
-
     def output(name: str) -> Output:
         value, rows = main.outputs[Port(Kind.BLOB, name)], main.outputs.get(row_count(name))
         return Output(start(value), value.size, *((start(rows), value.shape[-1]) if rows else ()))
 
-    constants = [
-        Copy(start(value), image.store(np.ascontiguousarray(contents[port])), value.nbytes)
-        for port, value in main.inputs.items()
-        if port.kind is Kind.BLOB and port in contents
-    ]
-    nodes = _kernel_nodes(main)
-    for node in nodes:
-        if node.engine != native.name:
-            raise InternalError(f"no machine code runs {node.op}")
-    setup, schedule = (make_schedule(x, image.target, image.max_threads) if x else None for x in (late, nodes))
+    cuts = {} if nodes else {1: Cut(0, 0, 0)}
+    for threads in _thread_counts(image.max_threads) if nodes else ():
+        schedule = make_schedule(nodes, target, threads)
+        if useful_threads(schedule, threads) < threads:
+            break
+        job, references = image.link(schedule, locate, threads, [value.storage for value in inputs])
+        cuts[threads] = Cut(job, image.words(references), len(references))
+    setup = image.link(make_schedule(late, target, max(cuts)), locate, max(cuts))[0] if late else 0
     return Interface(
-        [given(name) for name in program.inputs],
+        [Copy(start(value), 0, value.nbytes) if value.storage in given_out else None for value in inputs],
         [output(name) for name in program.outputs],
-        constants,
+        [
+            Copy(start(value), image.store(np.ascontiguousarray(contents[port])), value.nbytes)
+            for port, value in main.inputs.items()
+            if port.kind is Kind.BLOB and port in contents
+        ],
         start(main.inputs[RANDOM_KEY]) if RANDOM_KEY in main.inputs else 0,
         [start(main.outputs[port]) for port in main.checks],
-        setup and image.link(setup, locate),
-        schedule and image.link(schedule, locate),
-        useful_threads(schedule, image.max_threads) if schedule else 1,
+        setup,
+        cuts,
     )
+
+
+def _thread_counts(most: int) -> list[int]:
+    return [*(2**power for power in range((most - 1).bit_length())), most]
 
 
 def _kernel_nodes(graph: Graph) -> list[Node]:
