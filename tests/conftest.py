@@ -44,3 +44,15 @@ def cv2():
     if not hasattr(module.dnn, "readNetFromCaffe"):
         pytest.skip(advice)
     return module
+
+
+@pytest.fixture(scope="session")
+def arm_folder():
+    """It has a `python` that runs aarch64's under qemu."""
+    return _folder_from("CAFFEC_TEST_ARM", "the folder of a Python for aarch64")
+
+
+@pytest.fixture(scope="session")
+def windows_folder():
+    """It has a `python` that runs Windows's under Wine, and a `wine` that runs any other program."""
+    return _folder_from("CAFFEC_TEST_WINDOWS", "the folder of a Python for Windows")

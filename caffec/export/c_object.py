@@ -3,6 +3,7 @@
 import dataclasses
 from pathlib import Path
 
+from caffec.backends.cpu.cores import check_threads
 from caffec.backends.cpu.native import target_for
 from caffec.backends.cpu.native.objects.placement import Program
 from caffec.backends.cpu.native.objects.writer import write_object
@@ -32,6 +33,7 @@ def object_options(options: Options) -> Options:
 
 def export_object(net: Net, path: Path, max_threads: int = DEFAULT_MAX_THREADS) -> Declarations:
     """For a net that has passed `check_layers`. The header goes beside the file, whose stem prefixes its functions."""
+    check_threads(max_threads)
     header, target = path.with_suffix(".h"), _portable(target_for(net.options))
     prefix = check_names(path)
     program = _program(net)

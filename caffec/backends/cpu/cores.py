@@ -7,6 +7,10 @@ import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from caffec.diagnostics import Diagnostic
+
+_MAX_THREADS = 1024
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask, cut down to the CPU quota of any control group that the process is in."""
@@ -19,6 +23,11 @@ def default_threads(sharers: int = 1) -> int:
     # Further numbers in its list are for nested loops. Like OpenMP, this passes over a value that is no count.
     first = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return (int(first) if first.isdecimal() else 0) or max(1, usable_cores() // sharers)
+
+
+def check_threads(threads: int) -> None:
+    if not 1 <= threads <= _MAX_THREADS:
+        raise Diagnostic("bad-threads", f"cannot run on {threads} threads", help=f"use 1 to {_MAX_THREADS}")
 
 
 def usable_memory(root: Path = Path("/")) -> int:

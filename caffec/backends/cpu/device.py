@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers
-from caffec.backends.cpu.cores import default_threads
+from caffec.backends.cpu.cores import check_threads, default_threads
 from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import HostMemory, Slabs
 from caffec.backends.cpu.reference import python_call, reference
-from caffec.diagnostics import Diagnostic
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import needs_kernel
 from caffec.ir.layout import ALIGNMENT
@@ -26,7 +25,6 @@ from caffec.ir.types import Array
 if TYPE_CHECKING:
     from caffec.backends.cpu.native.loader import Scratch
 
-_MAX_THREADS = 1024
 # Up to so many bytes, copying costs less than making an array for each copy.
 _MAX_JOINED = 256 << 10
 # And below so many, less than pointing the kernels elsewhere.
@@ -38,8 +36,7 @@ Call = Callable[[], None]
 class CpuDevice(Device):
     def __init__(self, options: Options) -> None:
         self.threads = default_threads() if options.threads is None else options.threads
-        if not 1 <= self.threads <= _MAX_THREADS:
-            raise Diagnostic("bad-threads", f"cannot run on {self.threads} threads", help=f"use 1 to {_MAX_THREADS}")
+        check_threads(self.threads)
         self.options = options
         self._slabs = Slabs()
 
