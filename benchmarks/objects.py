@@ -54,8 +54,9 @@ def measure(args: argparse.Namespace, name: str, scratch: Path) -> str:
     source = Path(__file__).with_suffix(".c")
     subprocess.run(["cc", "-O2", "-I.", source, "net.o", "-o", "program", "-lpthread", "-lm"], cwd=scratch, check=True)
 
-    command, model = ["./program", str(args.threads), str(_TURN_SECONDS)], caffec.load(
-        scratch / "net.plan", threads=args.threads
+    command, model = (
+        ["./program", str(args.threads), str(_TURN_SECONDS)],
+        caffec.load(scratch / "net.plan", threads=args.threads),
     )
     first = statistics.median(_first_result_seconds(command, scratch) for _ in range(args.rounds))
     (expected,) = model.run(feed).values()
@@ -86,7 +87,9 @@ def main() -> None:
     parser.add_argument("export_flags", nargs="*", help="after --, more flags for `caffec export`")
     args = parser.parse_args()
     print(f"{machine.cpu_name()}, {args.threads} threads, {args.rounds} rounds.\n")
-    columns = "Net | In C, ms | `Model.run`, ms | Ratio | First result, ms | Object, MB | Weights, MB | Largest difference"
+    columns = (
+        "Net | In C, ms | `Model.run`, ms | Ratio | First result, ms | Object, MB | Weights, MB | Largest difference"
+    )
     print(f"| {columns} |\n" + "|---" * (columns.count("|") + 1) + "|")
     with tempfile.TemporaryDirectory() as scratch:
         for name in args.nets or _NETS:

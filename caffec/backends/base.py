@@ -7,7 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
-from caffec.ir.graph import Node, Storage, Value
+from caffec.ir.graph import Node, Storage
 from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
 from caffec.ir.types import Array, Shape
@@ -59,12 +59,13 @@ class Executable(ABC):
     # What it holds of its own, such as tables of offsets.
     nbytes = 0
 
-    def read_in_place(self, value: Value, array: Array | None) -> bool:
-        """Whether the next `run` will take one of its graph's inputs from this array, which spares a copy.
-
-        If not, it reads the value's own memory.
-        """
+    def can_redirect(self, storage: Storage) -> bool:
+        """Whether `redirect` takes it. That spares the copy of an input or an output."""
         return False
+
+    def redirect(self, storage: Storage, array: Array) -> None:
+        """Make runs use a contiguous array in place of the storage's own memory. The caller keeps it alive."""
+        raise NotImplementedError
 
     @abstractmethod
     def run(self) -> None:

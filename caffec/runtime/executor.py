@@ -82,10 +82,7 @@ class Executor:
             with interrupts.released(), self._programs.distrusting(entry.program):
                 prepared.link(self._arena)
             prepared.run()
-        main.start(inputs, call, self.timings)
-        if meanwhile:
-            meanwhile()
-        return main.results(destinations), entry.graph, entry.shapes
+        return main.run(inputs, destinations, call, meanwhile, self.timings), entry.graph, entry.shapes
 
     @collection_paused()
     def link(self, unit: Unit) -> _Entry:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -47,6 +48,29 @@ class _Transfer:
         return array
 
 
+class _Redirection:
+    """Has kernels use the host's own array for a large input or output, where a `_Transfer` would copy it."""
+
+    def __init__(self, executable: Executable, value: Value) -> None:
+        self._executable, self._storage = executable, value.storage
+        self._shape, self._dtype, self._size = value.shape, numpy_type(value.dtype), value.size
+
+    def lend(self, numbers: ArrayLike) -> Array:
+        """Gives the array that must outlast the run."""
+        array = np.require(numbers, self._dtype, ["C", "A", "E"]).reshape(self._shape)
+        self._executable.redirect(self._storage, array)
+        return array
+
+    def receive(self, destination: Array | None) -> Array:
+        """Gives the array that the run will fill."""
+        if destination is not None and self._size <= destination.size and destination.dtype == self._dtype:
+            array = destination[: self._size].reshape(self._shape)
+        else:
+            array = np.empty(self._shape, self._dtype)
+        self._executable.redirect(self._storage, array)
+        return array
+
+
 class _Linked:
     def __init__(self, graph: Graph, variables: Mapping[Port, Variable], arena: Memory) -> None:
         self.arena = arena
@@ -69,8 +93,6 @@ class Main(_Linked):
         for variable in variables.values():
             variable.make_resident()
         super().__init__(graph, variables, arena)
-        self._inputs = [(port, self._transfer(x)) for port, x in graph.inputs.items() if not port.is_variable]
-        self._outputs = [(port, self._transfer(x)) for port, x in graph.outputs.items() if not port.is_variable]
         protected = [variables[port] for port in graph.outputs if port.is_variable and port.kind is not Kind.TAPE]
         self._protected = Writes(protected, device) if protected else None
         self._parts: list[Executable | tuple[Node[HostCall], list[_Transfer], list[_Transfer]]] = []
@@ -81,22 +103,34 @@ class Main(_Linked):
             else:
                 self._parts.append(device.load(nodes, self._locate))
         self.nbytes = sum(part.nbytes for part in self._parts if isinstance(part, Executable))
-        # Python may change an input during a host call, and results are read from the arena.
-        self._only = self._parts[0] if len(self._parts) == 1 and isinstance(self._parts[0], Executable) else None
-        given_out = {value.storage for value in graph.outputs.values()}
-        self._lendable = {
-            port: x for port, x in graph.inputs.items() if port.kind is Kind.BLOB and x.storage not in given_out
-        }
+        inputs, outputs = (
+            {port: x for port, x in ports.items() if not port.is_variable} for ports in (graph.inputs, graph.outputs)
+        )
+        redirections = self._redirections([*inputs.values(), *outputs.values()])
+        self._inputs, self._outputs = (
+            [(port, self._transfer(x)) for port, x in ports.items() if x not in redirections]
+            for ports in (inputs, outputs)
+        )
+        self._lent, self._received = (
+            [(port, redirections[x]) for port, x in ports.items() if x in redirections] for ports in (inputs, outputs)
+        )
 
-    def start(self, inputs: Mapping[Port, ArrayLike], call: Caller, timings: dict[Node, float] | None) -> None:
-        """Inputs that the graph lacks are ignored. It may return before the device has finished."""
+    def run(
+        self,
+        inputs: Mapping[Port, ArrayLike],
+        destinations: Mapping[Port, Array],
+        call: Caller,
+        meanwhile: Callable[[], None] | None,
+        timings: dict[Node, float] | None,
+    ) -> dict[Port, Array]:
+        """Gives the outputs that are not variables. Inputs that the graph lacks are ignored."""
+        lent, results = [], {}
         for port, transfer in self._inputs:
-            numbers = inputs[port]
-            if self._only and port in self._lendable:
-                array = numbers if isinstance(numbers, np.ndarray) and timings is None else None
-                if self._only.read_in_place(self._lendable[port], array):
-                    continue
-            transfer.write(numbers)
+            transfer.write(inputs[port])
+        for port, redirection in self._lent:
+            lent.append(redirection.lend(inputs[port]))
+        for port, redirection in self._received:
+            results[port] = redirection.receive(destinations.get(port))
         if self._protected:
             Checkpoint.protect_writes(self._protected)
         try:
@@ -110,10 +144,19 @@ class Main(_Linked):
         finally:
             if self._protected:
                 note_changes(self._protected.variables)
+        if meanwhile:
+            meanwhile()
+        for port, transfer in self._outputs:
+            results[port] = transfer.read(destinations.get(port))
+        return results
 
-    def results(self, destinations: Mapping[Port, Array]) -> dict[Port, Array]:
-        """The outputs that are not variables."""
-        return {port: transfer.read(destinations.get(port)) for port, transfer in self._outputs}
+    def _redirections(self, ends: Sequence[Value]) -> dict[Value, _Redirection]:
+        """For those that have a storage to themselves. With a host call, Python might change them midway."""
+        if len(self._parts) != 1 or not isinstance(only := self._parts[0], Executable):
+            return {}
+        users = Counter(x.storage for x in ends)
+        whole = (x for x in ends if users[x.storage] == 1 and x.nbytes == x.storage.size and not x.storage.variable)
+        return {x: _Redirection(only, x) for x in whole if only.can_redirect(x.storage)}
 
     def _transfer(self, value: Value) -> _Transfer:
         return _Transfer(value, *self._locate(value.storage))

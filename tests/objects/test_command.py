@@ -81,7 +81,9 @@ def test_a_header_of_the_users_own_is_kept(capsys):
 
 def test_names_stay_text_in_the_header():
     name, spelt = 'é */ "x"??/\n#error \\7', r"é */ \"x\"??/\n#error \\7"
-    files = write_net(given("data", 2, 3).replace('"data"', f'"{spelt}"') + layer("y", "ReLU", "x").replace('"x"', f'"{spelt}"'))
+    files = write_net(
+        given("data", 2, 3).replace('"data"', f'"{spelt}"') + layer("y", "ReLU", "x").replace('"x"', f'"{spelt}"')
+    )
     export(*files, output="my net-2.o")
     Path("user.c").write_text(
         """#include <stdio.h>

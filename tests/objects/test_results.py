@@ -21,7 +21,9 @@ def test_a_classifier_on_any_number_of_threads():
 
 
 def test_winograds_filters_do_not_swell_the_file():
-    files = write_net(given("data", 1, 64, 28, 28) + layer("r", "ReLU", "data") + conv("a", "r", 256) + conv("b", "a", 256))
+    files = write_net(
+        given("data", 1, 64, 28, 28) + layer("r", "ReLU", "data") + conv("a", "r", 256) + conv("b", "a", 256)
+    )
     assert "winograd" in caffec.compile(files[0], phase="TEST").listing
     link_driver(*files)
     assert Path("net.o").stat().st_size < Path("net.caffemodel").stat().st_size + 500_000
@@ -81,7 +83,10 @@ def test_a_detector_gives_as_many_rows_as_it_finds():
 
 @pytest.mark.parametrize("source", ["flags", "plan"])
 def test_int8(source):
-    files, samples = write_net(CLASSIFIER + dense("more", "fit", 20_000) + dense("last", "more", 16)), normal(4, 3, 80, 80)
+    files, samples = (
+        write_net(CLASSIFIER + dense("more", "fit", 20_000) + dense("last", "more", 16)),
+        normal(4, 3, 80, 80),
+    )
     plan = caffec.compile(files[0], weights=files[2], precision="int8", calibrate={"data": samples})
     plan.save("net.plan")
     np.save("samples.npy", samples)

@@ -121,6 +121,8 @@ def test_spellings(given, name):
     assert named_target(name) == named_target(given)
 
 
-@pytest.mark.parametrize("name", ["armv7-linux", "aarch64-windows", "aarch64-linux+vnni", "x86_64_v1-linux+vnni", "linux"])
+@pytest.mark.parametrize(
+    "name", ["armv7-linux", "aarch64-windows", "aarch64-linux+vnni", "x86_64_v1-linux+vnni", "linux"]
+)
 def test_unknown_targets(name):
     assert refusal(named_target, name).code == "unknown-target"

@@ -7,28 +7,27 @@ import itertools
 import platform
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers
 from caffec.backends.cpu.cores import check_threads, default_threads
 from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import HostMemory, Slabs
 from caffec.backends.cpu.reference import python_call, reference
-from caffec.ir.graph import Node, Value
+from caffec.ir.graph import Node, Storage
 from caffec.ir.kernels import needs_kernel
 from caffec.ir.layout import ALIGNMENT
-from caffec.ir.opset import View
 from caffec.ir.options import Options
 from caffec.ir.target import Target
 from caffec.ir.types import Array
 
 if TYPE_CHECKING:
-    from caffec.backends.cpu.native.loader import Scratch
+    from caffec.backends.cpu.native.loader import Linked, Scratch
 
 # Up to so many bytes, copying costs less than making an array for each copy.
 _MAX_JOINED = 256 << 10
 # And below so many, less than pointing the kernels elsewhere.
-_MIN_READ_IN_PLACE = 64 << 10
+_MIN_REDIRECTED = 64 << 10
 
 Call = Callable[[], None]
 
@@ -102,8 +101,7 @@ class CpuDevice(Device):
         dot_product = checked_dot_product(target_for(self.options)) if self.options.precision == "int8" else None
         schedule = make_schedule(nodes, self._target, self.threads, dot_product)
         load_alternatives(schedule, self._target, self.options.dtype)
-        given = {value.storage for node in nodes for value in node.inputs if _is_large_input(value)}
-        return Linked(schedule, locate, self._scratch, given)
+        return Linked(schedule, locate, self._scratch)
 
     def _calls(self, locate: Locator, nodes: Sequence[Node]) -> list[Call]:
         """Each stretch of native nodes is one call."""
@@ -118,13 +116,6 @@ class CpuDevice(Device):
         return calls
 
 
-def _is_large_input(value: Value) -> bool:
-    """Or a view of one."""
-    while value.producer and isinstance(value.producer.op, View):
-        value = value.producer.inputs[0]
-    return value.producer is None and value.storage.variable is None and value.nbytes >= _MIN_READ_IN_PLACE
-
-
 class _CpuExecutable(Executable):
     def __init__(self, nodes: Sequence[Node], make_calls: Callable[[Sequence[Node]], list[Call]]) -> None:
         self._nodes = nodes
@@ -132,17 +123,16 @@ class _CpuExecutable(Executable):
         self._calls = make_calls(nodes)
         self.nbytes = sum(getattr(call, "nbytes", 0) for call in self._calls)
         # The reference engine's calls hold arrays, which cannot be pointed elsewhere.
-        self._movable = [call for call in self._calls if hasattr(call, "move")]
+        self._linked = [call for call in self._calls if hasattr(call, "move")]
+        self._redirected: dict[Storage, int] = {}
 
-    def read_in_place(self, value: Value, array: Array | None) -> bool:
-        if value.nbytes < _MIN_READ_IN_PLACE or len(self._movable) < len(self._calls):
-            return False
-        start = None
-        if array is not None and (array.shape, array.dtype) == (value.shape, value.dtype):
-            start = array.ctypes.data if array.flags.c_contiguous and array.flags.aligned else None
-        for call in self._movable:
-            call.move(value.storage, start)
-        return start is not None
+    def can_redirect(self, storage: Storage) -> bool:
+        return storage.size >= _MIN_REDIRECTED and len(self._linked) == len(self._calls)
+
+    def redirect(self, storage: Storage, array: Array) -> None:
+        start = self._redirected[storage] = array.ctypes.data
+        for call in self._linked:
+            call.move(storage, start)
 
     def run(self) -> None:
         for call in self._calls:
@@ -151,6 +141,8 @@ class _CpuExecutable(Executable):
     def run_timed(self) -> dict[Node, float]:
         seconds = {}
         for node, (call,) in self._calls_by_node.items():
+            for storage, address in self._redirected.items():
+                cast("Linked", call).move(storage, address)
             start = time.perf_counter()
             call()
             seconds[node] = time.perf_counter() - start

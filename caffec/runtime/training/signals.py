@@ -20,6 +20,8 @@ class Requests:
 
     def pooled(self, group: Group) -> "Requests":
         """What any rank has been asked so far. Unlike `self`, no signal can change it, so all ranks act alike."""
+        if group.size == 1 and not (self.stop or self.snapshot or self.terminated):
+            return _NOTHING
         flags = [self.stop, self.snapshot, self.terminated]
         flags = group.any(flags) if group.size > 1 else flags
         return Requests(*flags) if any(flags) else _NOTHING

@@ -1,7 +1,7 @@
 """Links schedules into this process, and runs them."""
 
 import functools
-from collections.abc import Callable, Container, Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from caffec.backends.cpu.native.threads import run_job, useful_threads
 from caffec.ir.graph import Node, Storage
 from caffec.ir.layout import ALIGNMENT, round_up
 from caffec.ir.target import Target
+from caffec.ir.types import Array
 
 
 def make_schedule(nodes: Sequence[Node], target: Target, threads: int, dot: DotProduct | None = None) -> Schedule:
@@ -71,7 +72,7 @@ class Scratch:
 class Linked:
     """A schedule that runs in a single call."""
 
-    def __init__(self, schedule: Schedule, locate: Locator, scratch: Scratch, movable: Container[Storage] = ()) -> None:
+    def __init__(self, schedule: Schedule, locate: Locator, scratch: Scratch) -> None:
         launches, threads = schedule.launches, scratch.threads
         scratch.reserve(max(launch.scratch_bytes for launch in launches))
         words, calls = scheduler.job_words(schedule)
@@ -91,10 +92,9 @@ class Linked:
             own[Own.TABLES].bytes.data[start : start + table.nbytes] = table.tobytes()
         self._words = own[Own.WORDS].bytes.view(np.int64)
         self._words[...] = relocate(words, starts)
-        # For each storage that may be moved: where it is at first, where it is now, and the words that point into it.
-        self._homes = {each: start for each, start in zip(schedule.buffers, starts, strict=True) if each in movable}
-        self._starts = dict(self._homes)
-        self._references = {each: references(words, schedule.buffers.index(each)) for each in self._homes}
+        self._buffers, self._unrelocated = schedule.buffers, words
+        # For each storage that has been moved, the words that point into it, with their offsets.
+        self._moved: dict[Storage, tuple[Array, Array]] = {}
         self._counters = HostMemory(scheduler.counter_bytes(len(launches), threads))
         job = scheduler.Job(
             own[Own.WORDS].address + calls, len(launches), threads, self._counters.address, scratch.address
@@ -102,13 +102,16 @@ class Linked:
         self._job = np.array(job, np.int64)
         self._address: int = self._job.ctypes.data
         self._threads = useful_threads(schedule, threads)
-        self.nbytes: int = sum(sizes.values()) + self._counters.size
+        self.nbytes: int = sum(sizes.values()) + words.nbytes + self._counters.size
 
-    def move(self, storage: Storage, start: int | None) -> None:
-        """Find a storage at this address from now on, or with None in its own memory."""
-        if storage in self._homes and (start := start or self._homes[storage]) != self._starts[storage]:
-            places, offsets = self._references[storage]
-            self._words[places], self._starts[storage] = offsets + start, start
+    def move(self, storage: Storage, start: int) -> None:
+        """Find a storage at this address from now on."""
+        if storage not in self._moved:
+            if storage not in self._buffers:
+                return
+            self._moved[storage] = references(self._unrelocated, self._buffers.index(storage))
+        places, offsets = self._moved[storage]
+        self._words[places] = offsets + start
 
     def __call__(self) -> None:
         self._counters.bytes.fill(0)

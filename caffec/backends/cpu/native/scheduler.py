@@ -64,7 +64,7 @@ class Job(NamedTuple):
 def job_words(schedule: Schedule) -> tuple[Array, int]:
     """All that the buffer `Own.WORDS` holds, not yet relocated, and the byte at which its calls begin."""
     base, launches = address(schedule.buffers.index(Own.WORDS)), schedule.launches
-    words, calls = list(schedule.words), []
+    words, calls = list(schedule.words), list[int]()
     first_call = len(words) + sum(len(each.arguments) for each in launches)
     first_task = first_call + len(Call._fields) * len(launches)
     for (function, arguments, tasks, _, rounds), after in zip(launches, schedule.prerequisites, strict=True):

@@ -3,7 +3,7 @@
 Addresses are those of `schedule.address`. The buffers are the instance, the file's constant data, and each function.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -72,7 +72,7 @@ class Image:
         return self._address_of(Code(generator, parameters, self.target, "float32", arity))
 
     def link(
-        self, schedule: Schedule, locate: Callable[[Storage], int], threads: int, inputs: Sequence[Storage] = ()
+        self, schedule: Schedule, locate: Callable[[Storage], int], threads: int, inputs: Mapping[int, Storage] = {}
     ) -> tuple[int, Array]:
         """The address of a job for at most so many threads, and its `Cut.references` to the inputs."""
         words, calls = scheduler.job_words(schedule)
@@ -95,7 +95,7 @@ class Image:
         counters = self.reserve(scheduler.counter_bytes(count, threads))
         rows = [
             (base + 8 * place, number, offset)
-            for number, storage in enumerate(inputs)
+            for number, storage in inputs.items()
             if storage in schedule.buffers
             for place, offset in zip(*references(words, schedule.buffers.index(storage)), strict=True)
         ]

@@ -49,7 +49,7 @@ class Cut(NamedTuple):
 class Interface(NamedTuple):
     """What the entry points need to know. The address of something that the net does not have is 0."""
 
-    # For each input, the copy that it needs if it is an output too. Its source is the caller's to give.
+    # For each input, the copy that it needs if it shares its storage. Its source is the caller's to give.
     inputs: Sequence[Copy | None]
     outputs: Sequence[Output]
     # Made before each run, since the arena keeps nothing.
@@ -74,6 +74,7 @@ def place(program: Program, image: Image) -> Interface:
     arena = image.reserve(main.arena_size)
     inputs = [main.inputs[Port(Kind.BLOB, name)] for name in program.inputs]
     given_out = {value.storage for value in main.outputs.values()}
+    in_place = {n: x.storage for n, x in enumerate(inputs) if x.storage not in given_out and x.nbytes == x.storage.size}
 
     def locate(storage: Storage) -> int:
         if storage.variable is None:
@@ -94,11 +95,11 @@ def place(program: Program, image: Image) -> Interface:
         schedule = make_schedule(nodes, target, threads)
         if useful_threads(schedule, threads) < threads:
             break
-        job, references = image.link(schedule, locate, threads, [value.storage for value in inputs])
+        job, references = image.link(schedule, locate, threads, in_place)
         cuts[threads] = Cut(job, image.words(references), len(references))
     setup = image.link(make_schedule(late, target, max(cuts)), locate, max(cuts))[0] if late else 0
     return Interface(
-        [Copy(start(value), 0, value.nbytes) if value.storage in given_out else None for value in inputs],
+        [None if number in in_place else Copy(start(x), 0, x.nbytes) for number, x in enumerate(inputs)],
         [output(name) for name in program.outputs],
         [
             Copy(start(value), image.store(np.ascontiguousarray(contents[port])), value.nbytes)
