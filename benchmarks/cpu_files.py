@@ -77,9 +77,9 @@ def _export(folder: Path, path: Path) -> None:
     from onnxruntime.tools.onnx_model_utils import make_dim_param_fixed
 
     net, weights = str(folder / peer.NET), str(folder / peer.WEIGHTS)
-    if main(["export", net, "--weights", weights, "-o", str(path), "--minloglevel=2"]):
+    if main(["export", net, "--weights", weights, "-o", str(path), "--nofree-size", "--minloglevel=2"]):
         raise SystemExit(f"could not export {net}")
-    # With the batch fixed, the peers can plan as much ahead as caffec does.
+    # With all sizes fixed, the peers can plan as much ahead as caffec does.
     model = onnx.load(path)
     make_dim_param_fixed(model.graph, "batch", 1)
     onnx.save(model, path)
