@@ -35,6 +35,7 @@ from caffec.ir.types import ITEMSIZES, Array
 # The rows that are multiplied by a block of a panel stay in this part of the second-level cache.
 _L2_SHARE_OF_ROWS = 4
 _MAX_BLOCK_ROWS = 512
+_SHORT_STEPS = 64
 # The products of a block are added one by one, so a longer block would drift.
 _MAX_BLOCK_STEPS = 384
 
@@ -340,7 +341,9 @@ class _Product:
 
     def _prefetch_results(self, block: _Block, row: Val, height: Val) -> None:
         """Each block takes a share of the rows, since a long burst would stall the tile."""
-        first = block.first_row + row
+        task, first = self.task, block.first_row + row
+        # A short tile ends before its own results could arrive, so it fetches the next one's.
+        first = select(task.steps > _SHORT_STEPS, first, minimum(first + height, task.first_row + task.rows - height))
         for panel in self.k.range(0, block.panels):
             for each in self.k.range(first + (self.blocks - 1 - block.number), first + height, self.blocks):
                 self.epilogue.prefetch_row(each, self.task.first_column + block.column + panel * self.width, self.width)
