@@ -74,7 +74,7 @@ COMMITTED = Port(Kind.CONTROL, "committed")
 
 
 def row_count(blob: str) -> Port:
-    """The int32 that comes with the top of a layer in its `bounded` form."""
+    """The number that comes with the top of a layer in its `bounded` form."""
     return Port(Kind.CONTROL, f"rows of {blob}")
 
 

@@ -23,8 +23,7 @@ class Same(caffe.Layer):
 
 def refused(capsys, *words):
     before = set(os.listdir())
-    with pytest.raises(SystemExit):
-        main(["export", *words])
+    assert main(["export", *words]) == 1
     assert set(os.listdir()) - {"__pycache__"} == before - {"__pycache__"}
     return capsys.readouterr().err
 

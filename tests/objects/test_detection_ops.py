@@ -43,6 +43,6 @@ def test_random_settings(seed, optimize):
     expected, net = build(text).forward(feed).blobs["found"], build(text, host_calls=False, optimize=optimize)
     unit = Unit(Mode.FORWARD, net.all_layers, tuple((name, x.shape) for name, x in feed.items()), ("found",))
     outputs = net.executor.run(unit, {Port(Kind.BLOB, name): x for name, x in feed.items()}, None, None, {})[0]
-    rows = outputs[Port(Kind.BLOB, "found")][:, :, : outputs[row_count("found")]]
+    rows = outputs[Port(Kind.BLOB, "found")][:, :, : int(outputs[row_count("found")])]
     assert rows.shape == expected.shape
     np.testing.assert_allclose(rows, expected, rtol=0, atol=1e-6)

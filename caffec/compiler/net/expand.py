@@ -28,8 +28,7 @@ def expand(graph: Graph, job: Job) -> None:
         elif layer_type.bounded and not job.options.host_calls:
             graph.role = Role(layer)
             site = LayerSite(layer, index, graph, functools.partial(_resolve_param, graph, job, index), False)
-            table, rows = layer_type.bounded(site, *bottoms)
-            graph.outputs[row_count(layer.tops[0])] = ops.cast(rows, "int32")
+            table, graph.outputs[row_count(layer.tops[0])] = layer_type.bounded(site, *bottoms)
             expanded = ExpandedLayer(index, layer, bottoms, [table])
         elif bottoms:
             # The runtime checks that the tops keep these shapes.

@@ -9,7 +9,7 @@ from llvmlite import ir
 
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import F32, I8, I64, Val, maximum, minimum, select
+from caffec.backends.cpu.native.codegen.values import I8, I64, Val, maximum, minimum, select
 from caffec.backends.cpu.native.launch import Word, Words
 from caffec.backends.cpu.native.objects import cpu_check
 from caffec.backends.cpu.native.objects.image import DATA, FIRST_FUNCTION, INSTANCE, Copy, Image
@@ -151,7 +151,7 @@ class EntryPoints:
 
         require(net)
         require(outputs)
-        for number in range(len(interface.inputs)):
+        for number in range(interface.input_count):
             require(inputs)
             require(k.word(inputs, number))
         state = self._at(k, net, self._state)
@@ -161,9 +161,8 @@ class EntryPoints:
         for row in k.range(0, cut.reference_count):
             word, which, offset = Words(k, cut.references + row * 24).take(3)
             k.set_word(word, 0, k.word(inputs, which) + offset)
-        for number, given in enumerate(interface.inputs):
-            if given:
-                k.call_c("memcpy", self._at(k, net, given.destination), k.word(inputs, number), given.nbytes)
+        for destination, number, nbytes in interface.copied_inputs:
+            k.call_c("memcpy", self._at(k, net, destination), k.word(inputs, number), nbytes)
         for copy in interface.constants:
             self._copy(k, net, copy)
         if interface.random_key:
@@ -173,10 +172,12 @@ class EntryPoints:
         self._run_job(k, net, cut.job)
         k.call_c("memset", state + 8 * _STATE.first_count, 0, 8 * len(interface.outputs))
         for check in interface.checks:
-            with k.when(k.scalar(self._at(k, net, check), 0, F32) > -math.inf):
+            with k.when(k.scalar(self._at(k, net, check)) > -math.inf):
                 end(Status.INDEX_OUT_OF_RANGE)
         for number, blob in enumerate(interface.outputs):
-            count = k.offset(self._at(k, net, blob.rows), 0) * blob.row_size if blob.rows else k.integer(blob.size)
+            count = k.integer(blob.size)
+            if blob.rows:
+                count = k.scalar(self._at(k, net, blob.rows)).cast("fptosi", I64) * blob.row_size
             with k.when(k.word(outputs, number).differs(0)):
                 k.call_c("memcpy", k.word(outputs, number), self._at(k, net, blob.address), count * _FLOAT_BYTES)
                 k.set_word(state, _STATE.first_count + number, count)

@@ -49,8 +49,9 @@ class Cut(NamedTuple):
 class Interface(NamedTuple):
     """What the entry points need to know. The address of something that the net does not have is 0."""
 
-    # For each input, the copy that it needs if it shares its storage. Its source is the caller's to give.
-    inputs: Sequence[Copy | None]
+    input_count: int
+    # Those that share their storage, each with its number for a source.
+    copied_inputs: Sequence[Copy]
     outputs: Sequence[Output]
     # Made before each run, since the arena keeps nothing.
     constants: Sequence[Copy]
@@ -72,9 +73,10 @@ def place(program: Program, image: Image) -> Interface:
     places = {value.storage.variable: image.reserve(value.storage.size) for node in late for value in node.outputs}
     places.update((port, image.variable(contents[port])) for port in main.outputs if port.is_variable)
     arena = image.reserve(main.arena_size)
-    inputs = [main.inputs[Port(Kind.BLOB, name)] for name in program.inputs]
+    # The program has dropped those that nothing reads.
+    inputs = {n: x for n, name in enumerate(program.inputs) if (x := main.inputs.get(Port(Kind.BLOB, name)))}
     given_out = {value.storage for value in main.outputs.values()}
-    in_place = {n: x.storage for n, x in enumerate(inputs) if x.storage not in given_out and x.nbytes == x.storage.size}
+    in_place = {n: x.storage for n, x in inputs.items() if x.storage not in given_out and x.nbytes == x.storage.size}
 
     def locate(storage: Storage) -> int:
         if storage.variable is None:
@@ -99,7 +101,8 @@ def place(program: Program, image: Image) -> Interface:
         cuts[threads] = Cut(job, image.words(references), len(references))
     setup = image.link(make_schedule(late, target, max(cuts)), locate, max(cuts))[0] if late else 0
     return Interface(
-        [None if number in in_place else Copy(start(x), 0, x.nbytes) for number, x in enumerate(inputs)],
+        len(program.inputs),
+        [Copy(start(value), number, value.nbytes) for number, value in inputs.items() if number not in in_place],
         [output(name) for name in program.outputs],
         [
             Copy(start(value), image.store(np.ascontiguousarray(contents[port])), value.nbytes)
