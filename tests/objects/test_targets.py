@@ -7,9 +7,10 @@ import numpy as np
 import pytest
 
 import caffec
+from caffec.backends.cpu.native.host import host_target, supported
 from caffec.compiler.pipeline import Compiler
 from caffec.ir.target import named_target
-from tests.compiler.nets import normal
+from tests.compiler.nets import conv, given, normal
 from tests.objects import programs
 from tests.objects.programs import CLASSIFIER, DETECTOR, Platform, assert_like_model, feeds_for, link_driver, load, tool
 from tests.training.samples import refusal
@@ -20,6 +21,10 @@ def arm(cpu="cortex-a72", target="aarch64-linux"):
     return Platform("aarch64-linux-gnu-gcc", ("-static", "-lpthread", "-lm"), runner, target)
 
 
+def wine(folder, target="x86_64-windows"):
+    return Platform("x86_64-w64-mingw32-gcc", (), (str(folder / "wine"),), target)
+
+
 def x86(cpu, target):
     if platform.machine() != "x86_64":
         pytest.skip("needs a compiler for x86-64")
@@ -28,10 +33,7 @@ def x86(cpu, target):
 
 @pytest.fixture(params=["arm", "windows"])
 def foreign(request):
-    if request.param == "arm":
-        return arm()
-    wine = request.getfixturevalue("windows_folder") / "wine"
-    return Platform("x86_64-w64-mingw32-gcc", (), (str(wine),), "x86_64-windows")
+    return arm() if request.param == "arm" else wine(request.getfixturevalue("windows_folder"))
 
 
 @pytest.mark.parametrize("text", [CLASSIFIER, DETECTOR], ids=["classifier", "detector"])
@@ -53,11 +55,30 @@ def test_a_trained_detector_finds_a_qr_code_on_another_platform(foreign, corpus,
     assert_like_model(model, [{"data": image}], foreign, 1e-5)
 
 
-def test_a_windows_object_needs_nothing_that_only_mingw_has():
-    programs.export(*programs.write_net(CLASSIFIER), "--target", "x86_64_v4-windows", output="net.obj")
-    needed = subprocess.check_output([tool("x86_64-w64-mingw32-nm"), "-u", "net.obj"], text=True).split()[1::2]
-    assert "CreateThread" in needed
-    assert {name for name in needed if not name[0].isupper()} <= {"memcpy", "memset", "__chkstk"}
+def test_a_trained_lenet_on_another_platform(foreign, corpus):
+    net, weights = (
+        corpus / "BVLC__caffe/mnist/lenet.prototxt",
+        corpus / "ARM-software__ML-examples/lenet_iter_9000.caffemodel",
+    )
+    link_driver(net, "--weights", weights, "--shape", "data=1,1,28,28", platform=foreign)
+    model, stroke = caffec.load(net, weights=weights), np.zeros((1, 1, 28, 28), np.float32)
+    stroke[..., 4:24, 13:16] = 1
+    assert model.run({"data": stroke})["prob"].argmax() == 1
+    assert_like_model(model, [{"data": stroke}], foreign, 1e-5)
+
+
+def test_large_stack_frames_on_windows_need_nothing_that_only_mingw_has(windows_folder):
+    wide = conv("b", "a", 64).replace("kernel_size: 3", "kernel_size: 5")
+    files = programs.write_net(given("data", 1, 3, 40, 40) + conv("a", "data", 64) + wide)
+    windows = wine(windows_folder, "x86_64_v4-windows")
+    link_driver(*files, platform=windows)
+    needed = subprocess.check_output([tool("x86_64-w64-mingw32-nm"), "-u", "net.o"], text=True).split()[1::2]
+    # The others are kernel32's.
+    assert {name for name in needed if not name[0].isupper()} == {"memcpy", "memset"}
+    code = subprocess.check_output([tool("x86_64-w64-mingw32-objdump"), "-dr", "net.o"], text=True)
+    assert code.count("probe_stack") > 2
+    if "avx512" in supported():
+        assert_like_model(model := load(files), feeds_for(model), windows)
 
 
 @pytest.mark.parametrize(
@@ -93,7 +114,7 @@ def test_int8_with_arms_dot_product():
 
 def test_a_plan_for_another_target_is_compiled_again_only_elsewhere(monkeypatch):
     files, units, compile_unit = programs.write_net(CLASSIFIER), [], Compiler.compile
-    here = caffec.backends.cpu.native.host_target(dot_product=False)
+    here = host_target(dot_product=False)
     names = {"another system": f"{here.processor}-{'windows' if here.is_x86 else 'linux'}"}
     names["another processor"] = "aarch64-linux" if here.is_x86 else "x86_64-linux"
     plans = {kind: caffec.compile(files[0], weights=files[2], phase="TEST", target=x) for kind, x in names.items()}
@@ -106,7 +127,7 @@ def test_a_plan_for_another_target_is_compiled_again_only_elsewhere(monkeypatch)
 
 
 @pytest.mark.parametrize(
-    ("given", "name"),
+    ("spelling", "name"),
     [
         ("x86_64-linux", "x86_64_v3-linux"),
         ("x86-64-v4-Windows+vnni", "x86_64_v4-windows+vnni"),
@@ -116,9 +137,9 @@ def test_a_plan_for_another_target_is_compiled_again_only_elsewhere(monkeypatch)
         ("aarch64-unknown-linux-gnu+dotprod", "aarch64-linux+dotprod"),
     ],
 )
-def test_spellings(given, name):
-    assert named_target(given).name == name
-    assert named_target(name) == named_target(given)
+def test_spellings(spelling, name):
+    assert named_target(spelling).name == name
+    assert named_target(name) == named_target(spelling)
 
 
 @pytest.mark.parametrize(

@@ -4,28 +4,8 @@ from llvmlite import ir
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import I32, I64, Val
+from caffec.backends.cpu.native.objects.x86_helpers import CONVENTION, CPUID
 from caffec.ir.target import Target
-
-# LLVM has no intrinsic for CPUID, and llvmlite can assemble only for the machine that it runs on.
-_CPUID_CODE = bytes.fromhex(
-    "53"  # push rbx
-    "4989d0"  # mov r8, rdx
-    "89f8"  # mov eax, edi
-    "89f1"  # mov ecx, esi
-    "0fa2"  # cpuid
-    "418900"  # mov [r8], eax
-    "41895804"  # mov [r8 + 4], ebx
-    "41894808"  # mov [r8 + 8], ecx
-    "5b"  # pop rbx
-    "c3"  # ret
-)
-_CPUID, _CONVENTION = "cpuid", "x86_64_sysvcc"
-CPUID_MODULE = f"""
-define {_CONVENTION} void @{_CPUID}(i64, i64, i64) naked nounwind
-    prologue [{len(_CPUID_CODE)} x i8] [{", ".join(f"i8 {byte}" for byte in _CPUID_CODE)}] {{
-  unreachable
-}}
-"""
 
 _EAX, _EBX, _ECX = range(3)
 # The leaf, subleaf, register and bit.
@@ -62,8 +42,8 @@ def return_if_lesser(k: Emitter, target: Target) -> None:
         return
     if not target.features:
         return
-    function = ir.Function(k.module, ir.FunctionType(ir.VoidType(), [I64] * 3), _CPUID)
-    function.calling_convention, registers = _CONVENTION, k.stack(12)
+    function = ir.Function(k.module, ir.FunctionType(ir.VoidType(), [I64] * 3), CPUID)
+    function.calling_convention, registers = CONVENTION, k.stack(12)
 
     def cpuid(leaf: int, subleaf: int, register: int) -> Val:
         k.builder.call(function, [k.integer(leaf).ir, k.integer(subleaf).ir, registers.ir])

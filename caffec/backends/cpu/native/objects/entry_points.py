@@ -232,9 +232,10 @@ class EntryPoints:
         k.set_word(shifts, 0, 0)
         for number, start in enumerate(starts):
             k.set_word(shifts, number + 1, self._at(k, net, start) - start)
-        for destination, source, nbytes in self._image.relocations:
-            for index in k.range(0, nbytes // 8):
-                word = k.word(self._at(k, net, source), index)
+        for destination, distinct, places, place_bytes, length in self._image.relocations:
+            for index in k.range(0, length):
+                place = k.scalar(self._at(k, net, places), index, ir.IntType(8 * place_bytes)).cast("zext", I64)
+                word = k.word(self._at(k, net, distinct), place)
                 k.set_word(self._at(k, net, destination), index, word + k.word(shifts, maximum(word, 0) >> OFFSET_BITS))
 
     def _copy(self, k: Emitter, net: Val, copy: Copy) -> None:

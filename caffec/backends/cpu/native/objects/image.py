@@ -27,6 +27,16 @@ class Copy(NamedTuple):
     nbytes: int
 
 
+class Relocation(NamedTuple):
+    """Words for the instance. Tables of tasks repeat a few, so each is stored as its place among the distinct ones."""
+
+    destination: int
+    distinct: int
+    places: int
+    place_bytes: int
+    length: int
+
+
 class Image:
     def __init__(self, target: Target, max_threads: int) -> None:
         self.target = target
@@ -35,9 +45,9 @@ class Image:
         # Each array with the byte at which it starts.
         self.data: list[tuple[int, Array]] = []
         self.data_bytes = 0
-        # The instance is zeros but for these copies. The second kind are words, which are relocated on the way.
+        # The instance is zeros but for these.
         self.copies: list[Copy] = []
-        self.relocations: list[Copy] = []
+        self.relocations: list[Relocation] = []
         self.instance_bytes = 0
         # Each thread's scratch memory follows the instance. Jobs find it through two words here.
         self.scratch_bytes = 0
@@ -60,8 +70,13 @@ class Image:
         return start
 
     def set_words(self, start: int, words: ArrayLike) -> None:
-        array = np.asarray(words, np.int64)
-        self.relocations.append(Copy(start, self.store(array), array.nbytes))
+        distinct, places = np.unique(np.asarray(words, np.int64).ravel(), return_inverse=True)
+        places = places.astype(
+            np.uint8 if len(distinct) <= 2**8 else np.uint16 if len(distinct) <= 2**16 else np.uint32
+        )
+        self.relocations.append(
+            Relocation(start, self.store(distinct), self.store(places), places.itemsize, len(places))
+        )
 
     def words(self, words: ArrayLike) -> int:
         start = self.reserve(8 * np.size(words))

@@ -6,10 +6,10 @@ from typing import BinaryIO
 import llvmlite.binding as llvm
 
 from caffec.backends.cpu.native.codegen import jit
-from caffec.backends.cpu.native.objects.cpu_check import CPUID_MODULE
 from caffec.backends.cpu.native.objects.entry_points import DATA_SYMBOL, EntryPoints
 from caffec.backends.cpu.native.objects.image import Image
 from caffec.backends.cpu.native.objects.placement import Program, place
+from caffec.backends.cpu.native.objects.x86_helpers import STACK_PROBE, helpers_text
 from caffec.diagnostics import Diagnostic
 from caffec.ir.layout import ALIGNMENT
 from caffec.ir.target import Target
@@ -49,10 +49,14 @@ def _compile(image: Image, entry_points: EntryPoints) -> bytes:
     emitters = [*exported, *map(jit.emitted, image.functions)]
     with jit.lock:
         machine = jit.new_machine(image.target, for_file=True)
-        text = f"@{DATA_SYMBOL} = constant {data}, align {ALIGNMENT}\n" + (CPUID_MODULE if image.target.is_x86 else "")
+        text = f"@{DATA_SYMBOL} = constant {data}, align {ALIGNMENT}\n" + (
+            helpers_text() if image.target.is_x86 else ""
+        )
         module = llvm.parse_assembly(text)
         module.triple, module.data_layout = image.target.triple, str(machine.target_data)
         for emitter in emitters:
+            if image.target.is_windows:
+                emitter.set_attribute("probe-stack", STACK_PROBE)
             module.link_in(jit.optimise(emitter))
         # With no other symbol visible, any number of nets link into one program.
         names = {emitter.function.name for emitter in exported}
