@@ -41,12 +41,14 @@ def test_the_arena_is_not_touched():
     assert not net.executor._arena.bytes.any()
 
 
-def test_blobs_that_share_a_storage_are_copied():
-    net, x = build(NET + layer("flat", "Flatten", "both") + layer("same", "Flatten", "x")), normal(*SHAPE)
-    blobs = net.forward({"x": x}, observe=["both", "flat", "relu", "same"]).blobs
-    for name, array in {"both": expected(x), "flat": expected(x), "relu": np.maximum(x, 0), "same": x}.items():
-        np.testing.assert_array_equal(blobs[name].ravel(), array.ravel())
-    assert not np.shares_memory(blobs["same"], x) and not np.shares_memory(blobs["both"], blobs["flat"])
+@pytest.mark.parametrize("shared", ["x", "relu"])
+def test_blobs_that_share_a_storage_are_copied(shared):
+    text = given("x", *SHAPE) + layer("relu", "ReLU", "x") + layer("split", "Split", shared, "a b")
+    x = normal(*SHAPE)
+    blobs = build(text).forward({"x": x}, observe=["a", "b", "relu"]).blobs
+    for name in "ab":
+        np.testing.assert_array_equal(blobs[name], x if shared == "x" else np.maximum(x, 0))
+    assert not np.shares_memory(blobs["a"], blobs["b"])
 
 
 def test_timing_kernel_by_kernel_uses_the_same_arrays():
