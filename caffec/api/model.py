@@ -1,7 +1,6 @@
 """Inference from Python: `caffec.load` and what it gives."""
 
 import dataclasses
-import os
 import threading
 import weakref
 from collections.abc import Mapping, Sequence
@@ -10,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from caffec import proto
+from caffec import proto, system
 from caffec.api.nets import Weights, open_net, open_trained
 from caffec.api.planning import draft_plan, read_plan
 from caffec.diagnostics import Diagnostic, quoted, suggest
@@ -121,8 +120,7 @@ def _renew_locks() -> None:
         model._lock = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_locks)
+system.at_fork(after_in_child=_renew_locks)
 
 
 @collection_paused()

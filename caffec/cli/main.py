@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import contextlib
 import importlib
+import io
 import itertools
 import logging
 import os
@@ -16,6 +17,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import caffec.cli
+from caffec import system
 from caffec.cli import usage
 from caffec.cli.actions import ACTIONS, Action
 from caffec.diagnostics import Diagnostic
@@ -49,6 +51,7 @@ def _program_name() -> str:
 
 
 def _exit_status(program: str, command: str | None, argv: Sequence[str] | None) -> int:
+    _configure_streams()
     log_to_stderr()
     # The log file stays open until a failure has been written to it.
     with contextlib.ExitStack() as log_file:
@@ -74,6 +77,13 @@ def _exit_status(program: str, command: str | None, argv: Sequence[str] | None) 
             raise SystemExit(1) from error
         finally:
             _flush_stdout()
+
+
+def _configure_streams() -> None:
+    """A name that the terminal's encoding lacks must not end the run."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace", **system.STREAM_SETTINGS)
 
 
 def _flush_stdout() -> None:
@@ -163,7 +173,7 @@ def _open_log_file(folder: Path, program: str) -> LogFile:
     """A file named as glog names it, and the link `caffe.INFO` to it, which scripts follow."""
     import platform
 
-    user = os.environ.get("USER", "invalid-user")
+    user = os.environ.get(system.USER_VARIABLE, "invalid-user")
     name = f"{program}.{platform.node()}.{user}.log.INFO.{time.strftime('%Y%m%d-%H%M%S')}.{os.getpid()}"
     if launch().rank:
         # Only rank 0 logs and takes the link. Another has a file only if it fails.

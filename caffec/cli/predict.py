@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import dataclasses
-import io
 import os
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -179,9 +178,6 @@ def _output(path: str) -> Iterator[TextIO]:
     from caffec.formats.atomic import replacing
 
     if not path:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            # A name that the terminal's encoding lacks must not end the run.
-            sys.stdout.reconfigure(errors="backslashreplace")
         yield sys.stdout
         return
     # A name that is not UTF-8 keeps its bytes, so that it still leads to its file.

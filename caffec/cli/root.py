@@ -15,6 +15,7 @@ import sys
 import zlib
 from pathlib import Path
 
+from caffec import system
 from caffec.cli.actions import ACTIONS, Argument, Flag, action
 from caffec.diagnostics import Diagnostic, printable, quoted
 from caffec.formats.atomic import replacing, writing
@@ -74,6 +75,10 @@ sys.modules[__name__] = caffe.proto.caffe_pb2
     Flag("undo", False, "remove what this command wrote, and put back what it moved aside"),
 )
 def root(args: argparse.Namespace) -> None:
+    if not system.HAS_SHELL:
+        message = "the programs of a CAFFE_ROOT are shell scripts, which Windows does not run"
+        advice = "`import caffe` works in any folder, and caffe.exe and Caffe's tools are beside caffec.exe"
+        raise Diagnostic("not-on-windows", message, help=advice)
     folder = Path(os.path.realpath(args.dir))
     files = {_place(folder, name): text for name, text in _contents().items()}
     # Ctrl-C waits, and a failure takes back all that was done before it.

@@ -12,6 +12,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import NamedTuple
 
+from caffec import system
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.formats.stopping import deferring_signals, partial_path
 
@@ -45,7 +46,7 @@ def replacing(path: FilePath) -> Iterator[Path]:
         with staging(path) as temporary:
             temporary.touch(exist_ok=False)
             yield temporary
-            _sync(temporary)
+            system.sync(temporary)
             check_replaceable(path)
             if os.path.exists(path):
                 shutil.copymode(path, temporary)
@@ -85,6 +86,8 @@ def writing(path: FilePath) -> Iterator[None]:
     except OSError as error:
         reason = os.strerror(error.errno) if error.errno else error
         help = None if os.path.isdir(Path(path).parent) else "create its folder first"
+        if system.is_in_use(error):
+            help = "if a program has it open, close it there"
         raise Diagnostic("cannot-write", f"cannot write {quoted(os.fspath(path))}: {reason}", help=help) from error
 
 
@@ -118,12 +121,4 @@ def _commit(transaction: _Transaction) -> None:
     for folder in {rename.target.parent for rename in renames}:
         # Not every file system can sync a folder, and the files are already whole.
         with contextlib.suppress(OSError):
-            _sync(folder)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+            system.sync(folder)

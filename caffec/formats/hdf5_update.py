@@ -7,13 +7,13 @@ memory, and its changes reach the file only once there is room for them.
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import io
 import os
 import shutil
 from collections.abc import Iterator
 from typing import Any
 
+from caffec import system
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.formats.atomic import FilePath, check_replaceable, replacing, writing
 from caffec.formats.stopping import deferring_signals
@@ -27,9 +27,9 @@ def updating_hdf5(path: FilePath) -> Iterator[Any]:
     check_replaceable(path)
     with writing(path), open(path, "r+b", buffering=0) as original, contextlib.ExitStack() as stack:
         # These are the locks that HDF5 takes: a shared one to read, and an exclusive one to write.
-        if _lock(original, fcntl.LOCK_EX, stack):
+        if _lock(original, stack, exclusive=True):
             file = original
-        elif _lock(original, fcntl.LOCK_SH, stack):
+        elif _lock(original, stack, exclusive=False):
             # The reader has cached parts of the file, so it keeps the one that it opened, and a copy takes the name.
             copy = stack.enter_context(replacing(path))
             shutil.copyfile(path, copy)
@@ -40,14 +40,14 @@ def updating_hdf5(path: FilePath) -> Iterator[Any]:
         yield stack.enter_context(_through_overlay(file.fileno()))
 
 
-def _lock(file: io.FileIO, kind: int, stack: contextlib.ExitStack) -> bool:
+def _lock(file: io.FileIO, stack: contextlib.ExitStack, exclusive: bool) -> bool:
     """Gives whether nobody holds a lock in the way, which is so on a file system without locks."""
     try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
+        system.try_lock(file.fileno(), exclusive)
     except OSError as error:
         return not isinstance(error, BlockingIOError)
     # Closing would not release it if another thread has forked meanwhile.
-    stack.callback(fcntl.flock, file, fcntl.LOCK_UN)
+    stack.callback(system.unlock, file.fileno())
     return True
 
 
@@ -106,7 +106,7 @@ class _Overlay(io.RawIOBase):
         return self._dirty.get(start) or bytearray(self._stored(start).ljust(_PAGE_BYTES, b"\0"))
 
     def _stored(self, start: int) -> bytes:
-        return os.pread(self._descriptor, _PAGE_BYTES, start) if start < self._stored_size else b""
+        return system.read_at(self._descriptor, _PAGE_BYTES, start) if start < self._stored_size else b""
 
     def commit(self) -> None:
         """The file grows first, without holes, since that is what a full disk refuses."""
@@ -127,4 +127,4 @@ class _Overlay(io.RawIOBase):
     def _store(self, start: int, data: bytes | bytearray) -> None:
         done = 0
         while done < len(data):
-            done += os.pwrite(self._descriptor, data[done:], start + done)
+            done += system.write_at(self._descriptor, data[done:], start + done)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from caffec import system
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.ir.layout import ALIGNMENT
 from caffec.ir.types import Array
@@ -69,15 +70,15 @@ class MappedFile(mmap.mmap):
         """After reading the array, give back its pages. Reading it again fetches them again."""
         self.check_unchanged()
         start = array.ctypes.data - self._address
-        if array.size and hasattr(mmap, "MADV_DONTNEED"):
-            self.madvise(mmap.MADV_DONTNEED, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)
+        if array.size:
+            system.release_pages(self, start - start % mmap.PAGESIZE, array.nbytes + start % mmap.PAGESIZE)
 
     def _checksum(self, start: int, size: int) -> int:
         """It reads the file and not the mapping, where a file that has become shorter would end the process."""
         checksum = 0
         for offset in range(start, start + size, _CHUNK_BYTES):
             checksum = zlib.crc32(
-                os.pread(self._descriptor, min(_CHUNK_BYTES, start + size - offset), offset), checksum
+                system.read_at(self._descriptor, min(_CHUNK_BYTES, start + size - offset), offset), checksum
             )
         return checksum
 

@@ -16,6 +16,7 @@ from caffec.formats import files, wire
 from caffec.formats.blobs import decode_blob, encode_blob, read_numbered_datasets
 from caffec.formats.files import FilePath
 from caffec.ir.types import Array
+from caffec.system.names import decode_name, encode_name
 
 _ITERATION, _LEARNED_NET, _HISTORY, _CURRENT_STEP, _EXTRA = 1, 2, 3, 4, 50_000
 _EXTRA_DATASET = "caffec_extra"
@@ -100,7 +101,7 @@ def _read_hdf5(file: Any, path: FilePath) -> SolverSnapshot:
     history = read_numbered_datasets(file["history"])
     return SolverSnapshot(
         int(np.asarray(file["iter"]).item()),
-        os.fsdecode(file["learned_net"][()]) if "learned_net" in file else "",
+        decode_name(file["learned_net"][()]) if "learned_net" in file else "",
         int(np.asarray(file["current_step"]).item()),
         [history[position] for position in range(len(history))],
         _unpack_extra(file[_EXTRA_DATASET][()].data, path) if _EXTRA_DATASET in file else {},
@@ -111,7 +112,7 @@ def _write_hdf5(file: Any, snapshot: SolverSnapshot) -> None:
     file["iter"] = np.array([snapshot.iteration], np.int32)
     file["current_step"] = np.array([snapshot.current_step], np.int32)
     # Caffe reads a C string, so the terminator must be stored.
-    learned_net = os.fsencode(snapshot.learned_net)
+    learned_net = encode_name(snapshot.learned_net)
     file["learned_net"] = np.array(learned_net, f"S{len(learned_net) + 1}")
     history = file.create_group("history")
     for position, array in enumerate(snapshot.history):

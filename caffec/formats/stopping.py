@@ -10,7 +10,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from types import FrameType
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+from caffec import system
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, system.HANGUP)
 
 _partials: set[Path] = set()
 
@@ -87,4 +89,4 @@ def _remove(path: Path) -> None:
 
 atexit.register(remove_partials)
 # A worker that is forked and then stopped must not remove what its parent is writing.
-os.register_at_fork(after_in_child=_partials.clear)
+system.at_fork(after_in_child=_partials.clear)

@@ -8,15 +8,17 @@ import _signal  # What `signal` wraps. The wrappers' enums would cost a tenth of
 import contextlib
 import inspect
 import math
-import os
 import signal
 import threading
 from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from caffec import system
+
 # Those whose handlers scripts use to stop a run.
-_SIGNALS = [int(getattr(signal, name)) for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGALRM") if hasattr(signal, name)]
+_NAMES = ("SIGINT", "SIGTERM", system.HANGUP.name, "SIGALRM")
+_SIGNALS = [int(getattr(signal, name)) for name in _NAMES if hasattr(signal, name)]
 
 
 class _State(threading.local):
@@ -35,8 +37,7 @@ _handlers: dict[int, Callable[[int, FrameType | None], Any]] = {}
 _waiting: list[int] = []
 _ALREADY_HELD = contextlib.nullcontext()
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_state, "is_main", True))
+system.at_fork(after_in_child=lambda: setattr(_state, "is_main", True))
 
 
 def _handle(number: int, frame: FrameType | None) -> None:

@@ -3,10 +3,10 @@
 import functools
 import math
 import os
-import resource
 from collections.abc import Iterator
 from pathlib import Path
 
+from caffec import system
 from caffec.diagnostics import Diagnostic
 
 _MAX_THREADS = 1024
@@ -14,7 +14,7 @@ _MAX_THREADS = 1024
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The affinity mask, cut down to the CPU quota of any control group that the process is in."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(system.allowed_cores())
     return max(1, min([cores, *(math.ceil(quota) for quota in _quotas(root))]))
 
 
@@ -32,8 +32,7 @@ def check_threads(threads: int) -> None:
 
 def usable_memory(root: Path = Path("/")) -> int:
     """The machine's memory in bytes, cut down to the limit of any control group, and to that of `ulimit -v`."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), resource.getrlimit(resource.RLIMIT_AS)[0]]
-    return min(limit for limit in [*limits, *_memory_limits(root)] if limit != resource.RLIM_INFINITY)
+    return min([system.memory_bytes(), *_memory_limits(root)])
 
 
 @functools.cache

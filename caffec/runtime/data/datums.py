@@ -2,7 +2,6 @@
 
 import ctypes
 import math
-import os
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +14,7 @@ from caffec.proto import Message, message_class, new
 from caffec.runtime.data.databases import Record
 from caffec.runtime.data.images import Color, decode_image
 from caffec.runtime.data.loader import Workers
+from caffec.system.names import decode_name
 
 # One array where the records are alike, since that is far cheaper to transform.
 Images = Array | Sequence[Array]
@@ -23,7 +23,7 @@ _LABEL = 5
 
 
 def record_name(key: bytes, database: str) -> str:
-    return f"record {quoted(os.fsdecode(key))} of {quoted(database)}"
+    return f"record {quoted(decode_name(key))} of {quoted(database)}"
 
 
 def parse_datums(records: Sequence[Record], database: str, kind: str = "Datum") -> list[Message]:

@@ -1,6 +1,5 @@
 """The rows of one HDF5 file: held in memory if it is of ordinary size, and else read on demand."""
 
-import fcntl
 import math
 import os
 from collections import OrderedDict
@@ -10,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from caffec import system
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.ir.types import Array, Shape
 from caffec.runtime.data.draws import Purpose, permutation
@@ -47,7 +47,7 @@ class HDF5File:
             else:
                 # A writer empties the file before it finds HDF5's lock, so the lock would only cost it its data.
                 with suppress(OSError):
-                    fcntl.flock(file.id.get_vfd_handle(), fcntl.LOCK_UN)
+                    system.unlock(file.id.get_vfd_handle())
             self._version = self._current_version()
             # The file stays open for as long as one of these is an h5py dataset and not an array.
             self._columns: list[Any] = [file.get(name) for name in names]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from caffec.diagnostics import Diagnostic, Source, Span, quoted, warn
 from caffec.ir.types import Array
 from caffec.runtime.data.images import Color, decode_image, read_file
+from caffec.system.names import decode_name
 
 _WHOLE_NUMBER = re.compile(r"([+-]?[0-9]{1,18})(\.0*)?")
 # Either path may have spaces, so the image's is taken to end with its extension.
@@ -16,7 +17,7 @@ _TWO_PATHS = re.compile(r"(\S+)\s+(\S+)|(.*?\.\w{3,4})\s+(.*)")
 
 def read_list(path: str, what: str) -> Source:
     # Decoded as file names are, so that a path's bytes reach the file system unchanged in any locale.
-    text = os.fsdecode(b"\n".join(read_file(path, what).removeprefix(codecs.BOM_UTF8).splitlines()))
+    text = decode_name(b"\n".join(read_file(path, what).removeprefix(codecs.BOM_UTF8).splitlines()))
     if "\0" in text:
         raise Diagnostic(
             "bad-list",

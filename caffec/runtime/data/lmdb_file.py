@@ -13,6 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from caffec import system
+
 _MAGIC = struct.pack("<I", 0xBEEFC0DE)
 # The magic number, version and page size; the main tree's flags, depth, record count and root; the last page and
 # the transaction.
@@ -63,9 +65,10 @@ class LmdbFile:
     size: int | None
 
     def __init__(self, folder: Path) -> None:
-        self._file = os.open(folder / "data.mdb", os.O_RDONLY)
-        weakref.finalize(self, os.close, self._file)
-        head = os.pread(self._file, 256, 0)
+        file = (folder / "data.mdb").open("rb", buffering=0)
+        weakref.finalize(self, file.close)
+        self._file = file.fileno()
+        head = system.read_at(self._file, 256, 0)
         for version, self._format in _FORMATS.items():
             if head.startswith(_MAGIC + struct.pack("<I", version), self._format.header_size):
                 break
@@ -108,7 +111,7 @@ class LmdbFile:
         raise OSError("it is being written faster than a batch can be read")
 
     def _bytes(self, offset: int, size: int) -> bytes:
-        data = os.pread(self._file, size, offset) if offset < 2**62 else b""
+        data = system.read_at(self._file, size, offset) if offset < 2**62 else b""
         if len(data) < size:
             raise OSError("data.mdb is cut short; copy it again")
         return data

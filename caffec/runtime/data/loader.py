@@ -17,6 +17,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from caffec import system
 from caffec.backends.cpu.cores import default_threads
 from caffec.ir.net import TRAIN, Layer
 from caffec.ir.types import Array, Shape
@@ -281,5 +282,5 @@ def _register_hooks(kind: type) -> None:
 
     h5py's own hook for forks takes a lock that our thread needs in order to finish.
     """
-    os.register_at_fork(before=_lock_readers, after_in_parent=_unlock_readers, after_in_child=_unlock_readers)
+    system.at_fork(before=_lock_readers, after_in_parent=_unlock_readers, after_in_child=_unlock_readers)
     atexit.register(_keep_other_threads_out)

@@ -10,6 +10,7 @@ from caffec.formats.atomic import staging, writing
 from caffec.formats.files import FilePath
 from caffec.registry import Registry
 from caffec.runtime.data.databases import Record, import_plyvel
+from caffec.system.names import decode_name, encode_name
 
 _COMMIT_BYTES = 16 << 20
 _PROBE_BYTES = 64 << 10
@@ -25,7 +26,7 @@ class DatabaseWriter:
         self._pending_bytes = 0
 
     def put(self, key: str, value: bytes) -> None:
-        self._pending.append((os.fsencode(key), value))
+        self._pending.append((encode_name(key), value))
         self._pending_bytes += len(value)
         self.count += 1
         if self._pending_bytes >= _COMMIT_BYTES:
@@ -41,11 +42,13 @@ class DatabaseWriter:
 def _lmdb(folder: str) -> Iterator[_Commit]:
     import lmdb
 
+    data = Path(folder, "data.mdb")
+
     def commit(records: list[Record]) -> None:
         for key, _ in records:
             if len(key) > environment.max_key_size():
                 limit = environment.max_key_size()
-                raise OSError(f"the key {quoted(os.fsdecode(key))} is longer than LMDB's {limit} bytes")
+                raise OSError(f"the key {quoted(decode_name(key))} is longer than LMDB's {limit} bytes")
         while True:
             try:
                 with environment.begin(write=True) as transaction:
@@ -54,15 +57,19 @@ def _lmdb(folder: str) -> Iterator[_Commit]:
             except lmdb.MapFullError:
                 environment.set_mapsize(2 * environment.info()["map_size"])
             except lmdb.Error as error:
-                raise _cause(error, Path(folder, "data.mdb")) from None
+                raise _cause(error, data) from None
 
     try:
         # Nobody else knows the folder yet, and on a full disk LMDB's mapped lock file is a SIGBUS.
         with lmdb.open(folder, map_size=4 * _COMMIT_BYTES, sync=False, mode=0o775, lock=False) as environment:
             yield commit
             environment.sync(True)
+            used = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
     except lmdb.Error as error:
-        raise _cause(error, Path(folder, "data.mdb")) from None
+        raise _cause(error, data) from None
+    # On Windows the file is as long as the map.
+    if data.stat().st_size > used:
+        os.truncate(data, used)
     Path(folder, "lock.mdb").touch(0o664)
 
 

@@ -5,8 +5,6 @@ lock or has been suspended, which no heartbeat from a thread could promise.
 """
 
 import contextlib
-import fcntl
-import os
 import secrets
 import selectors
 import socket
@@ -15,18 +13,16 @@ import threading
 from collections.abc import Callable
 from ipaddress import IPv4Interface
 
+from caffec import system
 from caffec.diagnostics import Diagnostic, warn
 from caffec.runtime.ranks.group import Group
+from caffec.system.network import interfaces, keep_probing
 
 _LOOPBACK = "127.0.0.1"
 _CONNECT_SECONDS = 5
 # A connection begins with the run's secret and the rank, and carries one more byte when either side ends on purpose.
 _GREETING = struct.Struct("!16sI")
 _FINISHED, _ABORTED = b"F", b"A"
-_PROBES = 10
-# Linux's limit on the time between probes.
-_MAX_PROBE_SECONDS = 32767
-_SIOCGIFADDR, _SIOCGIFNETMASK = 0x8915, 0x891B
 
 
 class Keepalive:
@@ -41,9 +37,9 @@ class Keepalive:
         for link in self._peers:
             link.settimeout(None)
             if link.getpeername()[0] != _LOOPBACK:
-                _keep_probing(link, timeout)
+                keep_probing(link, timeout)
         # A data layer's workers would keep the connections of a dead rank open.
-        os.register_at_fork(after_in_child=self._close)
+        system.at_fork(after_in_child=self._close)
         threading.Thread(target=self._watch, name="caffec keepalive", daemon=True).start()
 
     def leave(self, aborting: bool) -> None:
@@ -80,7 +76,7 @@ class Keepalive:
 
 def _connect(group: Group) -> dict[socket.socket, int]:
     """Connections, each with the rank at its other end. Rank 0 listens only until they are made."""
-    everyones = group.gather(_interfaces())
+    everyones = group.gather(interfaces())
     if not group.leads:
         port, secret = group.broadcast((0, b""))
         links = []
@@ -109,24 +105,12 @@ def _accept(server: socket.socket, secret: bytes, count: int) -> dict[socket.soc
             link, greeting = server.accept()[0], b""
             link.settimeout(_CONNECT_SECONDS)
             with contextlib.suppress(OSError):
-                greeting = link.recv(_GREETING.size, socket.MSG_WAITALL)
+                greeting = link.recv(_GREETING.size)
             if len(greeting) == _GREETING.size and secrets.compare_digest(greeting[: len(secret)], secret):
                 peers[link] = _GREETING.unpack(greeting)[1]
             else:
                 link.close()
     return peers
-
-
-def _interfaces() -> set[IPv4Interface]:
-    """This machine's addresses, but for loopback. Its name would not do, as that often resolves to loopback."""
-    found = set()
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            request = struct.pack("40s", os.fsencode(name))
-            with contextlib.suppress(OSError):
-                replies = [fcntl.ioctl(probe, code, request) for code in (_SIOCGIFADDR, _SIOCGIFNETMASK)]
-                found.add(IPv4Interface("/".join(socket.inet_ntoa(reply[20:24]) for reply in replies)))
-    return {each for each in found if not each.is_loopback}
 
 
 def _routes(ours: set[IPv4Interface], theirs: set[IPv4Interface]) -> list[str]:
@@ -137,11 +121,3 @@ def _routes(ours: set[IPv4Interface], theirs: set[IPv4Interface]) -> list[str]:
     others = sorted({each.ip for each in theirs} - {each.ip for each in ours})
     near = [address for address in others if any(address in each.network for each in ours)]
     return [str(address) for address in near or others]
-
-
-def _keep_probing(link: socket.socket, timeout: int) -> None:
-    interval = min(max(1, timeout // _PROBES), _MAX_PROBE_SECONDS)
-    link.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, interval)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, interval)
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, min(timeout * 1000, 2**31 - 1))

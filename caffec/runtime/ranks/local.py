@@ -4,10 +4,10 @@ import contextlib
 import multiprocessing
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from multiprocessing.connection import Connection, wait
+from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn, Protocol
 
 from caffec.diagnostics import Diagnostic
 from caffec.fatal import report_fatal
@@ -16,10 +16,18 @@ from caffec.log import LogFile, log_files, logger
 from caffec.runtime.ranks.group import Group, T, taking_part
 
 
+class _Pipe(Protocol):
+    """Its class depends on the system."""
+
+    def send(self, thing: Any, /) -> None: ...
+
+    def recv(self) -> Any: ...
+
+
 class _PipeGroup(Group):
     """Rank 0 has a pipe to each of the others, which are its children."""
 
-    def __init__(self, rank: int, size: int, pipes: Sequence[Connection], children: Sequence[BaseProcess] = ()) -> None:
+    def __init__(self, rank: int, size: int, pipes: Sequence[_Pipe], children: Sequence[BaseProcess] = ()) -> None:
         self.rank, self.size = rank, size
         self._pipes = pipes
         self._children = children
@@ -97,7 +105,7 @@ def _watch_children(group: _PipeGroup, children: Sequence[BaseProcess]) -> None:
                 group.abort()
 
 
-def _follow(rank: int, size: int, pipe: Connection, work: Callable[[Group], object], logs: list[Path]) -> None:
+def _follow(rank: int, size: int, pipe: _Pipe, work: Callable[[Group], object], logs: list[Path]) -> None:
     group = _PipeGroup(rank, size, [pipe])
     threading.Thread(target=_watch_parent, args=(group,), daemon=True).start()
     try:

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from caffec import system
 from caffec.diagnostics import Diagnostic
 from caffec.fatal import report_fatal
 from caffec.formats.stopping import remove_partials
@@ -116,7 +117,7 @@ class MpiGroup(Group):
             request = begin(*arguments)
             while not (self.lost or request.Test()):
                 if time.perf_counter() - start < _EAGER_SECONDS:
-                    os.sched_yield()
+                    system.yield_core()
                 else:
                     time.sleep(_NAP_SECONDS)
         except self._mpi.Exception as error:

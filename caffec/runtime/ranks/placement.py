@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Sequence
 
+from caffec import system
 from caffec.backends.cpu.cores import default_threads
 from caffec.diagnostics import Diagnostic
 from caffec.runtime.ranks.group import Group
@@ -11,7 +12,7 @@ from caffec.runtime.ranks.group import Group
 
 def threads_for(group: Group) -> int:
     """The same on every rank: the slowest sets the pace anyway, and equal counts round their sums alike."""
-    host, cores = platform.node(), os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else {0}
+    host, cores = platform.node(), system.allowed_cores()
     # A launcher may have bound each rank to cores of its own.
     sharers = sum(other == host and not cores.isdisjoint(theirs) for other, theirs in group.gather((host, cores)))
     return min(group.gather(default_threads(sharers)))

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType
 
+from caffec import system
 from caffec.runtime import interrupts
 from caffec.runtime.ranks.group import Group
 
@@ -35,7 +36,7 @@ def handling_signals(
     requests: Requests, sigint: str = "stop", sighup: str = "snapshot", alone: bool = True
 ) -> Iterator[None]:
     """An effect is "stop", "snapshot" or "none". A process that trains `alone` stops at once if it is compiling."""
-    effects: dict[int, str] = {signal.SIGINT: sigint, signal.SIGHUP: sighup, signal.SIGTERM: "stop"}
+    effects: dict[int, str] = {signal.SIGINT: sigint, system.HANGUP: sighup, signal.SIGTERM: "stop"}
 
     def handle(number: int, frame: FrameType | None) -> None:
         requests.stop |= effects[number] == "stop"

@@ -19,7 +19,11 @@ def _flags() -> set[str]:
         flags = {name for name, present in llvm.get_host_cpu_features().items() if present}
     except RuntimeError:
         flags = set()
-    return flags | {"neon"} if llvm.get_process_triple().startswith(("aarch64", "arm64")) else flags
+    triple = llvm.get_process_triple()
+    if triple.startswith(("aarch64", "arm64")):
+        # LLVM may list no features on macOS, where every ARM processor has the dot product.
+        flags |= {"neon", "dotprod"} if "-apple-" in triple else {"neon"}
+    return flags
 
 
 def _caches() -> dict[str, Any]:

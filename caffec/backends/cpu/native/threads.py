@@ -4,14 +4,13 @@ Every lock is taken and given back in generated code, so a Python exception can 
 """
 
 import ctypes
-import os
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from caffec import system
 from caffec.backends.cpu.memory import HostMemory
 from caffec.backends.cpu.native import scheduler
 from caffec.backends.cpu.native.codegen import jit
@@ -39,7 +38,8 @@ class _Pool:
     """It lasts as long as the process: its workers keep it alive, even while the interpreter shuts down."""
 
     def __init__(self, threads: int) -> None:
-        self.lead, self._serve, self.give_way = _entry(scheduler.lead), _entry(scheduler.serve), _yield_function()
+        self.lead, self._serve = _entry(scheduler.lead), _entry(scheduler.serve)
+        self.give_way = _address(system.native_yield())
         # Python's own locks work on every system, and need no GIL.
         semaphores = [_taken_lock() for _ in range(threads)]
         wait, post = _address(ctypes.pythonapi.PyThread_acquire_lock), _address(ctypes.pythonapi.PyThread_release_lock)
@@ -54,9 +54,8 @@ class _Pool:
 
 _pools: dict[int, _Pool] = {}
 
-if hasattr(os, "register_at_fork"):
-    # A child has none of its parent's threads.
-    os.register_at_fork(after_in_child=_pools.clear)
+# A child has none of its parent's threads.
+system.at_fork(after_in_child=_pools.clear)
 
 
 def _open_pool(threads: int) -> _Pool:
@@ -83,12 +82,6 @@ def _taken_lock() -> int:
     lock: int = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))()
     ctypes.pythonapi.PyThread_acquire_lock(ctypes.c_void_p(lock), 0)
     return lock
-
-
-def _yield_function() -> int:
-    if sys.platform == "win32":
-        return _address(ctypes.windll.kernel32.SwitchToThread)
-    return _address(ctypes.CDLL(None).sched_yield)
 
 
 def _address(function: Any) -> int:

@@ -3,7 +3,6 @@
 import atexit
 import functools
 import hashlib
-import os
 import threading
 from collections.abc import Callable, Hashable
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any, NamedTuple
 
 import llvmlite.binding as llvm
 
+from caffec import system
 from caffec.backends.cache import cached
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.host import host_target
@@ -39,8 +39,7 @@ loaded: dict[Code, int] = {}
 
 # LLVM's context is not thread-safe. A fork waits for the lock, so that a child never inherits it taken.
 lock = threading.RLock()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+system.at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 # Exit destroys LLVM's globals, so no daemon thread may be compiling by then.
 atexit.register(lock.acquire)
 
