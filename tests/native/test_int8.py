@@ -6,19 +6,16 @@ import random
 import numpy as np
 import pytest
 
-from caffec.api.nets import open_net, open_twin
 from caffec.backends.cpu.native import integer, self_check, tiles
 from caffec.backends.cpu.native.codegen import dot_products, jit
 from caffec.backends.cpu.native.codegen.dot_products import dot_product_of
 from caffec.backends.cpu.native.host import host_target, supported
-from caffec.grammar import parse_text
-from caffec.ir.net import NetState
-from caffec.ir.options import InputScale, Options
+from caffec.ir.options import InputScale
 from caffec.ir.target import INSTRUCTION_SETS
 from caffec.ir.unit import Mode
 from tests.native import guarded  # noqa: F401 (registers the backend)
+from tests.native.int8_net import checked_int8_net
 from tests.native.nets import FILLERS, convolution, make_net
-from tests.plans.nets import BYTES
 
 TARGETS = {host_target(name, dot): (name, dot) for name in supported() for dot in (True, False)}
 
@@ -72,23 +69,7 @@ def test_one_row_by_large_weights(options, monkeypatch):
 
 
 def test_values_stay_in_bytes_between_layers(options):
-    def opened(**chosen):
-        return open_net(parse_text(BYTES, "NetParameter"), NetState("TEST"), Options(**chosen), seed=0)
-
-    exact, feed = opened(), {"data": np.random.default_rng(0).standard_normal((2, 3, 41, 37))}
-    bottoms = {i: each.bottoms[0] for i, each in enumerate(exact.graph.layers) if each.type == "Convolution"}
-    blobs = exact.forward(feed, observe=[*bottoms.values(), "out"]).blobs
-    ends = {index: (min(blobs[name].min(), 0), blobs[name].max()) for index, name in bottoms.items()}
-    scales = [InputScale(i, float(b - a) / 255, round(255 * a / (a - b))) for i, (a, b) in ends.items()]
-    net = opened(scales=tuple(scales), verify_passes=True, **options)
-    imitating = Options(optimize=False, precision="int8", scales=tuple(scales))
-    found, expected = (
-        x.forward(feed).blobs["out"] for x in (net, open_twin(net, parse_text(BYTES, "NetParameter"), imitating))
-    )
-    # Only numbers that lie at a tie may round the other way.
-    assert (
-        10 * np.linalg.norm(found - expected) < np.linalg.norm(expected - blobs["out"]) < np.linalg.norm(expected) / 20
-    )
+    net = checked_int8_net(options)
     *inner, product, _ = [node for node in net.graphs(Mode.FORWARD)[0].nodes if node.engine]
     assert {value.dtype for node in inner for value in node.outputs} == {"uint8"}
     assert product.pattern == "depthwise+casting_map+integer_conv+map"
