@@ -59,9 +59,12 @@ def _lmdb(folder: str) -> Iterator[_Commit]:
             except lmdb.Error as error:
                 raise _cause(error, data) from None
 
+    # On Windows the lmdb package would spell the folder's name in the locale's code page.
+    os.mkdir(folder, 0o775)
+    settings = {"map_size": 4 * _COMMIT_BYTES, "sync": False, "mode": 0o775, "create": False}
     try:
         # Nobody else knows the folder yet, and on a full disk LMDB's mapped lock file is a SIGBUS.
-        with lmdb.open(folder, map_size=4 * _COMMIT_BYTES, sync=False, mode=0o775, lock=False) as environment:
+        with lmdb.open(folder, lock=False, **settings) as environment:
             yield commit
             environment.sync(True)
             used = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
