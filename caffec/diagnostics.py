@@ -150,13 +150,21 @@ def suggest(name: str, known: Iterable[str]) -> str | None:
     return f"did you mean {quoted(by_folded[nearest[0]])}?" if nearest else None
 
 
+def escape_in(path: str) -> str | None:
+    """Help for a Windows path in a prototxt, where the `\\t` of `data\\train` has become a tab."""
+    if any(character < " " for character in path):
+        return "it holds a control character; in a prototxt, write a backslash as \\\\, or use /"
+    return None
+
+
 def unreadable_file(path: str | os.PathLike[str], error: Exception, span: Span | None = None) -> Diagnostic:
     """The diagnostic for a file that could not be opened or read."""
-    shown = quoted(os.fspath(path))
+    shown, help = quoted(os.fspath(path)), escape_in(os.fspath(path))
     if not isinstance(error, FileNotFoundError):
-        return Diagnostic("unreadable-file", f"cannot read {shown}: {getattr(error, 'strerror', error)}", span)
+        reason = getattr(error, "strerror", error)
+        return Diagnostic("unreadable-file", f"cannot read {shown}: {reason}", span, help=help)
     file = Path(path)
-    help = suggest(file.name, (neighbour.name for neighbour in file.parent.glob("*")))
+    help = help or suggest(file.name, (neighbour.name for neighbour in file.parent.glob("*")))
     if help is None and not file.is_absolute():
         help = f"relative paths start at the working directory, {quoted(os.getcwd())}"
     return Diagnostic("missing-file", f"the file {shown} does not exist", span, help=help)

@@ -162,3 +162,19 @@ def test_root_works_or_says_why_not(capsys):
     assert (status, refused, os.path.exists("clone")) == (
         (1, True, False) if sys.platform == "win32" else (0, False, True)
     )
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        r'type: "Data" data_param { source: "data\train" batch_size: 1 }',
+        r'type: "ImageData" image_data_param { source: "lists\test.txt" }',
+        r'type: "ImageData" image_data_param { source: "list.txt" } transform_param { mean_file: "data\rgb.mean" }',
+    ],
+)
+def test_a_backslash_that_became_an_escape_is_explained(text, pictures):
+    write("list.txt", f"{pictures[0]} 0\n")
+    write("slip.prototxt", f'layer {{ name: "rows" top: "x" top: "y" {text} }}')
+    with pytest.raises(Diagnostic) as caught:
+        caffe.Net("slip.prototxt", caffe.TEST).forward()
+    assert "backslash" in caught.value.help

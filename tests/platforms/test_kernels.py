@@ -5,7 +5,7 @@ import ctypes
 import numpy as np
 import pytest
 
-from caffec.backends.cpu.native import host_target, integer, native
+from caffec.backends.cpu.native import host_target, integer, loader, native
 from caffec.backends.cpu.native.codegen import jit
 from caffec.backends.cpu.native.codegen.dot_products import dot_product_of
 from caffec.backends.cpu.native.codegen.values import I64
@@ -27,7 +27,6 @@ CASES = [
     "classification.Softmax.last_axis",
     "convolution.Convolution.many_channels",
     "convolution.Deconvolution.depthwise",
-    "convolution.Deconvolution.stride_beyond_kernel",
     "forks.Dropout.does_not_scale_in_training",
     "forks.Interp.to_a_size",
     "forks.PSROIPooling.regions",
@@ -62,6 +61,7 @@ def check_kernels_of_no_case():
     """Conformance cases are too small for some kernels, and no stock layer has the last two."""
     square = convolution("num_output: 32 kernel_size: 3 pad: 1")
     assert_matches_reference([convolution("num_output: 32 kernel_size: 1"), square], (2, 4, 20, 20))
+    assert_matches_reference([convolution("num_output: 1 kernel_size: 3")], (1, 16, 6, 6))
     # Its sums are taken in the convolution's epilogue.
     filters = 'num_output: 32 kernel_size: 1 bias_term: false weight_filler { type: "xavier" }'
     pointwise = "Convolution", f"convolution_param {{ {filters} }}"
@@ -90,6 +90,8 @@ def test_every_kernel_gives_the_expected_numbers(all_in_bytes, monkeypatch):
         return kernel_of(table, node)
 
     monkeypatch.setattr(KernelTable, "kernel_of", noting)
+    # Code for other sizes would never run here, and LLVM is slow under emulation.
+    monkeypatch.setattr(loader, "load_alternatives", lambda *_: None)
     for name in CASES:
         check_case(name)
     check_kernels_of_no_case()

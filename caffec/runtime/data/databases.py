@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from caffec.diagnostics import Diagnostic, quoted
+from caffec.diagnostics import Diagnostic, escape_in, quoted
 from caffec.runtime.data.lmdb_file import LmdbFile
 
 Record = tuple[bytes, bytes]
@@ -111,11 +111,9 @@ _MARKER_FILES: dict[str, Callable[[Path], _Database]] = {"data.mdb": LmdbFile, "
 
 def _open(folder: Path) -> _Database:
     if not folder.exists():
-        raise Diagnostic(
-            "missing-database",
-            f"the database {quoted(str(folder))} does not exist",
-            help=None if folder.is_absolute() else f"the path is relative to {quoted(os.getcwd())}",
-        )
+        start = None if folder.is_absolute() else f"the path is relative to {quoted(os.getcwd())}"
+        message = f"the database {quoted(str(folder))} does not exist"
+        raise Diagnostic("missing-database", message, help=escape_in(str(folder)) or start)
     for name, kind in _MARKER_FILES.items():
         if (folder / name).is_file():
             return kind(folder)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from caffec.diagnostics import Diagnostic, quoted, warn
+from caffec.diagnostics import Diagnostic, escape_in, quoted, warn
 from caffec.ir.net import Layer
 from caffec.ir.types import Array
 
@@ -32,7 +32,9 @@ def read_file(path: str, what: str, folder: str = "") -> bytes:
             return file.read()
     except (OSError, ValueError) as error:
         reason = getattr(error, "strerror", error)
-        raise Diagnostic("unreadable-file", f"cannot read the {what} {quoted(path)}: {reason}") from None
+        raise Diagnostic(
+            "unreadable-file", f"cannot read the {what} {quoted(path)}: {reason}", help=escape_in(path)
+        ) from None
 
 
 def opencv() -> Any:
