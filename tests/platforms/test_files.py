@@ -177,4 +177,4 @@ def test_a_backslash_that_became_an_escape_is_explained(text, pictures):
     write("slip.prototxt", f'layer {{ name: "rows" top: "x" top: "y" {text} }}')
     with pytest.raises(Diagnostic) as caught:
         caffe.Net("slip.prototxt", caffe.TEST).forward()
-    assert "backslash" in caught.value.help
+    assert "control character" in caught.value.help
