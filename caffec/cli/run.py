@@ -101,6 +101,7 @@ def _write_outputs(path: str, outputs: dict[str, Array]) -> None:
 
     import numpy as np
 
+    from caffec.formats.archives import zip_entry
     from caffec.formats.atomic import replacing
 
     single = path.endswith(".npy")
@@ -117,5 +118,5 @@ def _write_outputs(path: str, outputs: dict[str, Array]) -> None:
         # Not np.savez, whose own arguments would clash with a blob named "file".
         with zipfile.ZipFile(file, "w") as archive:
             for name, array in outputs.items():
-                with archive.open(f"{name}.npy", "w", force_zip64=True) as entry:
+                with archive.open(zip_entry(f"{name}.npy"), "w", force_zip64=True) as entry:
                     np.save(entry, array)

@@ -18,6 +18,7 @@ import numpy as np
 
 from caffec import proto, system
 from caffec.diagnostics import DeferredOrigin, Diagnostic, quoted, unreadable_file
+from caffec.formats.archives import zip_entry
 from caffec.formats.atomic import replacing
 from caffec.formats.blobs import StoredBlob
 from caffec.formats.files import FilePath
@@ -43,7 +44,6 @@ _MANIFEST, _NET, _SOLVER, _STEPS, _WEIGHTS = "manifest.json", "net", "solver", "
 _PHASE_ENTRIES = ("programs.json", "layers.bin", "constants.bin")
 _MAX_TEXT_BYTES = 16 << 20
 _MAX_PROGRAM_BYTES = 256 << 20
-_UNIX = 3
 # The id that zip tools know for padding, and the part of an entry's header that comes before its name.
 _PADDING_FIELD = 0xD935
 _LOCAL_HEADER = struct.Struct("<26xHH")
@@ -114,24 +114,17 @@ class Plan:
             entries.update(zip((f"{phase}/{name}" for name in _PHASE_ENTRIES), contents, strict=True))
         with replacing(path) as temporary, zipfile.ZipFile(temporary, "w") as archive:
             for name, content in entries.items():
-                archive.writestr(_zip_entry(name), content, zipfile.ZIP_DEFLATED)
+                archive.writestr(zip_entry(name), content, zipfile.ZIP_DEFLATED)
             blobs = [blob for each in self.weights for layer in each.layers for blob in layer.blobs if blob]
             for number, blob in enumerate(blobs):
                 _write_aligned(archive, f"{_WEIGHTS}/{number}", blob.array)
-
-
-def _zip_entry(name: str) -> zipfile.ZipInfo:
-    """It tells neither the date nor the system, so that the same files always give the same plan."""
-    entry = zipfile.ZipInfo(name)
-    entry.create_system = _UNIX
-    return entry
 
 
 def _write_aligned(archive: zipfile.ZipFile, name: str, array: Array) -> None:
     """Padding in the entry's header puts the numbers where kernels can read them from the mapped file."""
     if source := mapped_file_of(array):
         source.check_unchanged()
-    entry = _zip_entry(name)
+    entry = zip_entry(name)
     entry.file_size = entry.compress_size = array.nbytes
     entry.CRC, entry.extra = 0, struct.pack("<HH", _PADDING_FIELD, 0)
     header = entry.FileHeader(zip64=True)

@@ -61,10 +61,10 @@ def _lmdb(folder: str) -> Iterator[_Commit]:
 
     # On Windows the lmdb package would spell the folder's name in the locale's code page.
     os.mkdir(folder, 0o775)
-    settings = {"map_size": 4 * _COMMIT_BYTES, "sync": False, "mode": 0o775, "create": False}
+    size = 4 * _COMMIT_BYTES
     try:
         # Nobody else knows the folder yet, and on a full disk LMDB's mapped lock file is a SIGBUS.
-        with lmdb.open(folder, lock=False, **settings) as environment:
+        with lmdb.open(folder, map_size=size, sync=False, mode=0o775, lock=False, create=False) as environment:
             yield commit
             environment.sync(True)
             used = (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]
