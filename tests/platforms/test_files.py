@@ -18,6 +18,7 @@ from caffec import system
 from caffec.cli.main import main
 from caffec.diagnostics import Diagnostic
 from tests.compiler.nets import dense, given, layer
+from tests.reference.closeness import assert_close
 
 DEPLOY = given("data", 1, 3, 4, 4) + dense("größe猫", "data") + layer("prob", "Softmax", "größe猫")
 X = np.random.default_rng(0).standard_normal((1, 3, 4, 4)).astype(np.float32)
@@ -63,14 +64,17 @@ def pictures():
 
 
 def test_a_plan_in_use_may_be_replaced_and_deleted():
+    # Only large weights stay in the file.
+    write("net.prototxt", given("data", *X.shape) + dense("prob", "data", 10_000))
+    caffe.Net("net.prototxt", caffe.TEST).save("net.caffemodel")
     succeed("compile", "net.prototxt", "--weights", "net.caffemodel", "-o", "net.plan")
     model = caffec.load("net.plan")
     succeed("compile", "net.prototxt", "-o", "net.plan")
     with zipfile.ZipFile("net.plan") as archive:
         assert {entry.create_system for entry in archive.infolist()} == {3}
     os.remove("net.plan")
-    expected = caffe.Net("net.prototxt", "net.caffemodel", caffe.TEST).forward(data=X)["prob"]
-    np.testing.assert_allclose(model.run({"data": X})["prob"], expected, rtol=1e-4)
+    expected = caffe.Net("net.prototxt", "net.caffemodel", caffe.TEST).forward(data=X)
+    assert_close(model.run({"data": X}), expected, "after its plan has gone")
     assert sorted(os.listdir()) == ["net.caffemodel", "net.prototxt"]
 
 
