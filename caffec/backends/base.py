@@ -76,6 +76,18 @@ class Executable(ABC):
         """Run once, and give the seconds that each kernel took."""
 
 
+class Readback(Executable):
+    """A last step of a run, which sends some small results to the host together."""
+
+    @abstractmethod
+    def read(self, place: int, out: Array) -> None:
+        """Fill a contiguous array with the result of this number."""
+
+    def run_timed(self) -> dict[Node, float]:
+        self.run()
+        return {}
+
+
 class Peers(Protocol):
     """The ranks of a data-parallel run. All of them make each call."""
 
@@ -108,6 +120,10 @@ class Device(ABC):
 
     @abstractmethod
     def load(self, nodes: Sequence[Node], locate: Locator) -> Executable: ...
+
+    def readback(self, places: Sequence[tuple[Memory, int, int]]) -> Readback | None:
+        """For results of these offsets and sizes, if a `Memory.read` of each would cost a wait."""
+        return None
 
     def stage(self, arrays: Sequence[Array]) -> None:  # noqa: B027
         """Start moving arrays that a later `Memory.write` may store. They must not change until the next call."""

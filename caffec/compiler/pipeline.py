@@ -21,6 +21,7 @@ from caffec.compiler.net.select_engines import select_engines
 from caffec.compiler.optimisation.fold import fold
 from caffec.compiler.optimisation.fuse import fuse
 from caffec.compiler.optimisation.fuse_casts import fuse_casts
+from caffec.compiler.optimisation.fuse_moments import fuse_moments
 from caffec.compiler.optimisation.fuse_sums import fuse_sums
 from caffec.compiler.optimisation.hoist import hoist
 from caffec.compiler.optimisation.idioms import rewrite_idioms
@@ -59,7 +60,7 @@ _WHOLE_PASSES = [
     hoist,
 ]
 # ...and these see each half.
-_HALF_PASSES = [fuse, fuse_casts, partition, fuse_sums, assign_layouts, update_in_place]
+_HALF_PASSES = [fuse, fuse_moments, fuse_casts, partition, fuse_sums, assign_layouts, update_in_place]
 
 PASS_NAMES = [
     "parse",

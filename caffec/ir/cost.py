@@ -34,7 +34,7 @@ def _op_flops(op: opset.Op, operands: list[Shape], result: Shape) -> int:
             return 2 * math.prod(operands[1]) * math.prod(result[1:])
         case opset.Map():
             return len(op.formula.primitives) * math.prod(result)
-        case opset.Reduce():
+        case opset.Reduce() | opset.Moments():
             return (len(op.formula.primitives) + len(op.formula.results)) * math.prod(operands[0])
         case opset.MaxPool() | opset.QuantisedMaxPool() | opset.AvePool():
             return math.prod(result) * math.prod(op.window.kernel)

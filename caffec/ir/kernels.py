@@ -94,6 +94,8 @@ class KernelTable:
     target: Target | None = None
     # The greatest weight that a Conv may have in 8 bits; or 0 if it is to stay as it is, because that is faster.
     int8_limit: Callable[[Node[Conv]], int] = lambda node: 0
+    # Whether its kernels take 16-bit floats wherever an op allows them.
+    stores_halves: bool = False
 
     def engines_for(self, node: Node) -> Iterator[Engine]:
         # A host layer has ops too, for its loss and for the update of its params.

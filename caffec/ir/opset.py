@@ -14,11 +14,12 @@ from typing import ClassVar
 
 from caffec.diagnostics import InternalError
 from caffec.ir.formula import Formula
-from caffec.ir.types import INDEX_TYPES, INTEGER_RANGES, PRECISIONS, REAL_TYPES, Shape
+from caffec.ir.types import HALF_TYPES, INDEX_TYPES, INTEGER_RANGES, PRECISIONS, REAL_TYPES, Shape, computed_in
 from caffec.ir.window import Window
 
 # Every op by name, the engines' own included.
 op_types: dict[str, type[Op]] = {}
+_ANY_FLOAT = REAL_TYPES + HALF_TYPES
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Op:
     name: ClassVar[str]
     # Whether it must run even if nothing reads its results, and however like another it is.
     effects: ClassVar[bool] = False
+    # What its operands may be stored in.
+    types: ClassVar[tuple[str, ...]] = REAL_TYPES
 
     def __init_subclass__(cls) -> None:
         cls.name = re.sub(r"(?<=[a-zA-Z])(?=[A-Z][a-z])", "_", cls.__name__).lower()
@@ -37,7 +40,7 @@ class Op:
 
     def infer_types(self, dtypes: list[str]) -> list[str]:
         """The types of the results; the last serves for any further ones. Most ops compute in one real type."""
-        self.require(len(set(dtypes)) == 1 and dtypes[0] in REAL_TYPES, dtypes)
+        self.require(len(set(dtypes)) == 1 and dtypes[0] in self.types, dtypes)
         return dtypes[:1]
 
     def require(self, condition: bool, operands: Sequence[Shape | str]) -> None:
@@ -147,6 +150,11 @@ class Cast(Op):
 
 
 @dataclass(frozen=True)
+class RowMajorCast(Cast):
+    """A Cast whose result lies in row-major order, whatever the order of its operand."""
+
+
+@dataclass(frozen=True)
 class Map(Op):
     """A formula applied at each position of inputs of one shape."""
 
@@ -159,12 +167,12 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class CastingMap(Map):
-    """A Map in float32 that casts uint8 operands as it loads them, and its results to `dtypes` as it stores them."""
+    """A Map in float32 that widens its operands as it loads them, and casts its results to `dtypes` as it stores them."""
 
     dtypes: tuple[str, ...]
 
     def infer_types(self, dtypes: list[str]) -> list[str]:
-        self.require({*dtypes, *self.dtypes} <= {"float32", "uint8"}, dtypes)
+        self.require({*dtypes, *self.dtypes} <= {"float32", "uint8", *HALF_TYPES}, dtypes)
         self.require(len(self.dtypes) == len(self.formula.results), dtypes)
         return list(self.dtypes)
 
@@ -200,6 +208,24 @@ class Reduce(Op):
         self.require(bool(self.axes) and _are_axes(self.axes, shapes[0]), shapes)
         kept = tuple(size for axis, size in enumerate(shapes[0]) if axis not in self.axes)
         return [kept] * len(self.formula.results)
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        return super().infer_types(list(map(computed_in, dtypes)))
+
+
+@dataclass(frozen=True)
+class Moments(Op):
+    """The mean over `axes` of a formula's one result, and the sum of its squared distances from that mean."""
+
+    formula: Formula
+    axes: tuple[int, ...]
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        self.require(len(self.formula.results) == 1, shapes)
+        return Reduce(self.formula, "sum", self.axes).infer(shapes) * 2
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        return super().infer_types(list(map(computed_in, dtypes)))
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,8 @@ ITEMSIZES = {
 }
 # Formulas and products compute in these. A value of another type is cast first.
 REAL_TYPES = ("float32", "float64")
+# A GPU may store values in these. Kernels widen them to float32 as they load them.
+HALF_TYPES = ("bfloat16", "float16")
 INDEX_TYPES = ("int32", "int64")
 # The least and the greatest value of each integer type that a Cast takes.
 INTEGER_RANGES = {
@@ -43,6 +45,10 @@ def is_lossless(source: str, target: str) -> bool:
     if target in PRECISIONS:
         return greatest.bit_length() <= PRECISIONS[target]
     return INTEGER_RANGES[target][0] <= least and greatest <= INTEGER_RANGES[target][1]
+
+
+def computed_in(dtype: str) -> str:
+    return "float32" if dtype in HALF_TYPES else dtype
 
 
 def numpy_type(dtype: str) -> str:

@@ -21,12 +21,13 @@ from caffec.ir.opset import (
     HostCall,
     Map,
     MaxPoolGrad,
+    Moments,
     Pool,
     Reduce,
     View,
 )
 from caffec.ir.program import Shapes
-from caffec.ir.types import ITEMSIZES, REAL_TYPES, Shape
+from caffec.ir.types import HALF_TYPES, ITEMSIZES, REAL_TYPES, Shape
 from caffec.ir.unit import Mode, Unit
 from caffec.ir.window import Window
 
@@ -208,10 +209,12 @@ def _verify_node(node: Node, table: KernelTable, dtype: str) -> None:
         _require(all(value.size for value in values) or not node.outputs[0].size, "reads an empty value", node)
         is_converting = isinstance(node.op, Cast)
         _require(is_converting or {x.dtype for x in values} & set(REAL_TYPES) <= {dtype}, "has another type", node)
+        has_halves = any(x.dtype in HALF_TYPES for x in values)
+        _require(is_converting or table.stores_halves or not has_halves, "has a type that no kernel reads", node)
     else:
         _require(not node.tail, "cannot lead a region", node)
     for op, count in [(node.op, len(node.operands) - 1), *node.tail]:
-        if isinstance(op, Map | Reduce):
+        if isinstance(op, Map | Reduce | Moments):
             carried = op.accumulators + 1 if isinstance(op, AccumulatingMap) else 0
             _require(op.formula.is_valid(count + 1 + carried), "has a broken formula", node)
     if isinstance(node.op, Convolution | Pool):

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from caffec.backends import Device, Executable, Memory
+from caffec.backends.base import Readback
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
 from caffec.ir.opset import HostCall
 from caffec.ir.types import ITEMSIZES, Array, numpy_type
@@ -21,6 +22,8 @@ from caffec.runtime.variables import Checkpoint, Clock, Variable, Writes, note_c
 Caller = Callable[[HostCall, list[Array]], Sequence[Array]]
 # While a preparation runs, about this much of a mapped file is in memory.
 _MAPPED_BYTES_AT_ONCE = 8 << 20
+# A larger result goes straight to the caller's array, since a second copy would cost more than a wait.
+_MAX_READBACK_BYTES = 256 << 10
 
 
 class _Transfer:
@@ -30,6 +33,9 @@ class _Transfer:
         self._shape, self._dtype = value.shape, numpy_type(value.dtype)
         self._memory, self._offset = memory, offset + value.layout.offset * ITEMSIZES[value.dtype]
         self._view = memory.host_view(self._offset, self._shape, self._dtype)
+        self._nbytes = value.nbytes
+        self._source: Memory | Readback = memory
+        self._place = self._offset
 
     def write(self, numbers: ArrayLike) -> None:
         if self._view is None:
@@ -44,8 +50,15 @@ class _Transfer:
             return self._view.copy()
         else:
             array = np.empty(self._shape, self._dtype)
-        self._memory.read(self._offset, array)
+        self._source.read(self._place, array)
         return array
+
+    @property
+    def span(self) -> tuple[Memory, int, int]:
+        return self._memory, self._offset, self._nbytes
+
+    def read_from(self, readback: Readback, place: int) -> None:
+        self._source, self._place = readback, place
 
 
 class _Redirection:
@@ -114,6 +127,11 @@ class Main(_Linked):
         self._lent, self._received = (
             [(port, redirections[x]) for port, x in ports.items() if x in redirections] for ports in (inputs, outputs)
         )
+        small = [transfer for port, transfer in self._outputs if 0 < outputs[port].nbytes <= _MAX_READBACK_BYTES]
+        if len(small) > 1 and (readback := device.readback([transfer.span for transfer in small])):
+            self._parts.append(readback)
+            for place, transfer in enumerate(small):
+                transfer.read_from(readback, place)
 
     def run(
         self,

@@ -240,7 +240,7 @@ def test_missing_driver_or_gpu(unopened_gpu, host_gpu, status, code):
 @pytest.mark.parametrize("missing", ["cudnn", "cublas", "nvrtc"])
 def test_missing_library(unopened_gpu, host_gpu, missing):
     present = loader.open_library
-    host_gpu.setattr(loader, "open_library", lambda name: ctypes.CDLL("/none") if name == missing else present(name))
+    host_gpu.setattr(loader, "open_library", lambda name, _: (ctypes.CDLL if name == missing else present)(name))
     assert complaint().code == f"no-{missing}" and "pip install" in complaint().help
 
 

@@ -1,18 +1,18 @@
-"""A GPU as a device: its memory, and programs that run as CUDA graphs."""
+"""A GPU as a device, and its memory."""
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from caffec.backends.base import Device, Executable, Locator, Memory, Peers, Saved
+from caffec.backends.base import Device, Executable, Locator, Memory, Peers, Readback, Saved
 from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.exchange import Exchange
+from caffec.backends.cuda.executable import CudaExecutable
 from caffec.backends.cuda.gpu import Gpu, open_gpu
-from caffec.backends.cuda.kernels.engines import nccl
-from caffec.backends.cuda.source import Launch
+from caffec.backends.cuda.readback import CudaReadback
 from caffec.backends.cuda.staging import Staging
 from caffec.backends.cuda.tensor import Tensor
 from caffec.diagnostics import InternalError
@@ -43,7 +43,7 @@ class CudaDevice(Device):
         self.gpu = open_gpu(options.gpu)
         self.options = options
         self._table = table
-        self._context = Context(self.gpu, options)
+        self._context = Context(self.gpu, options, self.gpu.workspace, self.gpu.conversions)
         with self.gpu:
             self._staging = Staging(self.gpu)
 
@@ -55,10 +55,8 @@ class CudaDevice(Device):
 
         def tensor(value: Value) -> Tensor:
             memory, offset = locate(value.storage)
-            if not isinstance(memory, CudaMemory) or memory.gpu is not self.gpu:
-                raise InternalError("a CUDA kernel was given another device's memory")
             memories.add(memory)
-            address = memory.address + offset + value.layout.offset * ITEMSIZES[value.dtype]
+            address = self._own(memory).address + offset + value.layout.offset * ITEMSIZES[value.dtype]
             return Tensor(address, value.shape, value.layout.strides, value.dtype)
 
         def bind(node: Node) -> list[Call]:
@@ -67,8 +65,17 @@ class CudaDevice(Device):
 
         with self.gpu:
             calls = {node: bind(node) for node in nodes if needs_kernel(node) and node.outputs[0].size}
-            self.gpu.load_kernels(call for call in itertools.chain(*calls.values()) if isinstance(call, Launch))
-        return _CudaExecutable(self.gpu, calls, memories)
+            return CudaExecutable(self.gpu, calls, memories)
+
+    def readback(self, places: Sequence[tuple[Memory, int, int]]) -> Readback:
+        spans = [(self._own(memory).address + offset, size) for memory, offset, size in places]
+        with self.gpu:
+            return CudaReadback(self.gpu, spans)
+
+    def _own(self, memory: Memory) -> "CudaMemory":
+        if not isinstance(memory, CudaMemory) or memory.gpu is not self.gpu:
+            raise InternalError("a CUDA kernel was given another device's memory")
+        return memory
 
     def stage(self, arrays: Sequence[Array]) -> None:
         with self.gpu:
@@ -93,14 +100,17 @@ class CudaDevice(Device):
 
 
 class CudaMemory(Memory):
-    def __init__(self, gpu: Gpu, staging: Staging, size: int) -> None:
+    def __init__(self, gpu: Gpu, staging: Staging, size: int, buffer: Any = None) -> None:
+        """A `buffer` that is given keeps its contents."""
         self.gpu = gpu
         self.size = size
         self._staging = staging
+        # The buffers of saved copies that have been dropped. Freeing one would wait for the GPU.
+        self._spares: list[Any] = []
         with gpu:
-            self._buffer = gpu.allocate(size)
+            self._buffer = gpu.allocate(size) if buffer is None else buffer
             self.address: int = self._buffer.ptr
-            if size:
+            if size and buffer is None:
                 gpu.zero(self.address, size)
 
     def write(self, offset: int, array: Array) -> None:
@@ -119,9 +129,11 @@ class CudaMemory(Memory):
                 self.gpu.download(out.ctypes.data, self.address + offset, out.nbytes)
 
     def save(self) -> Saved:
-        copy = CudaMemory(self.gpu, self._staging, self.size)
-        if self.size:
-            with self.gpu:
+        with self.gpu:
+            buffer = self._spares.pop() if self._spares else self.gpu.allocate(self.size)
+            copy = CudaMemory(self.gpu, self._staging, self.size, buffer)
+            weakref.finalize(copy, self._spares.append, buffer).atexit = False
+            if self.size:
                 self.gpu.copy(copy.address, self.address, self.size)
         return copy
 
@@ -131,54 +143,3 @@ class CudaMemory(Memory):
         elif self.size:
             with self.gpu:
                 self.gpu.copy(self.address, saved.address, self.size)
-
-
-class _CudaExecutable(Executable):
-    """The first run launches its calls one by one, and every later run launches one graph.
-
-    That way the libraries have done their lazy setting up before the capture, and a shape that comes only
-    once costs no graph. NCCL's calls stay between graphs: all ranks would have to capture them in the same run,
-    which ranks with inputs of different shapes do not.
-    """
-
-    def __init__(self, gpu: Gpu, calls: dict[Node, list[Call]], memories: set[Memory]) -> None:
-        self._gpu = gpu
-        self._calls = calls
-        # The calls hold only addresses.
-        self._memories = memories
-        self._has_run = False
-        self._replays: list[Call] = []
-
-    def run(self) -> None:
-        with self._gpu:
-            if self._has_run and not self._replays:
-                self._replays = list(self._capture())
-            self._enqueue(self._replays or itertools.chain(*self._calls.values()))
-            self._has_run = True
-
-    def run_timed(self) -> dict[Node, float]:
-        gpu = self._gpu
-        with gpu:
-            events = [gpu.event(timed=True) for _ in range(len(self._calls) + 1)]
-            events[0].record(gpu.stream)
-            for calls, end in zip(self._calls.values(), events[1:], strict=True):
-                self._enqueue(calls)
-                end.record(gpu.stream)
-            spans = zip(self._calls, itertools.pairwise(events), strict=True)
-            return {node: gpu.seconds_between(start, end) for node, (start, end) in spans}
-
-    def _capture(self) -> Iterator[Call]:
-        for exchanges, nodes in itertools.groupby(self._calls, key=lambda node: node.engine == nccl.name):
-            calls = [call for node in nodes for call in self._calls[node]]
-            if exchanges:
-                yield from calls
-            else:
-                graph = self._gpu.capture(functools.partial(self._enqueue, calls))
-                yield functools.partial(graph.launch, self._gpu.stream)
-
-    def _enqueue(self, calls: Iterable[Call]) -> None:
-        for call in calls:
-            if isinstance(call, Launch):
-                self._gpu.launch(call)
-            else:
-                call()

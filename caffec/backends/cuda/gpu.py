@@ -13,8 +13,9 @@ from typing import Any
 from caffec.backends.cache import cached
 from caffec.backends.cuda.libraries.cublas import WORKSPACE_BYTES, Cublas
 from caffec.backends.cuda.libraries.cudnn import Cudnn
-from caffec.backends.cuda.libraries.loader import INSTALL_ADVICE, MEMORY_ADVICE
+from caffec.backends.cuda.libraries.loader import MEMORY_ADVICE, install_advice
 from caffec.backends.cuda.libraries.nvrtc import FLAGS, Nvrtc
+from caffec.backends.cuda.scratch import Scratch
 from caffec.backends.cuda.source import Launch, module_text
 from caffec.diagnostics import Diagnostic
 
@@ -22,7 +23,6 @@ from caffec.diagnostics import Diagnostic
 _OUT_OF_MEMORY = 2
 _NO_DEVICE = 100
 
-_SMALLEST_SCRATCH = 1 << 20
 _opening = threading.Lock()
 
 
@@ -32,7 +32,7 @@ def _cuda() -> Any:
     except ImportError as error:
         message = "the cuda backend needs CuPy, which " + ("is not installed" if error.name == "cupy" else "is broken")
         notes = [] if error.name == "cupy" else [str(error.__cause__ or error).strip()]
-        raise Diagnostic("no-cupy", message, notes=notes, help=INSTALL_ADVICE) from error
+        raise Diagnostic("no-cupy", message, notes=notes, help=install_advice()) from error
     return cupy.cuda
 
 
@@ -40,7 +40,9 @@ def import_nccl() -> Any:
     """Importing CuPy does not load it."""
     nccl = importlib.import_module("cupy.cuda.nccl")
     if not nccl.available:
-        raise Diagnostic("no-nccl", "training on several GPUs needs NCCL, which cannot be loaded", help=INSTALL_ADVICE)
+        raise Diagnostic(
+            "no-nccl", "training on several GPUs needs NCCL, which cannot be loaded", help=install_advice()
+        )
     return nccl
 
 
@@ -81,10 +83,15 @@ class Gpu:
         self._cuda = _cuda()
         self._runtime = self._cuda.runtime
         self._lock = threading.RLock()
+        self.is_capturing = False
         self._functions: dict[str, Any] = {}
-        self._scratch: list[Any] = []
+        # For any kernel's own use; and for operands that are converted for a kernel, which may use the first too.
+        self.workspace, self.conversions = Scratch(self.allocate), Scratch(self.allocate)
+        # What CuPy raises.
+        self.errors = (self._runtime.CUDARuntimeError, self._cuda.driver.CUDADriverError)
         with self:
             self.properties: dict[str, Any] = self._runtime.getDeviceProperties(number)
+            self._cuda_major: int = self._runtime.runtimeGetVersion() // 1000
             self.stream = self._cuda.Stream(non_blocking=True)
             self.upload_stream = self._cuda.Stream(non_blocking=True)
         self.name: str = self.properties["name"].decode()
@@ -100,7 +107,7 @@ class Gpu:
 
     def __exit__(self, kind: object, error: Any, traceback: object) -> None:
         self._lock.release()
-        if error and isinstance(error, self._runtime.CUDARuntimeError | self._cuda.driver.CUDADriverError):
+        if error and isinstance(error, self.errors):
             raise self._failure(error) from error
 
     def _failure(self, error: Any) -> Diagnostic:
@@ -125,13 +132,6 @@ class Gpu:
     def allocate_pinned(self, size: int) -> Any:
         return self._cuda.PinnedMemory(size)
 
-    def scratch(self, size: int) -> int:
-        """The address of memory that every call may use while it runs."""
-        if not self._scratch or self._scratch[-1].size < size:
-            # Captured graphs hold the old addresses, so old buffers stay. Doubling bounds their sum.
-            self._scratch.append(self.allocate(max(_SMALLEST_SCRATCH, 1 << (size - 1).bit_length())))
-        return int(self._scratch[-1].ptr)
-
     def zero(self, address: int, size: int) -> None:
         self._runtime.memsetAsync(address, 0, size, self.stream.ptr)
 
@@ -142,9 +142,10 @@ class Gpu:
     def copy(self, address: int, source: int, size: int) -> None:
         self._runtime.memcpyAsync(address, source, size, self._runtime.memcpyDeviceToDevice, self.stream.ptr)
 
-    def download(self, host: int, address: int, size: int) -> None:
+    def download(self, host: int, address: int, size: int, wait: bool = True) -> None:
         self._runtime.memcpyAsync(host, address, size, self._runtime.memcpyDeviceToHost, self.stream.ptr)
-        self.stream.synchronize()
+        if wait:
+            self.stream.synchronize()
 
     # Events, kernels and graphs.
 
@@ -159,9 +160,11 @@ class Gpu:
         end.synchronize()
         return float(self._cuda.get_elapsed_time(start, end)) / 1000
 
-    def load_kernels(self, launches: Iterable[Launch]) -> None:
-        """Compile those that are new, as one module."""
-        texts = {launch.name: launch.text for launch in launches if launch.name not in self._functions}
+    def load_kernels(self, calls: Iterable[object]) -> None:
+        """Compile the launches among them that are new, as one module."""
+        texts = {
+            call.name: call.text for call in calls if isinstance(call, Launch) and call.name not in self._functions
+        }
         if texts:
             text = module_text(texts.values())
             identity = repr((self.nvrtc.version, self.architecture, FLAGS, text))
@@ -169,8 +172,12 @@ class Gpu:
             module.load(cached(identity, lambda: self.nvrtc.compile(text, self.architecture)))
             self._functions.update((name, module.get_function(name)) for name in texts)
 
-    def launch(self, launch: Launch) -> None:
-        self._functions[launch.name](launch.grid, (launch.block,), launch.arguments, stream=self.stream)
+    def enqueue(self, calls: Iterable[Launch | Callable[[], None]]) -> None:
+        for call in calls:
+            if isinstance(call, Launch):
+                self._functions[call.name](call.grid, (call.block,), call.arguments, stream=self.stream)
+            else:
+                call()
 
     def capture(self, enqueue: Callable[[], None]) -> Any:
         """A graph of the work that `enqueue` puts on the stream, none of which runs now."""
@@ -179,6 +186,7 @@ class Gpu:
         gc.disable()
         try:
             self.stream.begin_capture()
+            self.is_capturing = True
             try:
                 enqueue()
             except BaseException:
@@ -188,6 +196,7 @@ class Gpu:
                 raise
             return self.stream.end_capture()
         finally:
+            self.is_capturing = False
             if collecting:
                 gc.enable()
 
@@ -195,12 +204,12 @@ class Gpu:
 
     @functools.cached_property
     def nvrtc(self) -> Nvrtc:
-        return Nvrtc()
+        return Nvrtc(self._cuda_major)
 
     @functools.cached_property
     def cublas(self) -> Cublas:
         self._cublas_workspace = self.allocate(WORKSPACE_BYTES)
-        return Cublas(self.stream.ptr, self._cublas_workspace.ptr)
+        return Cublas(self.stream.ptr, self._cublas_workspace.ptr, self._cuda_major)
 
     @functools.cached_property
     def cudnn(self) -> Cudnn:

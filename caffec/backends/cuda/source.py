@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,68 +11,20 @@ import numpy as np
 from caffec.backends.cuda.tensor import Tensor
 from caffec.diagnostics import Diagnostic
 from caffec.ir.net import MAX_ELEMENTS
-from caffec.ir.types import Shape
+from caffec.ir.types import Shape, computed_in
 
 BLOCK = 256
 # What one instruction can load or store.
 VECTOR_BYTES = 16
 
 # NVRTC has no standard headers, so kernels use only this and what is built in.
-_PRELUDE = """\
-// n / d for n < 2^31, given the magic number and shift of d.
-__device__ inline int divide(unsigned n, unsigned magic, int shift) { return (__umulhi(n, magic) + n) >> shift; }
+_PRELUDE = Path(__file__).with_name("prelude.cuh").read_text()
 
-template <class T> struct Sum { static __device__ T fold(T a, T b) { return a + b; } };
-template <class T> struct Max { static __device__ T fold(T a, T b) { return a < b || b != b ? b : a; } };
-
-// Gives member 0 of each team the fold of its members' totals. Every thread of the block must call it.
-template <class Fold, class T> __device__ inline T fold_team(T* totals, T total, int member, int members, int shift) {
-  for (int half = members / 2; half > 0; half /= 2) {
-    // Those who write here are not those whose totals the last round may still be reading.
-    if (member >= half && member < 2 * half) totals[threadIdx.x] = total;
-    __syncthreads();
-    if (member < half) total = Fold::fold(total, totals[threadIdx.x + (half << shift)]);
-  }
-  __syncthreads();
-  return total;
-}
-
-// An element and its index. The fold keeps the larger, which a NaN is, or of equals the higher index.
-template <class T> struct Ranked { T value; int index; };
-struct Larger {
-  template <class T> static __device__ Ranked<T> fold(Ranked<T> a, Ranked<T> b) {
-    const bool equal = a.value == b.value || (a.value != a.value && b.value != b.value);
-    return (equal ? b.index > a.index : b.value > a.value || b.value != b.value) ? b : a;
-  }
-};
-
-template <class To, class From> __device__ inline To bit_cast(From x) {
-  union { From from; To to; } both = {x};
-  return both.to;
-}
-
-template <class T> __device__ inline void load(T (&to)[1], const T* from) { to[0] = *from; }
-template <class T> __device__ inline void store(T* to, const T (&from)[1]) { *to = from[0]; }
-__device__ inline void load(float (&to)[4], const float* from) {
-  const float4 v = *(const float4*)from;
-  to[0] = v.x, to[1] = v.y, to[2] = v.z, to[3] = v.w;
-}
-__device__ inline void store(float* to, const float (&from)[4]) {
-  *(float4*)to = make_float4(from[0], from[1], from[2], from[3]);
-}
-__device__ inline void load(double (&to)[2], const double* from) {
-  const double2 v = *(const double2*)from;
-  to[0] = v.x, to[1] = v.y;
-}
-__device__ inline void store(double* to, const double (&from)[2]) { *(double2*)to = make_double2(from[0], from[1]); }
-"""
-
-# The 16-bit floats are held as their bits.
 C_TYPES = {
     "float32": "float",
     "float64": "double",
-    "bfloat16": "unsigned short",
-    "float16": "unsigned short",
+    "bfloat16": "BFloat16",
+    "float16": "Float16",
     "int8": "signed char",
     "uint8": "unsigned char",
     "int32": "int",
@@ -88,6 +41,15 @@ class Launch(NamedTuple):
     block: int
     # NumPy scalars, which CuPy passes at their own width.
     arguments: tuple[Any, ...]
+    # The parts of the text: each parameter's type and name, and the lines between the braces.
+    parameters: tuple[tuple[str, str], ...]
+    body: tuple[str, ...]
+    # If they are known, it may change places with launches that use other memory.
+    reads: tuple[Tensor, ...] = ()
+    writes: tuple[Tensor, ...] = ()
+
+    def accessing(self, reads: Iterable[Tensor], writes: Iterable[Tensor]) -> "Launch":
+        return self._replace(reads=tuple(reads), writes=tuple(writes))
 
 
 def module_text(kernels: Iterable[str]) -> str:
@@ -99,13 +61,13 @@ def ceil_div(a: int, b: int) -> int:
 
 
 class Source:
-    """The text of one kernel, in which `T` is the element type. Sizes, strides and constants are all arguments."""
+    """The text of one kernel, which computes in the type `T`. Sizes, strides and constants are all arguments."""
 
     def __init__(self, label: str, dtype: str) -> None:
         self.label = label
-        self.dtype = dtype
+        self.dtype = computed_in(dtype)
         self._parameters: dict[str, tuple[str, Any]] = {}
-        self._lines = [f"  typedef {C_TYPES[dtype]} T;"]
+        self._lines = [f"  typedef {C_TYPES[self.dtype]} T;"]
         self._depth = 1
         self._threads = 0
 
@@ -160,6 +122,12 @@ class Source:
         self.emit(f"if (index >= (unsigned){self.integer('threads', self._threads)}) return;")
         return self.unravel("index", "i", shape)
 
+    def thread_per_element(self, tensor: Tensor) -> list[str]:
+        """`thread_per_position`, with neighbouring threads at neighbouring addresses whatever the order of the axes."""
+        order = sorted(range(len(tensor.shape)), key=lambda axis: -tensor.strides[axis])
+        names = self.thread_per_position(tensor.with_axes(order).shape)
+        return [names[order.index(axis)] for axis in range(len(order))]
+
     def emit(self, *lines: str) -> None:
         for line in lines:
             self._depth -= line.startswith("}")
@@ -171,13 +139,14 @@ class Source:
 
     def launch(self, grid: tuple[int, ...] | None = None, block: int = BLOCK) -> Launch:
         """Without a grid, one that covers `thread_per_position`."""
-        parameters = ", ".join(f"{c_type} {name}" for name, (c_type, _) in self._parameters.items())
-        definition = "\n".join([f"({parameters}) {{", *self._lines, "}\n"])
+        parameters = tuple((c_type, name) for name, (c_type, _) in self._parameters.items())
+        definition = "\n".join([f"({', '.join(map(' '.join, parameters))}) {{", *self._lines, "}\n"])
         name = f"{self.label}_{hashlib.sha256(definition.encode()).hexdigest()[:16]}"
         # The bound keeps a long formula within the registers that a whole block may have.
         text = f'extern "C" __global__ void __launch_bounds__({BLOCK}) {name}{definition}'
         arguments = tuple(argument for _, argument in self._parameters.values())
-        return Launch(name, text, grid or (ceil_div(self._threads, block),), block, arguments)
+        grid = grid or (ceil_div(self._threads, block),)
+        return Launch(name, text, grid, block, arguments, parameters, tuple(self._lines))
 
     def _parameter(self, c_type: str, name: str, argument: Any) -> str:
         self._parameters[name] = (c_type, argument)

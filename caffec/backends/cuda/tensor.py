@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from caffec.ir.layout import Layout, row_major
+from caffec.ir.layout import Layout, Order, row_major
 from caffec.ir.types import ITEMSIZES, Shape
 
 
@@ -29,6 +29,21 @@ class Tensor(NamedTuple):
     @property
     def itemsize(self) -> int:
         return ITEMSIZES[self.dtype]
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """Its first address, and the one after its last."""
+        reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        return self.address, self.address + (reach + 1) * self.itemsize
+
+    def lies_in(self, order: Order) -> bool:
+        """Whether it is dense with its axes in this order. An axis of one element may have any stride."""
+        strides = zip(self.shape, self.strides, Layout.packed(self.shape, order).strides, strict=True)
+        return all(size == 1 or stride == dense for size, stride, dense in strides)
 
     def reshaped(self, *shape: int) -> Tensor:
         """Only for a tensor that is packed in row-major order."""

@@ -26,7 +26,7 @@ _shared_gpu = functools.cache(gpu._shared_gpu.__wrapped__)
 
 
 class _Library:
-    def __init__(self, name):
+    def __init__(self, name, cuda_major=None):
         self._stand_in = STAND_INS[name]
 
     def __getattr__(self, name):

@@ -21,6 +21,9 @@ class Runtime:
             raise CUDARuntimeError(machine.failure)
         return machine.count
 
+    def runtimeGetVersion(self):
+        return 13000
+
     def setDevice(self, device):
         if not 0 <= device < machine.count:
             raise CUDARuntimeError(INVALID_DEVICE)
@@ -28,7 +31,8 @@ class Runtime:
     def getDeviceProperties(self, device):
         sizes = {"sharedMemPerBlock": 49152, "regsPerBlock": 65536, "totalConstMem": 65536}
         threads = {"warpSize": 32, "maxThreadsPerBlock": 1024, "multiProcessorCount": 1}
-        return {"name": b"Host", "major": 9, "minor": 0, "totalGlobalMem": machine.capacity, **sizes, **threads}
+        model = {"name": b"Host", "major": machine.major, "minor": 0}
+        return {**model, "totalGlobalMem": machine.capacity, **sizes, **threads}
 
     def memGetInfo(self):
         return machine.free_bytes, machine.capacity
@@ -44,7 +48,9 @@ class Runtime:
         queue.refuse_if_capturing()
         machine.transfers.append(("down" if kind == self.memcpyDeviceToHost else "up", size))
         if kind == self.memcpyDeviceToHost:
-            queue.submit(Work("download", lambda: ctypes.memmove(dst, src, size), ((src, size),)))
+            # Freeing pinned memory waits for the copies into it.
+            pinned = list(machine.pinned.values())
+            queue.submit(Work("download", lambda: (ctypes.memmove(dst, src, size), pinned), ((src, size),)))
         elif src in machine.pinned:
             # Pinned bytes are read when the copy runs, and others at once.
             block = machine.pinned[src]
@@ -69,6 +75,7 @@ class Memory:
 class PinnedMemory:
     def __init__(self, size, flags=0):
         block = Block(size)
+        machine.allocations += 1
         self.size, self.ptr = size, block.address
         machine.pinned[self.ptr] = block
 
@@ -91,6 +98,7 @@ class Event:
         self.wait = lambda: queue.finish(count)
 
     def synchronize(self):
+        machine.waits += 1
         self.wait()
 
 
@@ -106,6 +114,7 @@ class Stream:
 
     def synchronize(self):
         self.queue.refuse_if_capturing()
+        machine.waits += 1
         self.queue.finish()
 
     def wait_event(self, event):

@@ -48,6 +48,10 @@ class Machine:
     def __init__(self):
         self.capacity = 1 << 30
         self.count = 1
+        # Of its compute capability.
+        self.major = 9
+        # How often memory has been allocated, and how often the host has waited.
+        self.allocations = self.waits = 0
         # The status with which counting the devices fails, if it does.
         self.failure = None
         self.streams = {}
@@ -66,6 +70,7 @@ class Machine:
             raise CUDARuntimeError(OUT_OF_MEMORY)
         block = Block(size)
         self.used += size
+        self.allocations += 1
         self._blocks[block.address] = block
         bisect.insort(self._starts, block.address)
         return block

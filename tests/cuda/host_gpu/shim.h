@@ -21,20 +21,14 @@ static inline unsigned __umulhi(unsigned a, unsigned b) { return (unsigned long 
 static inline int min(int a, int b) { return a < b ? a : b; }
 static inline int max(int a, int b) { return a > b ? a : b; }
 
-// A GPU faults on a vector that is not aligned, so each load and store of one is checked.
-static inline void touch(const void* vector) { misaligned |= (unsigned long long)vector % 16 != 0; }
+static inline long long clock64() {
+  static long long cycles;
+  return cycles += 1 << 24;
+}
 
-struct float4 {
-  float x, y, z, w;
-  float4(float x, float y, float z, float w) : x(x), y(y), z(z), w(w) {}
-  float4(const float4& v) : x(v.x), y(v.y), z(v.z), w(v.w) { touch(&v); }
-  void operator=(const float4& v) { touch(this), x = v.x, y = v.y, z = v.z, w = v.w; }
-};
-struct double2 {
-  double x, y;
-  double2(double x, double y) : x(x), y(y) {}
-  double2(const double2& v) : x(v.x), y(v.y) { touch(&v); }
-  void operator=(const double2& v) { touch(this), x = v.x, y = v.y; }
-};
-#define make_float4 float4
-#define make_double2 double2
+// A GPU faults on a vector that is not aligned, so each load and store of one is checked.
+static inline void* check_alignment(const void* vector, unsigned alignment) {
+  misaligned |= (unsigned long long)vector % alignment != 0;
+  return (void*)vector;
+}
+#define __builtin_assume_aligned check_alignment

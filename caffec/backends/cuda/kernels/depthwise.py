@@ -55,4 +55,4 @@ def weight_grad(context: Context, window: Window, x: Tensor, dy: Tensor, dw: Ten
     pixel, inside = find_pixel(source, window, x.shape[2:], position, tap)
     seen = source.element("x", x, [n, channel, *pixel])
     reduction.add([f"({inside} ? {seen} : 0) * {source.element('dy', dy, [n, output, *position])}"])
-    return reduction.finish(context)
+    return reduction.finish(context, [x, dy])

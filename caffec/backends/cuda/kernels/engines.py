@@ -17,7 +17,7 @@ def choose_engine(layer: Layer) -> str:
     return next((name for name in suitable if name in (cudnn.name, caffe.name)), caffe.name)
 
 
-TABLE = KernelTable([cudnn, caffe, nccl], choose_engine, (caffe.name, nccl.name))
+TABLE = KernelTable([cudnn, caffe, nccl], choose_engine, (caffe.name, nccl.name), stores_halves=True)
 
 
 def _packed(value: Value) -> Need:

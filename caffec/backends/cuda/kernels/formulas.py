@@ -11,7 +11,9 @@ from caffec.backends.cuda.kernels.reduction import Reduction
 from caffec.backends.cuda.source import Launch, Source
 from caffec.backends.cuda.tensor import Tensor
 from caffec.ir import opset
-from caffec.ir.formula import Formula, Term
+from caffec.ir.formula import IDENTITY, Formula, Term
+from caffec.ir.graph import Node
+from caffec.ir.types import PRECISIONS
 
 # {f} is the suffix of the float32 functions.
 _PRIMITIVES = {
@@ -65,8 +67,8 @@ def _open_lanes(source: Source, formula: Formula, operands: Sequence[str], lanes
     return formula.evaluate(operands, constants, apply)
 
 
-def _map(formula: Formula, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launch:
-    tensors = [*inputs, *outputs]
+def map_launch(formula: Formula, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launch:
+    accesses, tensors = (inputs, outputs), [*inputs, *outputs]
     loops = find_loops(range(len(outputs[0].shape)), outputs[0], tensors)
     tensors = [along(loops, tensor) for tensor in tensors]
     lanes = count_lanes(tensors)
@@ -83,22 +85,30 @@ def _map(formula: Formula, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) 
     source.close()
     for number, output in enumerate(outputs):
         source.emit(f"store(&{source.element(f'out{number}', output, place)}, y{number});")
-    return source.launch()
+    return source.launch().accessing(*accesses)
+
+
+def _is_real(node: Node) -> bool:
+    return all(value.dtype in PRECISIONS for value in (*node.inputs, *node.outputs))
 
 
 def zeros(out: Tensor) -> Launch:
-    return _map(_ZERO, [], [out])
+    return map_launch(_ZERO, [], [out])
 
 
-@caffe.kernel(opset.Map)
+def copy(x: Tensor, out: Tensor) -> Launch:
+    return map_launch(IDENTITY, [x], [out])
+
+
+@caffe.kernel(opset.Map, opset.CastingMap, accepts=_is_real)
 def map_(context: Context, op: opset.Map, *tensors: Tensor) -> Iterator[Call]:
     count = len(op.formula.results)
-    yield _map(op.formula, tensors[:-count], tensors[-count:])
+    yield map_launch(op.formula, tensors[:-count], tensors[-count:])
 
 
-@caffe.kernel(opset.Reduce)
-def reduce(context: Context, op: opset.Reduce, *tensors: Tensor) -> Iterator[Call]:
-    count = len(op.formula.results)
+@caffe.kernel(opset.Reduce, opset.Moments)
+def reduce(context: Context, op: opset.Reduce | opset.Moments, *tensors: Tensor) -> Iterator[Call]:
+    fold, count = ("moments", 2) if isinstance(op, opset.Moments) else (op.fold, len(op.formula.results))
     inputs, outputs = tensors[:-count], tensors[-count:]
     leader = max(inputs, key=_footprint)
     kept_axes = [axis for axis in range(len(leader.shape)) if axis not in op.axes]
@@ -109,18 +119,19 @@ def reduce(context: Context, op: opset.Reduce, *tensors: Tensor) -> Iterator[Cal
     def last_stride(loops: list[list[int]]) -> float:
         return (leader.strides[loops[-1][-1]] if loops[-1] else 0) or math.inf
 
-    looped = [along(kept + folded, tensor) for tensor in inputs]
+    # Vectors run along whichever is the fastest in memory, the terms or the results.
+    terms_adjoin = last_stride(folded) <= last_stride(kept)
+    looped = [along(kept + folded if terms_adjoin else folded + kept, tensor) for tensor in inputs]
     lanes = count_lanes(looped)
     looped = [in_vectors(tensor, lanes) for tensor in looped]
+    terms = looped[0].shape[len(kept) :] if terms_adjoin else looped[0].shape[: len(folded)]
 
     source = Source("reduce", leader.dtype)
-    results = [along(kept, output) for output in outputs]
-    terms_adjoin = last_stride(folded) <= last_stride(kept)
-    reduction = Reduction(source, op.fold, results, looped[0].shape[len(kept) :], terms_adjoin)
-    operands = _read(source, looped, reduction.kept + reduction.folded, lanes)
-    reduction.add(_open_lanes(source, op.formula, operands, lanes))
+    reduction = Reduction(source, fold, [along(kept, output) for output in outputs], terms, terms_adjoin, lanes)
+    place = reduction.kept + reduction.folded if terms_adjoin else reduction.folded + reduction.kept
+    reduction.add(_open_lanes(source, op.formula, _read(source, looped, place, lanes), lanes), "lane")
     source.close()
-    yield from reduction.finish(context)
+    yield from reduction.finish(context, inputs)
 
 
 def _footprint(tensor: Tensor) -> int:

@@ -31,8 +31,8 @@ def along(loops: Sequence[Loop], tensor: Tensor) -> Tensor:
 
 
 def count_lanes(tensors: Sequence[Tensor]) -> int:
-    """How many elements of the last axis a thread can move with one instruction."""
-    lanes = VECTOR_BYTES // tensors[0].itemsize
+    """How many elements of the last axis a thread can move with one instruction, in the narrowest of the types."""
+    lanes = VECTOR_BYTES // min(tensor.itemsize for tensor in tensors)
 
     def allows_vectors(tensor: Tensor) -> bool:
         *outer, last = tensor.strides

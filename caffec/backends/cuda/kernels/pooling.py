@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from caffec.backends.cuda.context import Call, Context
-from caffec.backends.cuda.kernels.engines import caffe, row_major_result
+from caffec.backends.cuda.kernels.engines import caffe
 from caffec.backends.cuda.kernels.formulas import reduce
 from caffec.backends.cuda.kernels.windows import open_coverers, open_taps
 from caffec.backends.cuda.source import Source
@@ -13,10 +13,10 @@ from caffec.ir.formula import FormulaBuilder
 from caffec.ir.types import Shape
 
 
-@caffe.kernel(opset.MaxPool, needs=row_major_result)
+@caffe.kernel(opset.MaxPool)
 def max_pool(context: Context, op: opset.MaxPool, x: Tensor, *outputs: Tensor) -> Iterator[Call]:
     source = Source("max_pool", x.dtype)
-    n, c, *position = source.thread_per_position(outputs[0].shape)
+    n, c, *position = source.thread_per_element(outputs[0])
     source.real("lowest", opset.MAX_POOL_FLOOR)
     source.emit("T best = 0;", "int place = -1;")
     _, (row, column) = open_taps(source, op.window, x.shape[2:], position)
@@ -33,10 +33,10 @@ def max_pool(context: Context, op: opset.MaxPool, x: Tensor, *outputs: Tensor) -
     yield source.launch()
 
 
-@caffe.kernel(opset.MaxPoolGrad, needs=row_major_result)
+@caffe.kernel(opset.MaxPoolGrad)
 def max_pool_grad(context: Context, op: opset.MaxPoolGrad, dy: Tensor, places: Tensor, dx: Tensor) -> Iterator[Call]:
     source = Source("max_pool_grad", dx.dtype)
-    n, c, row, column = source.thread_per_position(dx.shape)
+    n, c, row, column = source.thread_per_element(dx)
     source.emit(f"const int place = {row} * {source.integer('width', dx.shape[3])} + {column};", "T total = 0;")
     _, position = open_coverers(source, op.window, dy.shape[2:], [row, column])
     window = [n, c, *position]
@@ -57,13 +57,13 @@ def _area(source: Source, size: Shape, op: opset.Pool, position: Sequence[str]) 
     return f"(T)({' * '.join(lengths)})"
 
 
-@caffe.kernel(opset.AvePool, needs=row_major_result)
+@caffe.kernel(opset.AvePool)
 def ave_pool(context: Context, op: opset.AvePool, x: Tensor, y: Tensor) -> Iterator[Call]:
     if op.window.kernel == x.shape[2:] and op.size == (1, 1) and not any(op.window.pad):
         yield from _global_average(context, x, y)
         return
     source = Source("ave_pool", y.dtype)
-    n, c, *position = source.thread_per_position(y.shape)
+    n, c, *position = source.thread_per_element(y)
     source.emit("T total = 0;")
     _, pixel = open_taps(source, op.window, x.shape[2:], position)
     source.emit(f"total += {source.element('x', x, [n, c, *pixel])};")
@@ -79,10 +79,10 @@ def _global_average(context: Context, x: Tensor, y: Tensor) -> Iterator[Call]:
     return reduce(context, opset.Reduce(builder.finish([share])[0], "sum", (2, 3)), x, y.with_axes([0, 1]))
 
 
-@caffe.kernel(opset.AvePoolGrad, needs=row_major_result)
+@caffe.kernel(opset.AvePoolGrad)
 def ave_pool_grad(context: Context, op: opset.AvePoolGrad, dy: Tensor, dx: Tensor) -> Iterator[Call]:
     source = Source("ave_pool_grad", dx.dtype)
-    n, c, *pixel = source.thread_per_position(dx.shape)
+    n, c, *pixel = source.thread_per_element(dx)
     source.emit("T total = 0;")
     _, position = open_coverers(source, op.window, dy.shape[2:], pixel)
     source.emit(f"total += {source.element('dy', dy, [n, c, *position])} / {_area(source, op.size, op, position)};")

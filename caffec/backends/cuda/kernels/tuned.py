@@ -45,7 +45,7 @@ def convolve(context: Context, op: opset.Convolution, first: Tensor, second: Ten
         algorithm = REPEATABLE[direction] if context.options.deterministic else _fastest(gpu, convolution)
         size = None if algorithm is None else convolution.workspace_size(algorithm)
         if algorithm is not None and size is not None and size <= _WORKSPACE_BYTES:
-            yield functools.partial(convolution.run, algorithm, gpu.scratch(size), size)
+            yield functools.partial(convolution.run, algorithm, context.workspace.take(size), size)
             return
     logger.info("cuDNN cannot run %s on shapes %s and %s; engine caffe does", op.name, first.shape, second.shape)
     yield from caffe.kernels.get(op.name).bind(context, op, first, second, result)

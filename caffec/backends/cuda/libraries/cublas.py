@@ -42,9 +42,9 @@ class Cublas(Library):
     explainer = "cublasGetStatusString"
     out_of_memory = (CUBLAS_STATUS_ALLOC_FAILED,)
 
-    def __init__(self, stream: int, workspace: int) -> None:
+    def __init__(self, stream: int, workspace: int, cuda_major: int) -> None:
         """Without a workspace of its own, cuBLAS would put allocations into a captured graph."""
-        super().__init__()
+        super().__init__(cuda_major)
         self._handle = self.create("cublasCreate_v2")
         self.call("cublasSetStream_v2", self._handle, stream)
         # Setting the stream discards the workspace, so this comes second.
