@@ -9,6 +9,7 @@ import pytest
 
 def pytest_addoption(parser):
     parser.addoption("--full-corpus", action="store_true", help="run every corpus net at its declared size")
+    parser.addoption("--full-cuda", action="store_true", help="every precision and architecture, and train LeNet fully")
     parser.addoption("--random-nets", type=int, default=12, help="how many nets the differential test draws")
 
 

@@ -25,7 +25,7 @@ def names(word: str) -> tuple[str, ...]:
     return tuple(name for name in word.split(",") if name)
 
 
-_PRECISIONS = ("exact", "tf32", "int8")
+_PRECISIONS = ("exact", "tf32", "bf16", "fp16", "int8")
 
 WEIGHTS = Flag("weights", "", "weights to load; of several, between commas, the later ones win")
 PHASE = Flag("phase", "", "TRAIN or TEST")
@@ -41,7 +41,7 @@ STATE = (
 CODE = (
     Flag("dtype", None, "the type of all numbers; float32 if not given", choices=("float32", "float64")),
     Flag("optimize", None, "-O0 turns off every optimisation", type=int, choices=range(4), short="O", metavar="N"),
-    Flag("precision", None, "tf32 on a GPU, or int8 on a CPU, rounds the inputs of products", choices=_PRECISIONS),
+    Flag("precision", None, "rounds the inputs of products: int8 on a CPU, the others on a GPU", choices=_PRECISIONS),
     Flag("deterministic", False, "make GPU runs repeat bit for bit, as CPU runs always do"),
 )
 RUNNING = (GPU, Flag("threads", None, "CPU threads; if not given, OMP_NUM_THREADS or all cores", type=count), *CODE)

@@ -20,13 +20,16 @@ from caffec.compiler.net.insert_splits import insert_splits
 from caffec.compiler.net.select_engines import select_engines
 from caffec.compiler.optimisation.fold import fold
 from caffec.compiler.optimisation.fuse import fuse
+from caffec.compiler.optimisation.fuse_bias import fuse_bias
 from caffec.compiler.optimisation.fuse_casts import fuse_casts
 from caffec.compiler.optimisation.fuse_moments import fuse_moments
 from caffec.compiler.optimisation.fuse_sums import fuse_sums
 from caffec.compiler.optimisation.hoist import hoist
 from caffec.compiler.optimisation.idioms import rewrite_idioms
 from caffec.compiler.optimisation.move_masks import move_masks
+from caffec.compiler.optimisation.narrow import narrow
 from caffec.compiler.optimisation.quantise import quantise
+from caffec.compiler.optimisation.share_casts import share_casts
 from caffec.compiler.optimisation.simplify import simplify
 from caffec.compiler.passes import Job
 from caffec.diagnostics import InternalError
@@ -56,7 +59,10 @@ _WHOLE_PASSES = [
     simplify,
     quantise,
     fold,
+    fuse_bias,
+    narrow,
     lower,
+    share_casts,
     hoist,
 ]
 # ...and these see each half.

@@ -97,6 +97,10 @@ class KernelTable:
     # Whether its kernels take 16-bit floats wherever an op allows them.
     stores_halves: bool = False
 
+    def has_kernel(self, op: type[Op], node: Node) -> bool:
+        """Whether an engine that may run the node has a kernel for this other op."""
+        return any(engine.kernels.find(op.name) for engine in self.engines_for(node))
+
     def engines_for(self, node: Node) -> Iterator[Engine]:
         # A host layer has ops too, for its loss and for the update of its params.
         layer = node.role.layer

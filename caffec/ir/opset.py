@@ -167,7 +167,7 @@ class Map(Op):
 
 @dataclass(frozen=True)
 class CastingMap(Map):
-    """A Map in float32 that widens its operands as it loads them, and casts its results to `dtypes` as it stores them."""
+    """A Map in float32 that casts its operands as it loads them, and its results to `dtypes` as it stores them."""
 
     dtypes: tuple[str, ...]
 
@@ -319,6 +319,13 @@ class Uniform(Op):
 
 @dataclass(frozen=True)
 class Matmul(Op):
+    """Of 16-bit floats, the result is float32."""
+
+    types = _ANY_FLOAT
+
+    def infer_types(self, dtypes: list[str]) -> list[str]:
+        return [computed_in(*super().infer_types(dtypes))]
+
     def infer(self, shapes: list[Shape]) -> list[Shape]:
         a, b = shapes
         self.require(len(a) == len(b) == 2 and a[1] == b[0], shapes)
@@ -334,6 +341,7 @@ def _is_convolution(window: Window, groups: int, x: Shape, w: Shape) -> bool:
 class Conv(Op):
     """(x, w): cross-correlation, with w of shape (outputs, channels / groups, *kernel)."""
 
+    types = _ANY_FLOAT
     window: Window
     groups: int
     # Whether an engine may use Winograd's algorithm or an FFT, which mix the rounding errors and NaNs of a whole tile.
@@ -346,9 +354,25 @@ class Conv(Op):
 
 
 @dataclass(frozen=True)
+class BiasedConv(Conv):
+    """(x, w, bias), and perhaps a residual of the result's shape: Conv plus those, and then perhaps a ReLU.
+
+    As in cuDNN, that ReLU may turn a NaN into 0.
+    """
+
+    relu: bool = False
+
+    def infer(self, shapes: list[Shape]) -> list[Shape]:
+        results = super().infer(shapes[:2])
+        self.require(shapes[2:3] == [shapes[1][:1]] and shapes[3:] in ([], results), shapes)
+        return results
+
+
+@dataclass(frozen=True)
 class ConvDataGrad(Op):
     """(dy, w): the gradient of Conv for an x of spatial `size`. Also the forward pass of deconvolution."""
 
+    types = _ANY_FLOAT
     window: Window
     groups: int
     size: Shape
@@ -366,6 +390,7 @@ class ConvDataGrad(Op):
 class ConvWeightGrad(Op):
     """(x, dy): the gradient of Conv for w."""
 
+    types = _ANY_FLOAT
     window: Window
     groups: int
     winograd: bool = False
@@ -388,6 +413,7 @@ MAX_POOL_FLOOR = -3.4028234663852886e38
 class Pool(Op):
     """Pooling of 2-D images, or its gradient; `size` is the spatial size of the result."""
 
+    types = _ANY_FLOAT
     operands: ClassVar[int] = 1
     window: Window
     size: Shape

@@ -3,6 +3,11 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+# The type that each precision stores the operands of products in.
+HALF_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
+# The distance from 1 to the next number, in what each precision rounds them to.
+PRODUCT_ULPS = {"tf32": 2.0**-10, "bf16": 2.0**-7, "fp16": 2.0**-10}
+
 
 class InputScale(NamedTuple):
     """The bottom of the layer at this position is held as bytes q, which stand for (q - zero_point) * scale."""
@@ -31,7 +36,8 @@ class Options:
     # Off is for programs that run without Python: a host layer is then compiled in its `bounded` form.
     host_calls: bool = True
     gpu: int = 0
-    # "tf32" lets a GPU round the inputs of products, and "int8" quantises them on a CPU.
+    # "tf32" lets a GPU round the inputs of products, "bf16" and "fp16" store them rounded, and "int8" quantises them
+    # on a CPU.
     precision: str = "exact"
     # For "int8", what calibration has found. A layer that is not listed stays in floating point.
     scales: tuple[InputScale, ...] | None = None

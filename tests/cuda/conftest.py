@@ -9,7 +9,8 @@ from tests.conformance.engines import no_gpu
 from tests.cuda import host_gpu as pretended
 from tests.cuda.host_gpu import kernels
 
-ARCHITECTURES = ("sm_80", "sm_90")
+# Without --full-cuda, only the first two.
+ARCHITECTURES = ("sm_90", "sm_75", "sm_80", "sm_120")
 _KERNELS_PER_MODULE = 50
 _compiled = set()
 
@@ -27,7 +28,7 @@ def nvrtc():
 
 
 @pytest.fixture(scope="module")
-def kernels_compile():
+def kernels_compile(pytestconfig):
     """After each test file, the kernels that it was the first to run on the host are compiled for real GPUs."""
     compiler = real_nvrtc()
     yield
@@ -35,7 +36,7 @@ def kernels_compile():
     _compiled.update(names)
     texts = [kernels.loaded[name] for name in names]
     for start in range(0, len(texts), _KERNELS_PER_MODULE):
-        for architecture in ARCHITECTURES:
+        for architecture in ARCHITECTURES[: None if pytestconfig.getoption("full_cuda") else 2]:
             code = compiler.compile(module_text(texts[start : start + _KERNELS_PER_MODULE]), architecture)
             assert code.startswith(b"\x7fELF")
 

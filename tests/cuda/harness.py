@@ -17,9 +17,12 @@ from caffec.ir.net import Layer, NetState
 from caffec.ir.options import Options
 from caffec.ir.types import numpy_type
 
+WITH_PRODUCT = """layer { name: "ip" type: "InnerProduct" bottom: "x" top: "z"
+                          inner_product_param { num_output: 8 weight_filler { type: "xavier" } } }"""
 
-def make_net(text, phase="TRAIN", backend="cuda", **options):
-    solver = proto.new("SolverParameter", momentum=0.9, weight_decay=0.01)
+
+def make_net(text, phase="TRAIN", backend="cuda", weight_decay=0.01, **options):
+    solver = proto.new("SolverParameter", momentum=0.9, weight_decay=weight_decay)
     return open_net(
         parse_text(text, "NetParameter"), NetState(phase), Options(backend, **options), solver=solver, seed=1
     )

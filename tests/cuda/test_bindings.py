@@ -24,7 +24,12 @@ from tests.cuda.host_gpu import STAND_INS
 HEADERS = ["cublas_v2.h", "cudnn.h", "nvrtc.h"]
 INCLUDES = "".join(f"#include <{name}>\n" for name in [*HEADERS, "stddef.h"])
 LIBRARIES = [cublas.Cublas, cudnn.Cudnn, nvrtc_module.Nvrtc]
-SCALARS = {"int": ctypes.c_int, "size_t": ctypes.c_size_t, "long long int": ctypes.c_longlong}
+SCALARS = {
+    "int": ctypes.c_int,
+    "size_t": ctypes.c_size_t,
+    "long long int": ctypes.c_longlong,
+    "double": ctypes.c_double,
+}
 
 
 @pytest.fixture(scope="module")
@@ -112,21 +117,22 @@ def test_the_real_cublas_has_every_function(gcc, nvrtc):
     assert library.functions[library.explainer](cublas.CUBLAS_STATUS_ALLOC_FAILED) == b"the resource allocation failed"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("size", [(9,), (9, 8), (9, 8, 7)])
-def test_the_real_cudnn_accepts_our_descriptors(gcc, size, dtype):
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
+@pytest.mark.parametrize(("size", "nhwc"), [((9,), False), ((9, 8), False), ((9, 8), True), ((9, 8, 7), False)])
+def test_the_real_cudnn_accepts_our_descriptors(gcc, size, nhwc, dtype):
     axes = len(size)
     window = Window((3, 2, 1)[:axes], (2, 1, 3)[:axes], (1, 0, 2)[:axes], (1, 2, 1)[:axes])
     shapes = [(2, 4, *size), (6, 2, *window.kernel), (2, 6, *window.convolved(size))]
     tensors = [Tensor.packed(0, shape, dtype) for shape in shapes]
     library = cudnn.Cudnn()
     assert library.version.startswith("9.")
-    convolution = cudnn.Convolution(library, cudnn.Direction.FORWARD, window, 2, tensors, tf32=False)
+    convolution = cudnn.Convolution(library, cudnn.Direction.FORWARD, window, 2, tensors, tf32=False, nhwc=nhwc)
+    assert convolution._bias and all(convolution._activations)
     output_size = loader.open_library("cudnn").cudnnGetConvolutionNdForwardOutputDim
-    result = (ctypes.c_int * len(convolution.result.shape))()
+    result = (ctypes.c_int * len(convolution.shapes[2]))()
     operands = (convolution.geometry, *convolution.descriptors[:2])
     assert output_size(*operands, len(result), result) == 0
-    assert tuple(result) == convolution.result.shape
+    assert tuple(result) == convolution.shapes[2]
 
 
 def test_nvrtc_reports_errors(nvrtc):

@@ -19,14 +19,12 @@ from caffec.diagnostics import Diagnostic
 from caffec.ir import opset
 from caffec.ir.options import Options
 from caffec.ir.unit import Mode
-from tests.cuda.harness import convolution_text, make_net, normal
+from tests.cuda.harness import WITH_PRODUCT, convolution_text, make_net, normal
 from tests.cuda.host_gpu import STAND_INS
 from tests.cuda.host_gpu.machine import machine
 from tests.reference.closeness import relative_error
 
 FEED = {"x": normal(2, 4, 6, 6)}
-WITH_PRODUCT = """layer { name: "ip" type: "InnerProduct" bottom: "x" top: "z"
-                          inner_product_param { num_output: 8 weight_filler { type: "xavier" } } }"""
 
 
 def work_of(action):

@@ -8,9 +8,9 @@ from caffec.ir.options import Options
 
 
 def _kernels(options: Options) -> KernelTable:
-    from caffec.backends.cuda.kernels import TABLE
+    from caffec.backends.cuda.kernels import TABLE, TENSOR_CORE_TABLE
 
-    return TABLE
+    return TABLE if options.precision == "exact" or options.dtype != "float32" else TENSOR_CORE_TABLE
 
 
 def _open(options: Options) -> Device:

@@ -8,16 +8,17 @@ from typing import Any
 import numpy as np
 
 from caffec.backends.base import Device, Executable, Locator, Memory, Peers, Readback, Saved
-from caffec.backends.cuda.context import Call, Context
+from caffec.backends.cuda.binding import bind
+from caffec.backends.cuda.context import Context
 from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.executable import CudaExecutable
 from caffec.backends.cuda.gpu import Gpu, open_gpu
 from caffec.backends.cuda.readback import CudaReadback
 from caffec.backends.cuda.staging import Staging
 from caffec.backends.cuda.tensor import Tensor
-from caffec.diagnostics import InternalError
+from caffec.diagnostics import Diagnostic, InternalError
 from caffec.ir.graph import Node, Value
-from caffec.ir.kernels import KernelTable, needs_kernel
+from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
 from caffec.ir.types import ITEMSIZES, Array
 
@@ -41,6 +42,9 @@ class CudaDevice(Device):
 
     def __init__(self, table: KernelTable, options: Options) -> None:
         self.gpu = open_gpu(options.gpu)
+        if options.precision == "bf16" and self.gpu.properties["major"] < 8:
+            message = f"bf16 needs compute capability 8.0, and GPU {options.gpu} is {self.gpu.architecture}"
+            raise Diagnostic("unsupported-gpu", message, help="use --precision fp16 for inference, and exact to train")
         self.options = options
         self._table = table
         self._context = Context(self.gpu, options, self.gpu.workspace, self.gpu.conversions)
@@ -59,12 +63,8 @@ class CudaDevice(Device):
             address = self._own(memory).address + offset + value.layout.offset * ITEMSIZES[value.dtype]
             return Tensor(address, value.shape, value.layout.strides, value.dtype)
 
-        def bind(node: Node) -> list[Call]:
-            tensors = [tensor(value) for value in (*node.inputs, *node.outputs)]
-            return list(self._table.kernel_of(node).bind(self._context, node.op, *tensors))
-
         with self.gpu:
-            calls = {node: bind(node) for node in nodes if needs_kernel(node) and node.outputs[0].size}
+            calls = bind(self._context, self._table, nodes, tensor)
             return CudaExecutable(self.gpu, calls, memories)
 
     def readback(self, places: Sequence[tuple[Memory, int, int]]) -> Readback:

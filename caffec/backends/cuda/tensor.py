@@ -19,8 +19,8 @@ class Tensor(NamedTuple):
     dtype: str
 
     @classmethod
-    def packed(cls, address: int, shape: Shape, dtype: str) -> Tensor:
-        return cls(address, shape, Layout.packed(shape, row_major(len(shape))).strides, dtype)
+    def packed(cls, address: int, shape: Shape, dtype: str, order: Order | None = None) -> Tensor:
+        return cls(address, shape, Layout.packed(shape, order or row_major(len(shape))).strides, dtype)
 
     @property
     def size(self) -> int:
@@ -39,6 +39,9 @@ class Tensor(NamedTuple):
         """Its first address, and the one after its last."""
         reach = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
         return self.address, self.address + (reach + 1) * self.itemsize
+
+    def overlaps(self, other: Tensor) -> bool:
+        return self.span[0] < other.span[1] and other.span[0] < self.span[1]
 
     def lies_in(self, order: Order) -> bool:
         """Whether it is dense with its axes in this order. An axis of one element may have any stride."""
@@ -64,6 +67,10 @@ class Tensor(NamedTuple):
     def at(self, index: int) -> Tensor:
         """One position of the first axis, which disappears."""
         return self.narrowed(index, 1).with_axes(range(1, len(self.shape)))
+
+    def along(self, axis: int, shape: Shape) -> Tensor:
+        """This vector laid along one axis of a shape, and repeated along the others."""
+        return self._replace(shape=shape, strides=tuple(self.strides[0] * (n == axis) for n in range(len(shape))))
 
     def repeated(self, count: int) -> Tensor:
         """With a new first axis, along which nothing changes."""

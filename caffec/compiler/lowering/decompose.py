@@ -6,15 +6,23 @@ from typing import Any
 
 from caffec.ir import ops, opset
 from caffec.ir.graph import Value
+from caffec.ir.types import HALF_TYPES
 
 
 def _pad(op: opset.Pad, x: Value) -> Value:
-    fill = x.graph.constant(op.fill, x.dtype)
+    fill = ops.cast(x.graph.constant(op.fill), x.dtype) if x.dtype in HALF_TYPES else x.graph.constant(op.fill, x.dtype)
     for axis, (before, after) in reversed(list(enumerate(op.widths))):
         margins = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in (before, after)]
         parts = [ops.broadcast(fill, margins[0]), x, ops.broadcast(fill, margins[1])]
         x = ops.concat([part for part in parts if part.size], axis)
     return x
+
+
+def _biased_conv(op: opset.BiasedConv, *operands: Value) -> Value:
+    x, w, bias, *residual = operands
+    y = ops.conv(x, w, op.window, op.groups, op.winograd)
+    y = ops.add_all([y, ops.broadcast(bias, y.shape, [1]), *residual])
+    return ops.cast(ops.maximum(y, 0) if op.relu else y, x.dtype)
 
 
 def _quantised_conv(op: opset.QuantisedConv, x: Value, w: Value, factors: Value) -> Value:
@@ -60,6 +68,7 @@ def _lrn_grad(op: opset.LRNGrad, x: Value, dy: Value) -> Value:
 
 DECOMPOSITIONS: dict[type[opset.Op], Callable[..., Any]] = {
     opset.Pad: _pad,
+    opset.BiasedConv: _biased_conv,
     opset.QuantisedConv: _quantised_conv,
     opset.QuantisedMaxPool: _quantised_max_pool,
     opset.Softmax: _softmax,

@@ -11,19 +11,19 @@ from caffec.ir.opset import Broadcast, Map, Moments, Reduce
 
 @graph_pass("fuse-moments", requires=[kernels_bound], ensures=[kernels_bound], optimisation=True)
 def fuse_moments(graph: Graph, job: Job) -> None:
-    if not any(engine.kernels.find(Moments.name) for engine in job.table.engines):
-        return
     # By the sum that a mean is made of: that mean, and the sum of the squared distances.
-    found = {match[0]: match[1:] for node in graph.nodes if (match := _match(node))}
+    sums = [node for node in graph.nodes if isinstance(node.op, Reduce) and job.table.has_kernel(Moments, node)]
+    found = {match[0]: match[1:] for node in sums if (match := _match(node))}
+    if not found:
+        return
     nodes, graph.nodes, replaced = graph.nodes, [], dict[Value, Value]()
     for node in nodes:
         graph.nodes.append(node)
         if node in found and isinstance(node.op, Reduce):
             moments = Node(Moments(node.op.formula, node.op.axes), list(node.inputs), [], node.role, node.engine)
             replaced.update(zip(found[node], graph.append(moments), strict=True))
-    if found:
-        graph.rewrite(lambda node: None, replaced)
-        remove_dead_nodes(graph)
+    graph.rewrite(lambda node: None, replaced)
+    remove_dead_nodes(graph)
 
 
 def _expression(value: Value, kind: type[Map | Reduce]) -> Any:

@@ -10,15 +10,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from caffec.ir.options import Options
+from caffec.ir.options import PRODUCT_ULPS, Options
 from caffec.ir.types import Array
 
 K = TypeVar("K")
 
 # In units of the last place. Long sums and Winograd's algorithm lose about a hundred.
 _TOLERANCE, _PERTURBATION = 1024, 64
-# TF32 rounds the operands of a product once, and sums in float32.
-_TF32_ULP, _TF32_TOLERANCE, _TF32_PERTURBATION = 2.0**-10, 4, 2
+# In units of the last place of the type that tensor cores round a product's operands to. They sum in float32.
+_PRODUCT_TOLERANCE, _PRODUCT_PERTURBATION = 4, 2
 # Errors add up along a net.
 _WHOLE_NET_FACTOR = 4
 # Each is tried in both directions, so that one of the two falls on the other side of a near tie.
@@ -42,8 +42,9 @@ class Bounds(NamedTuple):
     def of(cls, options: Options, has_products: bool, is_finite: bool, is_whole_net: bool = False) -> "Bounds":
         ulp = float(np.finfo(options.dtype).eps)
         tolerance, perturbation = _TOLERANCE * ulp, _PERTURBATION * ulp
-        if has_products and (options.precision, options.dtype) == ("tf32", "float32") and options.backend != "cpu":
-            tolerance, perturbation = _TF32_TOLERANCE * _TF32_ULP, _TF32_PERTURBATION * _TF32_ULP
+        coarse = PRODUCT_ULPS.get(options.precision)
+        if has_products and coarse and options.dtype == "float32" and options.backend != "cpu":
+            tolerance, perturbation = _PRODUCT_TOLERANCE * coarse, _PRODUCT_PERTURBATION * coarse
         factor = _WHOLE_NET_FACTOR if is_whole_net else 1
         spreads_nan = (has_products or is_whole_net) and not is_finite
         return cls(options.dtype, tolerance * factor, perturbation * factor, is_whole_net, spreads_nan)

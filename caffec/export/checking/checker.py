@@ -27,7 +27,7 @@ from caffec.runtime.hosts import Reply
 from caffec.runtime.net import Net
 from caffec.runtime.run import Run
 
-_PRODUCTS = (opset.Conv, opset.ConvDataGrad, opset.Matmul, BatchedMatmul, Scan)
+PRODUCTS = (opset.Conv, opset.ConvDataGrad, opset.Matmul, BatchedMatmul, Scan)
 
 
 class _Result(NamedTuple):
@@ -140,7 +140,7 @@ class Checker:
             return results | self._variables(net, span, goes_back)
 
         feed = {name: blobs[name] for name in layer.bottoms}
-        has_products = any(isinstance(node.op, _PRODUCTS) for node in expand_alone(self._info, index)[1].nodes)
+        has_products = any(isinstance(node.op, PRODUCTS) for node in expand_alone(self._info, index)[1].nodes)
         is_finite = all(np.isfinite(array).all() for array in feed.values())
         self._has_products |= has_products
         self._is_finite &= is_finite

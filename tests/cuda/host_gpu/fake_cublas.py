@@ -5,10 +5,11 @@ from types import SimpleNamespace
 import numpy as np
 
 from tests.cuda.host_gpu.machine import Work, array_at, machine
-from tests.cuda.host_gpu.stand_in import StandIn, as_tf32, blend, scalar_at
+from tests.cuda.host_gpu.stand_in import StandIn, as_tf32, blend, scalar_at, widened
 
-# Compute type to the element type that it goes with, and NumPy's.
-_TYPES = {68: (0, "float32"), 77: (0, "float32"), 70: (1, "float64")}
+_DTYPES = {0: "float32", 1: "float64", 2: "float16", 14: "uint16"}
+# By compute type, the documented pairs of the operands' type and the result's that are not half-width results.
+_TYPES = {68: [(0, 0), (2, 0), (14, 0)], 77: [(0, 0)], 70: [(1, 1)]}
 _TF32 = 77
 
 
@@ -40,19 +41,20 @@ class FakeCublas(StandIn):
         C, Ctype, ldc, strideC, batchCount, computeType, algo,
     ):
         # fmt: on
-        state, (element, dtype) = self.objects[handle], _TYPES[computeType]
-        assert Atype == Btype == Ctype == element and algo == -1 and min(m, n, k, batchCount) > 0
+        state, dtype = self.objects[handle], _DTYPES[Ctype]
+        assert Atype == Btype and (Atype, Ctype) in _TYPES[computeType] and (Atype != 14 or machine.major >= 8)
+        assert algo == -1 and min(m, n, k, batchCount) > 0
         assert batchCount == 1 or strideC >= ldc * (n - 1) + m, "the results overlap"
 
-        def matrices(address, operation, rows, columns, leading, stride):
+        def matrices(address, element, operation, rows, columns, leading, stride):
             assert operation in (0, 1) and leading >= (columns if operation else rows)
             strides = (leading, 1) if operation else (1, leading)
-            return array_at(address, (batchCount, rows, columns), (stride, *strides), dtype)
+            return array_at(address, (batchCount, rows, columns), (stride, *strides), _DTYPES[element])
 
         (a, b, c), spans = zip(
-            matrices(A, transa, m, k, lda, strideA),
-            matrices(B, transb, k, n, ldb, strideB),
-            matrices(C, 0, m, n, ldc, strideC),
+            matrices(A, Atype, transa, m, k, lda, strideA),
+            matrices(B, Btype, transb, k, n, ldb, strideB),
+            matrices(C, Ctype, 0, m, n, ldc, strideC),
             strict=True,
         )
         assert not np.may_share_memory(a, c) and not np.may_share_memory(b, c)
@@ -60,6 +62,6 @@ class FakeCublas(StandIn):
 
         def run():
             with np.errstate(all="ignore"):
-                blend(c, as_tf32(a) @ as_tf32(b) if computeType == _TF32 else a @ b, *factors)
+                blend(c, as_tf32(a) @ as_tf32(b) if computeType == _TF32 else widened(a) @ widened(b), *factors)
 
         state.stream.submit(Work("cublas", run, (*spans, state.workspace)))

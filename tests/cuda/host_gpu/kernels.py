@@ -19,6 +19,8 @@ _FAULTS = {1: "loads or stores a misaligned vector", 2: "has a barrier that some
 
 # The text of every kernel that has been loaded, by name.
 loaded = {}
+# For g++. Most tests would spend longer in its optimiser than they gain.
+optimisation = "-O0"
 
 
 def _compile(text, *flags):
@@ -65,6 +67,7 @@ class Program:
         _run_grid()
         whole = "\n".join([(_HERE / "shim.h").read_text(), text, *entries])
         flags = ["-std=c++17", "-nostdlib", "-fno-exceptions", "-ffp-contract=off", "-fno-stack-protector"]
+        flags += [optimisation, "-fno-strict-aliasing"]
         self.library = _open(_compile(whole, *flags, "-fno-asynchronous-unwind-tables", "-Wl,-Bsymbolic-functions"))
 
     def launch(self, name, grid, block, arguments):

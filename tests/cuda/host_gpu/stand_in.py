@@ -6,6 +6,9 @@ import traceback
 
 import numpy as np
 
+from caffec.backends.cpu.reference.cast import cast
+from caffec.ir.opset import Cast
+
 
 class Refusal(Exception):
     """Makes the call return a status."""
@@ -64,6 +67,12 @@ def as_tf32(array):
     return (np.array(array).view(np.uint32) & np.uint32(0xFFFFE000)).view(np.float32)
 
 
+def widened(array):
+    """The numbers in an array of any floating-point type. One of uint16 holds the bits of bfloat16."""
+    return cast(Cast("float32"), array) if array.itemsize == 2 else array
+
+
 def blend(out, result, alpha, beta):
     """With a beta of 0, the libraries do not read what was there."""
-    out[...] = alpha * result + beta * out if beta else alpha * result
+    blended = alpha * result + beta * widened(out) if beta else alpha * result
+    out[...] = cast(Cast("bfloat16"), blended) if out.dtype == np.uint16 else blended

@@ -14,10 +14,11 @@ from caffec.backends.cuda.kernels import (
     sums,
     tuned,
 )
-from caffec.backends.cuda.kernels.engines import TABLE
+from caffec.backends.cuda.kernels.tables import TABLE, TENSOR_CORE_TABLE
 
 __all__ = [
     "TABLE",
+    "TENSOR_CORE_TABLE",
     "cast",
     "convolution",
     "formulas",

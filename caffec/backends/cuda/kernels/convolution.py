@@ -1,24 +1,57 @@
 """Engine `caffe` for convolution of any rank, groups and dilation: unfold the images into columns, and multiply."""
 
+import functools
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels import depthwise
 from caffec.backends.cuda.kernels.engines import all_packed, caffe
-from caffec.backends.cuda.kernels.formulas import zeros
+from caffec.backends.cuda.kernels.formulas import copy, map_launch, zeros
 from caffec.backends.cuda.kernels.windows import find_pixel, open_coverers
 from caffec.backends.cuda.source import Source
 from caffec.backends.cuda.tensor import Tensor
 from caffec.ir import opset
+from caffec.ir.formula import FormulaBuilder
+from caffec.ir.layout import ALIGNMENT, round_up, row_major
+from caffec.ir.types import computed_in
 from caffec.ir.window import Window
 
 # Images are unfolded so many at a time that their columns fit in this, or else one by one.
 _COLUMN_BYTES = 128 << 20
 
 
-@caffe.kernel(opset.Conv, needs=all_packed)
-def conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> Iterator[Call]:
+@caffe.kernel(opset.Conv, opset.ConvDataGrad, opset.ConvWeightGrad, needs=all_packed)
+def convolve(context: Context, op: opset.Convolution, *tensors: Tensor) -> Iterator[Call]:
+    """It stands in for cuDNN too, so it takes any layout and type, by way of row-major copies in float32."""
+    if isinstance(op, opset.BiasedConv):
+        x, w, *addends, y = tensors
+        yield from convolve(context, opset.Conv(op.window, op.groups), x, w, y)
+        yield add_bias(op, addends, y)
+        return
+    plain = [Tensor.packed(tensor.address, tensor.shape, computed_in(tensor.dtype)) for tensor in tensors]
+    odd = [n for n, x in enumerate(tensors) if x.dtype != plain[n].dtype or not x.lies_in(row_major(len(x.shape)))]
+    *starts, size = itertools.accumulate((round_up(plain[n].nbytes, ALIGNMENT) for n in odd), initial=0)
+    address = context.conversions.take(size) if odd else 0
+    for n, start in zip(odd, starts, strict=True):
+        plain[n] = plain[n]._replace(address=address + start)
+    yield from (copy(tensors[n], plain[n]) for n in odd if n < 2 and plain[n].size)
+    yield from _DIRECTIONS[type(op)](context, op, *plain)
+    if 2 in odd:
+        yield copy(plain[2], tensors[2])
+
+
+def add_bias(op: opset.BiasedConv, addends: Sequence[Tensor], y: Tensor) -> Call:
+    """What the op does after its convolution, in place."""
+    inputs = [y, addends[0].along(1, y.shape), *addends[1:]]
+    builder: FormulaBuilder[int] = FormulaBuilder()
+    total = functools.reduce(lambda a, b: builder.apply("add", [a, b]), map(builder.operand, range(len(inputs))))
+    result = builder.apply("max", [total, builder.constant(0)]) if op.relu else total
+    return map_launch(builder.finish([result])[0], inputs, [y])
+
+
+def _conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> Iterator[Call]:
     if not x.size:
         yield zeros(y)
     elif _is_depthwise(op.groups, w):
@@ -30,8 +63,7 @@ def conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> I
             yield from _products(context, _filters(w, op.groups), columns, responses)
 
 
-@caffe.kernel(opset.ConvDataGrad, needs=all_packed)
-def conv_data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tensor, dx: Tensor) -> Iterator[Call]:
+def _data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tensor, dx: Tensor) -> Iterator[Call]:
     if not dy.size:
         yield zeros(dx)
     elif _is_depthwise(op.groups, w):
@@ -43,8 +75,7 @@ def conv_data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tens
                 yield _fold(op.window, columns, images)
 
 
-@caffe.kernel(opset.ConvWeightGrad, needs=all_packed)
-def conv_weight_grad(context: Context, op: opset.ConvWeightGrad, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Call]:
+def _weight_grad(context: Context, op: opset.ConvWeightGrad, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Call]:
     if not (x.size and dy.size):
         yield zeros(dw)
     elif _is_depthwise(op.groups, dw):
@@ -59,6 +90,13 @@ def conv_weight_grad(context: Context, op: opset.ConvWeightGrad, x: Tensor, dy: 
             for image in range(images.shape[0]):
                 yield context.product(left.at(image), right.at(image), filters, accumulate=started)
                 started = True
+
+
+_DIRECTIONS: dict[type[opset.Op], Callable[..., Iterator[Call]]] = {
+    opset.Conv: _conv,
+    opset.ConvDataGrad: _data_grad,
+    opset.ConvWeightGrad: _weight_grad,
+}
 
 
 def _is_depthwise(groups: int, w: Tensor) -> bool:

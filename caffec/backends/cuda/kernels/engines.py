@@ -1,23 +1,13 @@
-"""The engines, and which of them a layer gets."""
+"""The engines, and the layouts that many of their kernels ask for."""
 
 from caffec.ir.graph import Node, Value
-from caffec.ir.kernels import Engine, KernelTable, Needs
+from caffec.ir.kernels import Engine, Needs
 from caffec.ir.layout import ANY, Need, row_major
-from caffec.ir.net import Layer
-from caffec.registry import layer_types
 
 cudnn = Engine("cudnn")
+cudnn_nhwc = Engine("cudnn_nhwc")
 caffe = Engine("caffe")
 nccl = Engine("nccl")
-
-
-def choose_engine(layer: Layer) -> str:
-    """Most types name no engine: their generated kernels fuse with their neighbours, which cuDNN's cannot."""
-    suitable = layer_types.get(layer.type).engines(layer)
-    return next((name for name in suitable if name in (cudnn.name, caffe.name)), caffe.name)
-
-
-TABLE = KernelTable([cudnn, caffe, nccl], choose_engine, (caffe.name, nccl.name), stores_halves=True)
 
 
 def _packed(value: Value) -> Need:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.engines import caffe
@@ -37,6 +38,20 @@ _PRIMITIVES = {
 _ZERO = Formula((Term("constant", (0,)),), (0,), (0.0,))
 
 
+class BoundMap(NamedTuple):
+    formula: Formula
+    inputs: Sequence[Tensor]
+    outputs: Sequence[Tensor]
+
+    def emit(self, source: Source, place: Sequence[str]) -> None:
+        """For one position, within another kernel."""
+        operands = [f"then_x{number}" for number in range(len(self.inputs))]
+        for name, tensor in zip(operands, self.inputs, strict=True):
+            source.emit(f"const T {name} = {source.element(name + '_in', tensor, place)};")
+        for number, result in enumerate(_evaluate(source, self.formula, operands, "then_")):
+            source.emit(f"{source.element(f'then_out{number}', self.outputs[number], place)} = {result};")
+
+
 def _read(source: Source, inputs: Sequence[Tensor], place: Sequence[str], lanes: int) -> list[str]:
     """Load a vector of each input, or one element of an input that is the same in every lane."""
     operands = []
@@ -52,9 +67,9 @@ def _read(source: Source, inputs: Sequence[Tensor], place: Sequence[str], lanes:
     return operands
 
 
-def _open_lanes(source: Source, formula: Formula, operands: Sequence[str], lanes: int) -> list[str]:
-    """Open the loop over lanes, compute the formula in it, and name its results."""
-    names = (f"t{number}" for number in itertools.count())
+def _evaluate(source: Source, formula: Formula, operands: Sequence[str], stem: str = "") -> list[str]:
+    """Compute the formula, and name its results. Two formulas in one kernel need different stems."""
+    names = (f"{stem}t{number}" for number in itertools.count())
     suffix = "f" if source.dtype == "float32" else ""
 
     def apply(primitive: str, arguments: list[str]) -> str:
@@ -62,9 +77,13 @@ def _open_lanes(source: Source, formula: Formula, operands: Sequence[str], lanes
         source.emit(f"const T {name} = {_PRIMITIVES[primitive].format(*arguments, f=suffix)};")
         return name
 
-    constants = [source.real(f"c{number}", constant) for number, constant in enumerate(formula.constants)]
-    source.emit("#pragma unroll", f"for (int lane = 0; lane < {lanes}; ++lane) {{")
+    constants = [source.real(f"{stem}c{number}", constant) for number, constant in enumerate(formula.constants)]
     return formula.evaluate(operands, constants, apply)
+
+
+def _open_lanes(source: Source, formula: Formula, operands: Sequence[str], lanes: int) -> list[str]:
+    source.emit("#pragma unroll", f"for (int lane = 0; lane < {lanes}; ++lane) {{")
+    return _evaluate(source, formula, operands)
 
 
 def map_launch(formula: Formula, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Launch:
@@ -107,13 +126,17 @@ def map_(context: Context, op: opset.Map, *tensors: Tensor) -> Iterator[Call]:
 
 
 @caffe.kernel(opset.Reduce, opset.Moments)
-def reduce(context: Context, op: opset.Reduce | opset.Moments, *tensors: Tensor) -> Iterator[Call]:
+def reduce(
+    context: Context, op: opset.Reduce | opset.Moments, *tensors: Tensor, then: BoundMap | None = None
+) -> Iterator[Call]:
+    """`then` has the shape of the results, and is computed by the threads that store them."""
     fold, count = ("moments", 2) if isinstance(op, opset.Moments) else (op.fold, len(op.formula.results))
     inputs, outputs = tensors[:-count], tensors[-count:]
     leader = max(inputs, key=_footprint)
     kept_axes = [axis for axis in range(len(leader.shape)) if axis not in op.axes]
     outputs = tuple(_spread(output, leader, kept_axes) for output in outputs)
-    kept = find_loops(kept_axes, leader, inputs + outputs)
+    later = tuple(_spread(tensor, leader, kept_axes) for tensor in ([*then.inputs, *then.outputs] if then else ()))
+    kept = find_loops(kept_axes, leader, inputs + outputs + later)
     folded = find_loops(op.axes, leader, inputs)
 
     def last_stride(loops: list[list[int]]) -> float:
@@ -131,7 +154,10 @@ def reduce(context: Context, op: opset.Reduce | opset.Moments, *tensors: Tensor)
     place = reduction.kept + reduction.folded if terms_adjoin else reduction.folded + reduction.kept
     reduction.add(_open_lanes(source, op.formula, _read(source, looped, place, lanes), lanes), "lane")
     source.close()
-    yield from reduction.finish(context, inputs)
+    if then:
+        moved, count = [along(kept, tensor) for tensor in later], len(then.inputs)
+        then = BoundMap(then.formula, moved[:count], moved[count:])
+    yield from reduction.finish(context, inputs, then)
 
 
 def _footprint(tensor: Tensor) -> int:

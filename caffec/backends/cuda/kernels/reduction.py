@@ -7,6 +7,7 @@ the terms are dealt out to several blocks, whose partial results a second kernel
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from typing import Protocol
 
 from caffec.backends.cuda.context import Context
 from caffec.backends.cuda.kernels.loops import in_vectors
@@ -28,6 +29,18 @@ _RESULTS = {**_STATES, "moments": [".mean", ".squares"]}
 
 def _power_of_two(least: int, most: int) -> int:
     return min(1 << max(least - 1, 0).bit_length(), most)
+
+
+class Epilogue(Protocol):
+    """Elementwise work on tensors of the results' shape."""
+
+    @property
+    def inputs(self) -> Sequence[Tensor]: ...
+
+    @property
+    def outputs(self) -> Sequence[Tensor]: ...
+
+    def emit(self, source: Source, place: Sequence[str]) -> None: ...
 
 
 class Reduction:
@@ -86,11 +99,11 @@ class Reduction:
         for number, term in enumerate(terms):
             self._source.emit(f"total{number}[{lane}] = Fold::take(total{number}[{lane}], {term}, share);")
 
-    def finish(self, context: Context, reads: Sequence[Tensor]) -> Iterator[Launch]:
+    def finish(self, context: Context, reads: Sequence[Tensor], epilogue: Epilogue | None = None) -> Iterator[Launch]:
         first, members = self._results[0], _STATES[self._fold]
         parts = min(_BLOCKS_WANTED // self._blocks, self._count // (self._team * _TERMS_PER_THREAD_IF_SPLIT))
         if parts <= 1:
-            yield self._launch_last(reads)
+            yield self._launch_last(reads, epilogue)
             return
         # A result's parts adjoin, so that a whole team can fold them.
         scratch = context.scratch((self._states * len(members), *first.shape, parts), first.dtype)
@@ -104,13 +117,15 @@ class Reduction:
         for number in range(self._states):
             state = ", ".join(itertools.islice(elements, len(members)))
             source.emit(f"total{number}[0] = Fold::fold(total{number}[0], Fold::State{{{state}}});")
-        yield second._launch_last([scratch])
+        yield second._launch_last([scratch], epilogue)
 
-    def _launch_last(self, reads: Sequence[Tensor]) -> Launch:
+    def _launch_last(self, reads: Sequence[Tensor], epilogue: Epilogue | None) -> Launch:
         outputs = [result.repeated(1) for result in self._results]
-        return self._launch(outputs, _RESULTS[self._fold]).accessing(reads, self._results)
+        launch = self._launch(outputs, _RESULTS[self._fold], epilogue)
+        more_reads, more_writes = (epilogue.inputs, epilogue.outputs) if epilogue else ((), ())
+        return launch.accessing([*reads, *more_reads], [*self._results, *more_writes])
 
-    def _launch(self, outputs: Sequence[Tensor], members: Sequence[str]) -> Launch:
+    def _launch(self, outputs: Sequence[Tensor], members: Sequence[str], epilogue: Epilogue | None = None) -> Launch:
         """There is an output for each of these members of each state, with a first axis for the parts."""
         source, lanes = self._source, self._result_lanes
         source.close()
@@ -126,4 +141,8 @@ class Reduction:
                 *(f"if (active && member == 0) {next(elements)} = whole{member};" for member in members),
                 "}",
             )
+        if epilogue:
+            source.emit(f"for (int lane = 0; active && member == 0 && lane < {lanes}; ++lane) {{")
+            epilogue.emit(source, place[1:])
+            source.close()
         return source.launch((self._blocks, outputs[0].shape[0]), self._team * self._teams)

@@ -17,6 +17,10 @@ CUBLAS_COMPUTE_32F_FAST_TF32 = 77
 CUBLAS_GEMM_DEFAULT = -1
 CUDA_R_32F = 0
 CUDA_R_64F = 1
+CUDA_R_16F = 2
+CUDA_R_16BF = 14
+
+_ELEMENTS = {"float32": CUDA_R_32F, "float64": CUDA_R_64F, "float16": CUDA_R_16F, "bfloat16": CUDA_R_16BF}
 
 # What NVIDIA advises for Hopper, which needs the most.
 WORKSPACE_BYTES = 32 << 20
@@ -52,14 +56,14 @@ class Cublas(Library):
 
     def multiply(self, a: Tensor, b: Tensor, out: Tensor, tf32: bool, accumulate: bool) -> None:
         """out = a @ b, or out += a @ b, for matrices or stacks of them. The rows of `out` are contiguous."""
-        single = out.dtype == "float32"
-        element = CUDA_R_32F if single else CUDA_R_64F
-        compute = (CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 else CUBLAS_COMPUTE_32F) if single else CUBLAS_COMPUTE_64F
+        single = CUBLAS_COMPUTE_32F_FAST_TF32 if tf32 and a.dtype == "float32" else CUBLAS_COMPUTE_32F
+        compute = single if out.dtype == "float32" else CUBLAS_COMPUTE_64F
         scalar = np.ctypeslib.as_ctypes_type(out.dtype)
         count = out.shape[0] if len(out.shape) == 3 else 1
 
         def matrix(tensor: Tensor) -> list[Any]:
-            return [tensor.address, element, _storage(tensor)[1], *([tensor.strides[0]] if count > 1 else [])]
+            stack = [tensor.strides[0]] if count > 1 else []
+            return [tensor.address, _ELEMENTS[tensor.dtype], _storage(tensor)[1], *stack]
 
         # cuBLAS is column-major, so it sees each matrix transposed, and computes out' = b' a'.
         sizes = (out.shape[-1], out.shape[-2], a.shape[-1])

@@ -1,0 +1,100 @@
+"""At inference, makes one op of a convolution and the scale, bias, residual sum and ReLU after it.
+
+It is for engines whose kernels have that one epilogue, and no scale: that goes into the filters, in the preparation.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from caffec.compiler.optimisation.simplify import remove_dead_nodes
+from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
+from caffec.compiler.rewrites.affine import affine_op
+from caffec.ir import ops
+from caffec.ir.graph import Graph, Node, Value
+from caffec.ir.opset import BiasedConv, Broadcast, Conv, Map
+from caffec.ir.unit import Mode
+
+
+class _Chain(NamedTuple):
+    conv: Node[Conv]
+    # The maps that follow it, in this order, as far as there are any.
+    scale: Node | None
+    bias: Node | None
+    residual: Node | None
+    relu: Node | None
+
+    @property
+    def maps(self) -> list[Node]:
+        return [node for node in self[1:] if node]
+
+
+@graph_pass("fuse-bias", ensures=[no_dead_nodes], optimisation=True)
+def fuse_bias(graph: Graph, job: Job) -> None:
+    """Training is left alone: the fused ReLU may hide a NaN, and a step must notice those."""
+    if job.unit.mode is not Mode.FORWARD:
+        return
+    convs: list[Node[Any]] = [x for x in graph.nodes if type(x.op) is Conv and job.table.has_kernel(BiasedConv, x)]
+    if not convs:
+        return
+    users, observed = graph.users(), set(graph.outputs.values())
+    readers = {value: nodes[0] for value, nodes in users.items() if len(nodes) == 1 and value not in observed}
+    chains: dict[Node, _Chain] = {}
+    # Of two convolutions that meet in a sum, the later takes it, since the other's result is ready by then.
+    for conv in reversed(convs):
+        if (chain := _follow(conv, readers)).maps:
+            chains[chain.maps[-1]] = chain
+        for value in chain.residual.inputs if chain.residual else ():
+            readers.pop(value, None)
+
+    def rule(node: Node) -> Sequence[Value] | None:
+        return [_fused(graph, chains[node])] if node in chains else None
+
+    graph.rewrite(rule)
+    remove_dead_nodes(graph)
+
+
+def _follow(conv: Node[Conv], readers: dict[Value, Node]) -> _Chain:
+    value = conv.outputs[0]
+
+    def take(fits: Callable[[Node], bool]) -> Node | None:
+        nonlocal value
+        node = readers.get(value)
+        if not (node and isinstance(node.op, Map) and fits(node)):
+            return None
+        value = node.outputs[0]
+        return node
+
+    def is_by_channel(node: Node, primitive: str) -> bool:
+        found = affine_op(node)
+        return found is not None and (found.primitive, found.axes) == (primitive, (1,))
+
+    return _Chain(
+        conv,
+        take(lambda node: conv.inputs[1].invariant and is_by_channel(node, "mul")),
+        take(lambda node: is_by_channel(node, "add")),
+        take(_is_sum),
+        take(_is_relu),
+    )
+
+
+def _is_sum(node: Node[Any]) -> bool:
+    are_images = len(set(node.inputs)) == 2 and not any(value.made_by(Broadcast) for value in node.inputs)
+    return are_images and node.op.formula.primitives == ["add"]
+
+
+def _is_relu(node: Node[Any]) -> bool:
+    return len(node.inputs) == 1 and (node.op.formula.primitives, node.op.formula.constants) == (["max"], (0,))
+
+
+def _fused(graph: Graph, chain: _Chain) -> Value:
+    op, (x, w) = chain.conv.op, chain.conv.inputs
+    graph.role = chain.conv.role
+    scale, bias = (node and affine_op(node) for node in (chain.scale, chain.bias))
+    if scale:
+        w = w * ops.broadcast(scale.operand, w.shape, [0])
+    # The sum makes a whole vector of zeros, once.
+    operands = [x, w, bias.operand if bias else ops.full_like(w, 0, w.shape[:1]) + 0]
+    if chain.residual:
+        before = (chain.bias or chain.scale or chain.conv).outputs[0]
+        operands += [value for value in chain.residual.inputs if value is not before]
+    return ops.emit(BiasedConv(op.window, op.groups, op.winograd, chain.relu is not None), *operands)
