@@ -25,7 +25,7 @@ from caffec.formats.mapping import MappedFile, mapped_file_of
 from caffec.formats.weights import StoredLayer, WeightsFile
 from caffec.ir.layout import ALIGNMENT
 from caffec.ir.net import TEST, TRAIN, NetState
-from caffec.ir.options import HALF_PRECISIONS, InputScale, Options
+from caffec.ir.options import InputScale, Options
 from caffec.ir.serialise import Serialised
 from caffec.ir.target import named_target
 from caffec.ir.types import Array, Shape
@@ -199,9 +199,6 @@ def check_options(options: Options) -> Options:
     if options.precision == "int8" and (options.backend, options.dtype) != ("cpu", "float32"):
         advice = "for another backend or type, choose another precision too"
         raise Diagnostic("bad-option", "int8 is for float32 nets on the CPU", help=advice)
-    if options.precision in HALF_PRECISIONS and (options.backend, options.dtype) != ("cuda", "float32"):
-        advice = "give --gpu or --backend cuda, or choose another precision"
-        raise Diagnostic("bad-option", f"{options.precision} is for float32 nets on a GPU", help=advice)
     if options.target and named_target(options.target) and options.backend != "cpu":
         raise Diagnostic("bad-option", "a target is for the CPU backend", help="a plan for cuda suits any machine")
     if options.precision == "int8" and options.scales is None:

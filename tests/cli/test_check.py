@@ -120,6 +120,9 @@ def test_on_a_gpu(check, host_gpu):
     assert rounding.status == 0
     assert rounding.row("conv")[1] > 10 * rounding.row("squash")[1]
 
+    halved = check(NET, "--backend=cuda", "--precision=bf16", "--phase=TRAIN")
+    assert halved.status == 0 and halved.row("conv")[1] > 4 * rounding.row("conv")[1]
+
     host_gpu.setitem(formulas._PRIMITIVES, "tanh", "(T)1.002 * tanh{f}({0})")
     report = check(NET, "--backend=cuda")
     assert (report.status, report.failed[0]) == (1, "squash")

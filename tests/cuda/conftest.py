@@ -1,7 +1,11 @@
 """Where the tests run: on the pretended GPU, and on a real one if there is one."""
 
+import functools
+
 import pytest
 
+from caffec.backends import cache
+from caffec.backends.cuda import gpu
 from caffec.backends.cuda.libraries.nvrtc import Nvrtc
 from caffec.backends.cuda.source import module_text
 from caffec.diagnostics import Diagnostic
@@ -52,3 +56,15 @@ def host_gpu(kernels_compile):
 def any_gpu(request):
     if request.param == "host_gpu":
         request.getfixturevalue("host_gpu")
+
+
+@pytest.fixture
+def unopened_gpu(host_gpu, tmp_path):
+    """As in a new process with an empty cache. Gives a function that starts another with the same cache."""
+
+    def restart():
+        host_gpu.setattr(gpu, "_shared_gpu", functools.cache(gpu._shared_gpu.__wrapped__))
+
+    host_gpu.setattr(cache, "folder", lambda: tmp_path / "cache")
+    restart()
+    return restart

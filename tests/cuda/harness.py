@@ -16,6 +16,7 @@ from caffec.ir.memory import assign_storage, place_in_arena
 from caffec.ir.net import Layer, NetState
 from caffec.ir.options import Options
 from caffec.ir.types import numpy_type
+from tests.cuda.host_gpu.machine import machine
 
 WITH_PRODUCT = """layer { name: "ip" type: "InnerProduct" bottom: "x" top: "z"
                           inner_product_param { num_output: 8 weight_filler { type: "xavier" } } }"""
@@ -72,3 +73,10 @@ def run_ops(build, arrays, options, engine=None, dtypes=None):
     for value, result in zip(graph.outputs.values(), results, strict=True):
         arena.read(value.storage.offset, result)
     return results
+
+
+def work_of(action):
+    """The labels of what an action puts on the pretended GPU's streams."""
+    machine.history.clear()
+    action()
+    return list(machine.history)

@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import os
 import re
 import shutil
 import subprocess
@@ -160,3 +161,33 @@ def test_one_kernel_serves_every_size(nvrtc):
 
     assert copy(8, 3, 224, 224) == copy(1, 64, 10, 6)
     assert nvrtc.compile(module_text([copy(4)]), "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("major", "folder"), [(12, "cublas"), (13, "cu13")])
+def test_the_libraries_follow_cupy_s_cuda(tmp_path, monkeypatch, major, folder):
+    for each, number in (("cublas", 12), ("cu13", 13)):
+        (lib := tmp_path / "nvidia" / each / "lib").mkdir(parents=True)
+        for name in ("cublas", "cublasLt"):
+            (lib / f"lib{name}.so.{number}").touch()
+    opened = []
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(ctypes, "CDLL", opened.append)
+    loader.open_library("cublas", major)
+    assert opened == [f"{tmp_path}/nvidia/{folder}/lib/lib{name}.so.{major}" for name in ("cublasLt", "cublas")]
+
+
+def test_another_cudnn_on_the_library_path_is_not_mixed_in(gcc, tmp_path):
+    gcc("", "-shared", "-o", str(tmp_path / "libcudnn_graph.so.9"))
+    script = """
+from caffec.backends.cuda.libraries.cudnn import Cudnn
+Cudnn().create("cudnnCreateTensorDescriptor")
+print(open("/proc/self/maps").read())
+"""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert "nvidia/cudnn/lib/libcudnn_graph" in done.stdout and str(tmp_path) not in done.stdout, done.stderr
+
+
+def test_a_jetson_is_told_of_jetpack(tmp_path, monkeypatch):
+    monkeypatch.setattr(loader, "_JETSON_MARK", tmp_path)
+    assert "nvidia-jetpack" in loader.install_advice()

@@ -1,7 +1,6 @@
 """Engine choice, precision, tuning, graphs, and what a user is told when something is missing."""
 
 import ctypes
-import functools
 import gc
 import subprocess
 import sys
@@ -12,38 +11,19 @@ import pytest
 
 import caffec
 from caffec.backends import backends, cache
-from caffec.backends.cuda import gpu
 from caffec.backends.cuda.libraries import loader
+from caffec.backends.cuda.libraries.cudnn import Convolution
 from caffec.cli.main import main
 from caffec.diagnostics import Diagnostic
 from caffec.ir import opset
 from caffec.ir.options import Options
 from caffec.ir.unit import Mode
-from tests.cuda.harness import WITH_PRODUCT, convolution_text, make_net, normal
+from tests.cuda.harness import WITH_PRODUCT, convolution_text, make_net, normal, work_of
 from tests.cuda.host_gpu import STAND_INS
 from tests.cuda.host_gpu.machine import machine
 from tests.reference.closeness import relative_error
 
 FEED = {"x": normal(2, 4, 6, 6)}
-
-
-def work_of(action):
-    """The labels of what an action puts on the pretended GPU's streams."""
-    machine.history.clear()
-    action()
-    return list(machine.history)
-
-
-@pytest.fixture
-def unopened_gpu(host_gpu, tmp_path):
-    """As in a new process with an empty cache. Gives a function that starts another with the same cache."""
-
-    def restart():
-        host_gpu.setattr(gpu, "_shared_gpu", functools.cache(gpu._shared_gpu.__wrapped__))
-
-    host_gpu.setattr(cache, "folder", lambda: tmp_path / "cache")
-    restart()
-    return restart
 
 
 @pytest.mark.parametrize(
@@ -53,7 +33,8 @@ def unopened_gpu(host_gpu, tmp_path):
         ("Deconvolution", "", "cudnn"),
         ("Convolution", "engine: CUDNN", "cudnn"),
         ("Convolution", "engine: CAFFE", "caffe"),
-        ("Convolution", "dilation: 2", "caffe"),
+        ("Convolution", "dilation: 2 stride: 2", "caffe"),
+        ("Convolution", "dilation: 2 engine: CAFFE", "caffe"),
     ],
 )
 def test_engine_choice(kind, settings, engine):
@@ -80,7 +61,7 @@ def test_load_runs_on_the_gpu(host_gpu, tmp_path):
     path = tmp_path / "net.prototxt"
     path.write_text(convolution_text().replace('type: "xavier"', "value: 0.5"))
     model = caffec.load(path, backend="cuda")
-    assert "cudnn algorithm 0" in work_of(lambda: model.run(FEED))
+    assert "cudnn algorithm 1" in work_of(lambda: model.run(FEED))
     assert model.run({"x": np.ones((3, 4, 5, 7))})["y"].tolist() == np.full((3, 4, 3, 5), 18).tolist()
 
 
@@ -101,7 +82,7 @@ def test_tf32_on_request(host_gpu):
 
 def test_a_convolution_is_tuned_once(unopened_gpu):
     def run():
-        return work_of(lambda: make_net(convolution_text()).forward(FEED))
+        return work_of(lambda: make_net(convolution_text()).forward(FEED, record=True))
 
     # Algorithm 0 is the fastest that works and fits.
     assert {"cudnn find", "cudnn algorithm 0"} <= set(run())
@@ -115,8 +96,10 @@ def test_a_convolution_is_tuned_once(unopened_gpu):
 
 def algorithms_of_a_pass(text, **options):
     """Forward, and both gradients."""
-    net = make_net("force_backward: true" + text, **options)
-    work = work_of(lambda: net.backward(net.forward(FEED, record=True).blobs, observe=["x"]))
+    # The first net's work includes the trials.
+    for _ in range(2):
+        net = make_net("force_backward: true" + text, **options)
+        work = work_of(lambda net=net: net.backward(net.forward(FEED, record=True).blobs, observe=["x"]))
     return [int(label.split()[-1]) for label in work if label.startswith("cudnn algorithm")]
 
 
@@ -142,7 +125,7 @@ def test_winograd_is_only_for_small_filters(unopened_gpu, host_gpu, size, algori
     text = inner_convolution_text(size)
     # Its number is 7 forward, and 5 for the gradients.
     host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {7: 0, 1: 0})
-    make_net(text).forward(FEED)
+    make_net(text).forward(FEED, record=True)
     host_gpu.setattr(STAND_INS["cudnn"], "workspaces", {5: 0, 1: 0, 7: 0})
     assert sorted(algorithms_of_a_pass(text)) == algorithms
 
@@ -154,9 +137,9 @@ def test_winograd_and_fft_are_not_for_the_input(unopened_gpu, host_gpu, text, al
     assert algorithms_of_a_pass(text) == [algorithm] * 3
 
 
-def test_deterministic_runs_do_not_depend_on_timings(unopened_gpu):
+def test_deterministic_runs_do_not_depend_on_timings(unopened_gpu, host_gpu):
+    host_gpu.delattr(Convolution, "rank_algorithms")
     assert algorithms_of_a_pass(convolution_text(), deterministic=True) == [1] * 3
-    assert "cudnn find" not in machine.history
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
@@ -191,10 +174,17 @@ def test_a_failed_capture_leaves_the_stream_usable(host_gpu):
 
 
 def test_kernels_are_timed(any_gpu):
-    net = make_net(convolution_text())
+    net = make_net(convolution_text(settings="engine: CAFFE"))
     net.executor.timings = {}
     net.forward(FEED)
     assert len(net.executor.timings) == 2 and min(net.executor.timings.values()) > 0
+
+
+def test_timed_kernels_are_queued_behind_a_delay(host_gpu):
+    net = make_net(convolution_text())
+    net.executor.timings = {}
+    work = work_of(lambda: net.forward(FEED))
+    assert work[work.index("event") - 1].startswith("delay")
 
 
 def test_a_dropped_net_gives_its_memory_back(host_gpu):

@@ -17,8 +17,8 @@ pytestmark = pytest.mark.usefixtures("any_gpu")
 SPECIAL = np.float32([0, -0.0, 1, -1, 0.5, -2.5, 3, np.inf, -np.inf, np.nan])
 
 
-def check(build, *arrays, dtype="float32", engine=None, exact=False):
-    actual = run_ops(build, arrays, Options("cuda", dtype), engine)
+def check(build, *arrays, dtype="float32", engine=None, exact=False, precision="exact"):
+    actual = run_ops(build, arrays, Options("cuda", dtype, precision=precision), engine)
     expected = run_ops(build, arrays, Options(dtype=dtype, optimize=False))
     assert_close(dict(enumerate(actual)), expected, "against the reference engine")
     for got, wanted in zip(actual, expected, strict=True) if exact else ():
@@ -57,6 +57,7 @@ def test_maps_over_views(shape, dtype):
         ((9, 3, 64, 64), (0, 2, 3)),
         ((30, 5, 7, 7), (0, 2, 3)),
         ((3000, 37), (0,)),
+        ((3000, 3, 8), (0,)),
         ((300, 1000), (1,)),
         ((4, 21, 50), (1,)),
         ((600, 3), (1,)),
@@ -143,6 +144,8 @@ def test_pooling(window, size):
 CONVOLUTIONS = {
     "grouped": (4, 6, 2, (7, 8), Window((3, 2), (2, 1), (1, 2), (1, 1))),
     "dilated": (3, 2, 1, (9, 8), Window((3, 2), (2, 3), (2, 0), (2, 3))),
+    "dilated_by_phases": (4, 6, 2, (9, 8), Window((3, 2), (1, 1), (3, 1), (2, 3))),
+    "dilated_on_one_axis": (2, 3, 1, (11,), Window((3,), (1,), (4,), (4,))),
     "pointwise": (4, 6, 2, (3, 5), Window((1, 1), (1, 1), (0, 0), (1, 1))),
     "depthwise": (3, 6, 3, (7, 6), Window((3, 3), (2, 1), (1, 2), (1, 2))),
     "overhanging": (2, 3, 1, (2, 5), Window((3, 3), (2, 2), (0, 0), (1, 1))),
@@ -163,7 +166,9 @@ def check_convolution(name, first_image=0, **settings):
         return [ops.conv(x, w, window, groups), *gradients]
 
     w, dy = normal(outputs, channels // groups, *window.kernel), normal(3, outputs, *window.convolved(size))
-    check(build, normal(4, channels, *size), w, dy, **settings)
+    arrays = [normal(4, channels, *size), w, dy]
+    # Tensor cores lose nothing of small whole numbers.
+    check(build, *([np.round(x * 2) for x in arrays] if "precision" in settings else arrays), **settings)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
@@ -171,6 +176,11 @@ def check_convolution(name, first_image=0, **settings):
 @pytest.mark.parametrize("name", CONVOLUTIONS)
 def test_convolution(name, engine, dtype):
     check_convolution(name, engine=engine, dtype=dtype)
+
+
+@pytest.mark.parametrize(("name", "engine"), [("dilated_by_phases", "caffe"), ("dilated", "cudnn_nhwc")])
+def test_channels_last_convolution(name, engine):
+    check_convolution(name, engine=engine, precision="tf32", exact=True)
 
 
 def test_convolution_of_a_misaligned_slice():

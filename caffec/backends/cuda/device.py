@@ -130,7 +130,10 @@ class CudaMemory(Memory):
 
     def save(self) -> Saved:
         with self.gpu:
-            buffer = self._spares.pop() if self._spares else self.gpu.allocate(self.size)
+            if not self._spares:
+                # pycaffe holds each step's copy until the next step has made its own.
+                self._spares += [self.gpu.allocate(self.size) for _ in range(2)]
+            buffer = self._spares.pop()
             copy = CudaMemory(self.gpu, self._staging, self.size, buffer)
             weakref.finalize(copy, self._spares.append, buffer).atexit = False
             if self.size:

@@ -41,8 +41,14 @@ def fuse_bias(graph: Graph, job: Job) -> None:
     chains: dict[Node, _Chain] = {}
     # Of two convolutions that meet in a sum, the later takes it, since the other's result is ready by then.
     for conv in reversed(convs):
-        if (chain := _follow(conv, readers)).maps:
-            chains[chain.maps[-1]] = chain
+        chain = _follow(conv, readers)
+        if not chain.maps:
+            continue
+        # With no ReLU the kernel has fewer algorithms to choose from, and a map that follows adds a bias for nothing.
+        following = readers.get(chain.maps[-1].outputs[0])
+        if following and isinstance(following.op, Map) and not chain.relu:
+            continue
+        chains[chain.maps[-1]] = chain
         for value in chain.residual.inputs if chain.residual else ():
             readers.pop(value, None)
 

@@ -21,6 +21,9 @@ def narrow(graph: Graph, job: Job) -> None:
     half = HALF_PRECISIONS.get(job.options.precision)
     if half is None:
         return
+    if not (job.table.stores_halves and graph.dtype == "float32"):
+        advice = "give --gpu or --backend cuda, or choose another precision"
+        raise Diagnostic("bad-option", f"{job.options.precision} is for float32 nets on a GPU", help=advice)
     if half == "float16" and job.unit.mode is not Mode.FORWARD:
         advice = "train with --precision bf16 or tf32; to compile for inference, give --phase TEST"
         raise Diagnostic("inference-only", "fp16 is for inference, since small gradients would vanish", help=advice)
