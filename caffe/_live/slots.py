@@ -151,14 +151,14 @@ class Slot(ReadHistory):
         """The contents of each slot are `compute(name)`. It is called only if somebody can see them."""
         for slot, name in names.items():
             if slot._views is not None and slot._views.are_held:
-                slot.put(compute(name))
+                slot.put(np.asarray(compute(name)))
             else:
                 slot._deferred, slot.shadow = (compute, name), None
 
     def _contents(self) -> Views:
         if self._deferred:
             compute, name = self._deferred
-            self.put(compute(name))
+            self.put(np.asarray(compute(name)))
         return self._allocated()
 
     def _renew_shadow(self) -> None:

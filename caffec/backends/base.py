@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 import numpy as np
 
+from caffec.backends.images import ByteImages
 from caffec.ir.graph import Node, Storage
 from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
@@ -32,6 +33,10 @@ class Memory(ABC):
     @abstractmethod
     def save(self) -> "Saved":
         """A copy of the contents, for `restore`."""
+
+    def write_images(self, offset: int, images: ByteImages) -> None:
+        """Store what they stand for."""
+        self.write(offset, np.asarray(images))
 
     def restore(self, saved: "Saved") -> None:
         """They may come from another device, or from a smaller memory; the rest is then 0."""
@@ -102,7 +107,7 @@ class Peers(Protocol):
 
 
 class Device(ABC):
-    # Whether inputs have to travel, so that it pays to `stage` them.
+    # Whether inputs have to travel, so that it pays to `stage` them, and to send images as bytes.
     stages_inputs = False
     # What it was opened with.
     options: Options
@@ -125,7 +130,7 @@ class Device(ABC):
         """For results of these offsets and sizes, if a `Memory.read` of each would cost a wait."""
         return None
 
-    def stage(self, arrays: Sequence[Array]) -> None:  # noqa: B027
+    def stage(self, arrays: Sequence[Array | ByteImages]) -> None:  # noqa: B027
         """Start moving arrays that a later `Memory.write` may store. They must not change until the next call."""
 
     def connect(self, peers: Peers) -> None:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import zlib
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from caffec.backends.images import ByteImages
 from caffec.ir.net import Layer, LayerGraph
 from caffec.ir.types import Array, Shape
 from caffec.layers import HostContext, HostLayer, layer_types
@@ -46,6 +47,10 @@ def host_class(layer: Layer) -> type[HostLayer]:
     return layer_types.get(layer.type).host or sources.get(layer.type)
 
 
+def _array_unless_bytes(top: Any, dtype: str) -> Array | ByteImages:
+    return top if isinstance(top, ByteImages) else np.asarray(top, dtype)
+
+
 class Hosts:
     def __init__(self, net: LayerGraph, context: HostContext) -> None:
         """`context` has the net's seed, from which each layer's is made."""
@@ -60,6 +65,7 @@ class Hosts:
         self._probed: dict[int, tuple[Sequence[Shape], Sequence[Shape]]] = {}
         self._bottoms: dict[int, dict[str, Array]] = {}
         self._unread: dict[int, list[Reply]] = {}
+        self._as_top: Callable[[Any, str], Any] = np.asarray
 
     @property
     def seed(self) -> int:
@@ -94,6 +100,18 @@ class Hosts:
             self._unopened.discard(index)
         return self.layers[index]
 
+    def send_bytes(self, wanted: bool) -> None:
+        """Whether data layers are to give `ByteImages` where they can, for the tops that no host layer reads."""
+        if not wanted and self._as_top is np.asarray:
+            return
+        from caffec.runtime.data.stream import RecordStream
+
+        self._as_top = _array_unless_bytes if wanted else np.asarray
+        read_on_host = {name for host in self.layers.values() for name in host.layer.bottoms}
+        for host in self.layers.values():
+            if isinstance(host, RecordStream):
+                host.send_bytes(wanted and read_on_host.isdisjoint(host.layer.tops[:1]))
+
     def reseed(self, seed: int, restart: bool) -> None:
         """With `restart`, data layers are as they would be in a net made with this seed."""
         self._context = dataclasses.replace(self._context, seed=seed)
@@ -104,6 +122,7 @@ class Hosts:
                 self._unopened.add(index)
             else:
                 host.reseed(self._context_of(index))
+        self.send_bytes(self._as_top is not np.asarray)
 
     def forward(self, index: int, bottoms: Sequence[Array]) -> Reply:
         if self._unread.get(index):
@@ -114,7 +133,7 @@ class Hosts:
         if len(tops) != len(host.layer.tops):
             message = f"has {len(host.layer.tops)} tops, but gave {len(tops)}"
             raise host.layer.problem("wrong-top-count", message, "top")
-        return Reply([np.asarray(top, self._context.dtype) for top in tops], self._take_edits(index, bottoms))
+        return Reply([self._as_top(top, self._context.dtype) for top in tops], self._take_edits(index, bottoms))
 
     def unread(self, index: int, batches: list[Reply]) -> None:
         """Make these what the next calls of `forward` give, for a layer that cannot `seek`."""

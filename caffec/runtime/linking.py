@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from caffec.backends import Device, Executable, Memory
 from caffec.backends.base import Readback
+from caffec.backends.images import ByteImages
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
 from caffec.ir.opset import HostCall
 from caffec.ir.types import ITEMSIZES, Array, numpy_type
@@ -38,10 +39,12 @@ class _Transfer:
         self._place = self._offset
 
     def write(self, numbers: ArrayLike) -> None:
-        if self._view is None:
-            self._memory.write(self._offset, np.asarray(numbers, self._dtype).reshape(self._shape))
-        else:
+        if self._view is not None:
             self._view[...] = numbers
+        elif isinstance(numbers, ByteImages) and (numbers.shape, numbers.mean.dtype) == (self._shape, self._dtype):
+            self._memory.write_images(self._offset, numbers)
+        else:
+            self._memory.write(self._offset, np.asarray(numbers, self._dtype).reshape(self._shape))
 
     def read(self, destination: Array | None = None) -> Array:
         if destination is not None and math.prod(self._shape) <= destination.size:

@@ -114,6 +114,7 @@ class Net:
 
     @functools.cached_property
     def executor(self) -> Executor:
+        self.hosts.send_bytes(self.device.stages_inputs)
         return Executor(self.info, self.programs, self.device, self.weights)
 
     @functools.cached_property
@@ -275,6 +276,7 @@ class Net:
         device = backends.get(options.backend).open(options)
         self.weights.move_to(device)
         self.device, self.programs = device, Programs(options, self.programs.make_compiler)
+        self.hosts.send_bytes(device.stages_inputs)
         self.executor = Executor(self.info, self.programs, device, self.weights)
         self.tape = Tape(self.info)
 
@@ -402,10 +404,12 @@ class Net:
         if len(route.legs) > 1 or not shapes:
             shapes.update((name, array.shape) for name, array in blobs.items())
         observed = {}
-        for name in request.observe:
-            if name not in blobs:
-                self._require(request.observe, blobs)
-            observed[name] = blobs[name]
+        try:
+            for name in request.observe:
+                # A data layer's top may still be bytes.
+                observed[name] = np.asarray(blobs[name])
+        except KeyError:
+            self._require(request.observe, blobs)
         return Result(observed, loss, shapes, bool(outputs.get(COMMITTED, True))), outputs
 
     def _call_apart(self, unit: Unit, blobs: dict[str, Array], run: Run) -> float:

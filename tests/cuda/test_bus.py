@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 import caffe
+from caffec.ir.layout import round_up
 from caffec.ir.options import Options
 from tests.cuda.host_gpu.machine import machine
 from tests.cuda.test_training import patient_loader
@@ -15,8 +16,10 @@ from tests.training.samples import dense, small_data
 
 __all__ = ["_in_a_scratch_folder", "patient_loader", "small_data"]
 
-# In bytes, each unlike any other blob's: a batch with its labels, the labels, and the blobs "own" and "early".
-BATCH, LABELS, OWN, EARLY = 3 * 37 * 4, 3 * 4, 3 * 7 * 4, 3 * 11 * 4
+# In bytes: a batch's pixels, the places of its crops, its mean and its labels, each in whole vectors.
+BATCH = sum(round_up(size, 16) for size in (3 * 36, 3 * 3 * 4, 4, 3 * 4))
+# Each unlike any other blob's: the labels, and the blobs "own" and "early".
+LABELS, OWN, EARLY = 3 * 4, 3 * 7 * 4, 3 * 11 * 4
 SCALAR, MAX_SCALARS = 4, 8
 # The bottom comes down and the top goes up; then the top's gradient comes down and the bottom's goes up.
 EXPECTED = Counter({("up", BATCH): 1, ("down", OWN): 2, ("up", OWN): 2})

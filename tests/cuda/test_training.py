@@ -97,10 +97,10 @@ def test_a_step_is_one_graph_and_its_batch_is_there_already(host_gpu, train):
     work = [label for label in machine.history if label not in ("event", "wait")]
     graphs = [place for place, label in enumerate(work) if label == "graph"]
     assert len(graphs) == ITERATIONS - 1
-    # From one launch to the next: the next batch goes up before the loss comes down, and is then copied on the GPU.
-    step = work[graphs[0] + 1 : graphs[1]]
-    assert step[:2] == ["pinned upload", "download"]
-    assert step.count("copy") == 2 and set(step[2:]) == {"download", "copy", "upload"}
+    # From one launch to the next: the results are asked for, the next batch goes up meanwhile, and is then used there.
+    step = [label.partition("_")[0] for label in work[graphs[0] + 1 : graphs[1]]]
+    assert step[:4] == ["download"] * 3 + ["pinned upload"]
+    assert sorted(label for label in step[4:] if label != "upload") == ["copy", "transform"]
 
 
 def test_a_resumed_run_repeats_bit_for_bit(any_gpu, train, tmp_path):

@@ -13,9 +13,11 @@ from caffec.backends.cuda.context import Context
 from caffec.backends.cuda.exchange import Exchange
 from caffec.backends.cuda.executable import CudaExecutable
 from caffec.backends.cuda.gpu import Gpu, open_gpu
+from caffec.backends.cuda.kernels.images import transform
 from caffec.backends.cuda.readback import CudaReadback
 from caffec.backends.cuda.staging import Staging
 from caffec.backends.cuda.tensor import Tensor
+from caffec.backends.images import ByteImages
 from caffec.diagnostics import Diagnostic, InternalError
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import KernelTable
@@ -77,9 +79,9 @@ class CudaDevice(Device):
             raise InternalError("a CUDA kernel was given another device's memory")
         return memory
 
-    def stage(self, arrays: Sequence[Array]) -> None:
+    def stage(self, arrays: Sequence[Array | ByteImages]) -> None:
         with self.gpu:
-            self._staging.stage(arrays)
+            self._staging.stage([part for x in arrays for part in (x.parts if isinstance(x, ByteImages) else [x])])
 
     def connect(self, peers: Peers) -> None:
         with self.gpu:
@@ -122,6 +124,12 @@ class CudaMemory(Memory):
                 self.gpu.zero(self.address + offset, array.nbytes)
             else:
                 self._staging.write(self.address + offset, np.ascontiguousarray(array))
+
+    def write_images(self, offset: int, images: ByteImages) -> None:
+        with self.gpu, self._staging.reading(images.parts) as parts:
+            calls = [transform(images, parts, self.address + offset)]
+            self.gpu.load_kernels(calls)
+            self.gpu.enqueue(calls)
 
     def read(self, offset: int, out: Array) -> None:
         if out.size:

@@ -1,10 +1,13 @@
 """Inputs copied to the GPU ahead of the run that needs them, while an earlier run computes."""
 
+import contextlib
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from caffec.backends.cuda.gpu import Gpu
+from caffec.backends.cuda.source import VECTOR_BYTES
+from caffec.ir.layout import round_up
 from caffec.ir.types import Array
 
 
@@ -31,7 +34,7 @@ class Staging:
     def stage(self, arrays: Sequence[Array]) -> None:
         self._staged = {}
         arrays = [array for array in arrays if array.flags.c_contiguous and array.size]
-        size = sum(array.nbytes for array in arrays)
+        size = sum(round_up(array.nbytes, VECTOR_BYTES) for array in arrays)
         if not size:
             return
         self._slots.reverse()
@@ -43,18 +46,28 @@ class Staging:
         for array in arrays:
             ctypes.memmove(slot.pinned.ptr + offset, array.ctypes.data, array.nbytes)
             staged[array.ctypes.data, array.nbytes] = (offset, array)
-            offset += array.nbytes
+            offset += round_up(array.nbytes, VECTOR_BYTES)
         gpu.upload(slot.buffer.ptr, slot.pinned.ptr, size, gpu.upload_stream)
         slot.settled.record(gpu.upload_stream)
         self._staged = staged
 
     def write(self, address: int, array: Array) -> None:
         """Copy a contiguous array to the GPU: from the slot if it was staged, and else from the host."""
-        gpu, slot, host = self._gpu, self._slots[0], array.ctypes.data
-        staged = self._staged.get((host, array.nbytes))
-        if staged is None:
-            gpu.upload(address, host, array.nbytes)
+        if not self._has(array):
+            self._gpu.upload(address, array.ctypes.data, array.nbytes)
             return
+        with self.reading([array]) as (source,):
+            self._gpu.copy(address, source, array.nbytes)
+
+    @contextlib.contextmanager
+    def reading(self, arrays: Sequence[Array]) -> Iterator[list[int]]:
+        """Their addresses on the GPU, for work that is put on its stream meanwhile. They are staged if need be."""
+        if not all(map(self._has, arrays)):
+            self.stage(arrays)
+        gpu, slot = self._gpu, self._slots[0]
         gpu.stream.wait_event(slot.settled)
-        gpu.copy(address, slot.buffer.ptr + staged[0], array.nbytes)
+        yield [slot.buffer.ptr + self._staged[array.ctypes.data, array.nbytes][0] for array in arrays]
         slot.settled.record(gpu.stream)
+
+    def _has(self, array: Array) -> bool:
+        return (array.ctypes.data, array.nbytes) in self._staged

@@ -118,7 +118,8 @@ class Checker:
                 write_through(blobs, self._net.graph.sharing.get(bottom, [bottom]), array, np.reshape)
             return Finding(layer, "runs on the host, once for both")
         self._net.calls.run_source(index, blobs, self._run)
-        self._inputs.update((name, blobs[name]) for name in layer.tops)
+        for name in layer.tops:
+            self._inputs[name] = blobs[name] = np.asarray(blobs[name])
         return Finding(layer, "gives both their input")
 
     def _check_layer(self, index: int, blobs: dict[str, Array]) -> Finding:

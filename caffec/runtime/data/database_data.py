@@ -1,5 +1,8 @@
 """The Data layer: Datum records from an LMDB or a LevelDB."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from caffec.diagnostics import Diagnostic
@@ -11,7 +14,7 @@ from caffec.runtime.data.draws import Seeds
 from caffec.runtime.data.images import Color
 from caffec.runtime.data.loader import Batch, BatchReader, Workers
 from caffec.runtime.data.order import RecordOrder
-from caffec.runtime.data.stream import RecordStream, warn_ignored
+from caffec.runtime.data.stream import ImageReader, RecordStream, warn_ignored
 from caffec.runtime.data.transform import BLOCK, Transform, warn_misplaced
 
 
@@ -54,7 +57,7 @@ class DatabaseBatches(BatchReader):
         return self._database.read(int(numbers[0]), self.step)[:: self.step // self.batch_size]
 
 
-class _DatumReader(DatabaseBatches):
+class _DatumReader(DatabaseBatches, ImageReader):
     def open(self, seeds: Seeds) -> list[Shape]:
         first = self._open_database()
         [datum] = parse_datums([first], self.param.source)
@@ -68,10 +71,9 @@ class _DatumReader(DatabaseBatches):
     def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
         source, records = self.param.source, self._records(numbers, seeds)
         images, labels = decode_records(records, source, self._color, workers)
-        data = self._transform(
-            images, numbers, seeds.current, workers, lambda index: record_name(records[index][0], source)
-        )
-        return [data, np.array(self._label_sequences(records) if self._label_shape else labels, data.dtype)]
+        transform: Callable[..., Any] = self._transform.as_bytes if self.sends_bytes else self._transform
+        data = transform(images, numbers, seeds.current, workers, lambda index: record_name(records[index][0], source))
+        return [data, np.array(self._label_sequences(records) if self._label_shape else labels, self.dtype)]
 
     def _label_sequences(self, records: list[Record]) -> list[list[int]]:
         sequences = [label_sequence(value) for _, value in records]

@@ -1,5 +1,8 @@
 """The ImageData layer: image files named by a list."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from caffec.ir.types import Array, Shape
@@ -9,7 +12,7 @@ from caffec.runtime.data.images import MAX_SIDE, Color, resize
 from caffec.runtime.data.lists import ImageList, ListedImage
 from caffec.runtime.data.loader import Batch, BatchReader, Workers
 from caffec.runtime.data.order import RecordOrder
-from caffec.runtime.data.stream import RecordStream, warn_ignored
+from caffec.runtime.data.stream import ImageReader, RecordStream, warn_ignored
 from caffec.runtime.data.transform import BLOCK, Transform, warn_misplaced
 
 
@@ -20,7 +23,7 @@ def check_sides(reader: BatchReader, stem: str) -> None:
         raise reader.layer.problem("bad-resize", text, reader.block, f"{stem}_height")
 
 
-class _ImageReader(BatchReader):
+class _ListReader(ImageReader):
     block = "image_data_param"
 
     def open(self, seeds: Seeds) -> list[Shape]:
@@ -50,9 +53,10 @@ class _ImageReader(BatchReader):
     def load(self, numbers: Array, seeds: Seeds, workers: Workers) -> Batch:
         entries = self._entries(numbers.tolist(), seeds)
         images = workers.map(self._image, entries)
-        data = self._transform(images, numbers, seeds.current, workers, lambda index: self._list.name(entries[index]))
-        return [data, np.array([entry.label for entry in entries], data.dtype)]
+        transform: Callable[..., Any] = self._transform.as_bytes if self.sends_bytes else self._transform
+        data = transform(images, numbers, seeds.current, workers, lambda index: self._list.name(entries[index]))
+        return [data, np.array([entry.label for entry in entries], self.dtype)]
 
 
 class ImageData(RecordStream):
-    reader_type = _ImageReader
+    reader_type = _ListReader

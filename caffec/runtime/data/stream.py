@@ -53,6 +53,12 @@ def saved_count(layer: Layer, position: dict[str, Any], name: str) -> int:
     return count
 
 
+class ImageReader(BatchReader):
+    """One whose first top can be `ByteImages`."""
+
+    sends_bytes = False
+
+
 class RecordStream(HostLayer):
     """Its place is a record number and the seeds. The loader follows, so moving it costs nothing until a forward."""
 
@@ -63,6 +69,7 @@ class RecordStream(HostLayer):
         self._consumed = 0
         self._seeds = self._initial_seeds = Seeds.of(context.seed)
         self._loader: Loader | None = None
+        self._sends_bytes = False
 
     @classmethod
     def batches_ahead(cls, layer: Layer) -> int:
@@ -89,7 +96,14 @@ class RecordStream(HostLayer):
             raise self.layer.problem("blob-too-large", text, reader.block, "batch_size")
         self._stop_loader = weakref.finalize(self, loader.stop)
         self._loader = loader
+        self.send_bytes(self._sends_bytes)
         return loader
+
+    def send_bytes(self, wanted: bool) -> None:
+        """It applies to the batches that are yet to be loaded."""
+        self._sends_bytes = wanted
+        if self._loader and isinstance(self._loader.reader, ImageReader):
+            self._loader.reader.sends_bytes = wanted
 
     def forward(self, bottoms: Sequence[Array]) -> list[Array]:
         loader = self._loader or self._open()

@@ -1,11 +1,13 @@
 """`transform_param`: resize, add noise, crop, subtract the mean, mirror and scale, a batch at a time."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from caffec.backends.images import ByteImages
 from caffec.diagnostics import Diagnostic
 from caffec.formats.blobs import read_blob_file
 from caffec.ir.net import TRAIN, Layer
@@ -134,12 +136,50 @@ class Transform:
         self, images: Images, numbers: Array, seed: int, workers: Workers, name: Callable[[int], str]
     ) -> Array:
         """`numbers` are the records' places in the stream. `name(i)` describes the i-th image in an error."""
+        return self.assemble(self._prepared(images, numbers, seed, workers, name), numbers, seed, workers, name)[0]
+
+    def as_bytes(
+        self, images: Images, numbers: Array, seed: int, workers: Workers, name: Callable[[int], str]
+    ) -> Array | ByteImages:
+        """Like a call, but it leaves the arithmetic to the device if the images are bytes, and that sends less."""
+        images = self._prepared(images, numbers, seed, workers, name)
+        sizes = [image.shape for image in images]
+        shape = (len(images), *self._common_shape(sizes, name))
+        places = self._places(np.array(sizes)[:, 1:] - shape[2:], numbers, seed)
+        mean = self.mean_image if self.mean_image is not None else self.mean_values
+        mean = np.ascontiguousarray(mean if mean.size else np.zeros((1, 1, 1), self._dtype))
+        spare_bytes = math.prod(shape) * self._dtype.itemsize - mean.nbytes
+        is_whole = len(set(sizes)) == 1 and len(images) * math.prod(sizes[0]) < spare_bytes
+        can_crop = self.mean_image is None and math.prod(shape) < spare_bytes
+        if not (is_whole or can_crop) or any(image.dtype != np.uint8 for image in images):
+            return self.assemble(images, numbers, seed, workers, name)[0]
+        if not is_whole:
+            corners = zip(images, places, strict=True)
+            images = [image[:, top : top + shape[2], left : left + shape[3]] for image, (top, left, _) in corners]
+            places = [(0, 0, flip) for _, _, flip in places]
+        # Decoders give a pixel's channels side by side, and copying them as they lie is the fastest.
+        interleaved = shape[1] > 1 and images[0].strides[0] == 1
+        if interleaved:
+            pixels = np.array([image.transpose(1, 2, 0) for image in images])
+            planes = pixels.transpose(0, 3, 1, 2)
+        else:
+            planes = pixels = np.ascontiguousarray(images)
+
+        def compute() -> Array:
+            batch = np.empty(shape, self._dtype)
+            self._fill(batch, planes, places)
+            return batch
+
+        table = np.array(places or [(0, 0, False)] * len(images), np.int32)
+        return ByteImages(shape, pixels, interleaved, table, mean, float(self._scale), compute)
+
+    def _prepared(
+        self, images: Images, numbers: Array, seed: int, workers: Workers, name: Callable[[int], str]
+    ) -> Images:
         if self.resizing or self._noise:
             given = images
             images = workers.map(lambda i: self.prepare(given[i], int(numbers[i]), seed, name(i)), range(len(given)))
-        if self._resize:
-            images = self._resize(images, numbers, seed, workers, name)
-        return self.assemble(images, numbers, seed, workers, name)[0]
+        return self._resize(images, numbers, seed, workers, name) if self._resize else images
 
     def prepare(self, image: Array, number: int, seed: int, name: str) -> Array:
         """The first half, for one image of (channels, height, width): resizing and noise."""
