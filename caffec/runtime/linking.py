@@ -41,7 +41,7 @@ class _Transfer:
     def write(self, numbers: ArrayLike) -> None:
         if self._view is not None:
             self._view[...] = numbers
-        elif isinstance(numbers, ByteImages) and (numbers.shape, numbers.mean.dtype) == (self._shape, self._dtype):
+        elif isinstance(numbers, ByteImages) and numbers.shape == self._shape and numbers.mean.dtype == self._dtype:
             self._memory.write_images(self._offset, numbers)
         else:
             self._memory.write(self._offset, np.asarray(numbers, self._dtype).reshape(self._shape))

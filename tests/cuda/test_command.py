@@ -19,14 +19,16 @@ def test_example_and_speed(host_gpu, tmp_path):
     softmax = 'layer { name: "prob" type: "Softmax" bottom: "ip2" top: "prob" }'
     path.write_text("\n".join([source, *LENET[:-1], softmax]))
     output = tmp_path / "results.json"
-    flags = "--parts example speed --nets LeNet --batch 2 --seconds 0 --iterations 2 --torch-device cpu"
+    flags = "--parts example speed jpegs --nets LeNet --jpeg-net LeNet --jpeg-steps 2 --batch 2 --seconds 0"
+    flags += " --iterations 2 --torch-device cpu"
 
     # Two iterations cannot reach the example's accuracy, and the command must say so.
     assert command.main([*flags.split(), "--corpus", str(tmp_path), "--output", str(output)]) == 1
     results = json.loads(output.read_text())["results"]
-    assert [record["passed"] for record in results.values()] == [False, True, True]
+    assert [record["passed"] for record in results.values()] == [False] + [True] * 7
     assert 0 < results["example"]["accuracy"] < command.LEAST_ACCURACY
-    assert results["LeNet inference"]["difference"] < 1e-5
+    assert results["LeNet inference exact"]["difference"] < 1e-5 < results["LeNet inference bf16"]["difference"]
+    assert results["LeNet from JPEGs bf16"]["torch_ms"] > 0
 
 
 def test_it_needs_only_the_packages_that_the_manual_lists(host_gpu):

@@ -99,8 +99,8 @@ def test_a_step_is_one_graph_and_its_batch_is_there_already(host_gpu, train):
     assert len(graphs) == ITERATIONS - 1
     # From one launch to the next: the results are asked for, the next batch goes up meanwhile, and is then used there.
     step = [label.partition("_")[0] for label in work[graphs[0] + 1 : graphs[1]]]
-    assert step[:4] == ["download"] * 3 + ["pinned upload"]
-    assert sorted(label for label in step[4:] if label != "upload") == ["copy", "transform"]
+    assert step[:5] == ["download"] * 4 + ["pinned upload"]
+    assert sorted(label for label in step[5:] if label != "upload") == ["copy", "transform"]
 
 
 def test_a_resumed_run_repeats_bit_for_bit(any_gpu, train, tmp_path):
