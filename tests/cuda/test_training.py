@@ -10,7 +10,7 @@ from caffec.cli.main import main
 from caffec.formats.weights import read_weights
 from caffec.runtime.data.loader import Loader
 from tests.cuda.host_gpu.machine import machine
-from tests.reference.closeness import assert_close
+from tests.reference.closeness import assert_close, relative_error
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "fashion_mnist"
 ITERATIONS = 8
@@ -118,3 +118,15 @@ def test_a_compiled_plan_trains(any_gpu, train, folder, tmp_path):
     assert main(["compile", str(folder / "net.prototxt"), "--backend", "cuda", "-o", plan]) == 0
     assert main(["run", plan, "train", "--solver", str(solver)]) == 0
     assert_close(final_weights(tmp_path / "plan"), expected, "after training")
+
+
+def test_a_bf16_plan_trains_as_its_net_does_and_leaves_float32_weights(any_gpu, train, tmp_path):
+    flags = ["--precision", "bf16", "--deterministic"]
+    expected, exact = train("net", "--gpu", "0", *flags), train("cpu", "-O0")
+    solver, plan = tmp_path / "plan.prototxt", str(tmp_path / "net.plan")
+    solver.write_text((tmp_path / "net.prototxt").read_text().replace(f"{tmp_path}/net", f"{tmp_path}/plan"))
+    assert main(["compile", str(solver), "--backend", "cuda", *flags, "-o", plan]) == main(["run", plan, "train"]) == 0
+    for name, array in final_weights(tmp_path / "plan").items():
+        np.testing.assert_array_equal(array, expected[name], strict=True)
+        # Master weights keep the bits that bfloat16 has no room for.
+        assert (array.view(np.uint32) & 0xFFFF).any() and relative_error(array, exact[name]) > 1e-5
