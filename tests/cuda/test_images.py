@@ -56,7 +56,8 @@ def test_the_same_bits_from_bytes(any_gpu, request, source, transform, height, w
     for _ in range(3):
         run = on_gpu.begin()
         blobs = on_gpu.forward(observe=["data", "y", "label"], run=run).blobs
-        assert run.tops[0].arrays[0].pixels.nbytes == BATCH * 3 * height * width
+        sent = run.tops[0].arrays[0]
+        assert (sent.pixels.nbytes, sent.interleaved) == (BATCH * 3 * height * width, source != "raw")
         for name, expected in on_cpu.forward(observe=list(blobs)).blobs.items():
             np.testing.assert_array_equal(blobs[name], expected, strict=True)
 

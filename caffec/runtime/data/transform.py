@@ -158,7 +158,7 @@ class Transform:
             images = [image[:, top : top + shape[2], left : left + shape[3]] for image, (top, left, _) in corners]
             places = [(0, 0, flip) for _, _, flip in places]
         # Decoders give a pixel's channels side by side, and copying them as they lie is the fastest.
-        interleaved = shape[1] > 1 and images[0].strides[0] == 1
+        interleaved = shape[1] > 1 and abs(images[0].strides[0]) == 1
         if interleaved:
             pixels = np.array([image.transpose(1, 2, 0) for image in images])
             planes = pixels.transpose(0, 3, 1, 2)
