@@ -183,6 +183,23 @@ def test_channels_last_convolution(name, engine):
     check_convolution(name, engine=engine, precision="tf32", exact=True)
 
 
+def test_depthwise_convolution_reads_channels_last_halves_where_they_lie():
+    window, made = Window((3, 2), (1, 2), (1, 0), (1, 1)), []
+
+    def build(*arrays, dtype="bfloat16"):
+        x, w, dy = (ops.transpose(ops.cast(each, dtype), (0, 3, 1, 2)) for each in arrays)
+        gradients = [ops.conv_data_grad(dy, w, window, 8, x.shape[2:]), ops.conv_weight_grad(x, dy, window, 8)]
+        made.append(results := [ops.conv(x, w, window, 8), *gradients])
+        return [ops.cast(ops.cast(each, "bfloat16"), "float32") for each in results]
+
+    # Enough pixels for the weights' gradient to be summed in parts, which must not be rounded.
+    arrays = [np.round(normal(*shape) * 4) / 4 for shape in ((4, 24, 24, 8), (8, 3, 2, 1), (4, 24, 12, 8))]
+    expected = run_ops(lambda *values: build(*values, dtype="float32"), arrays, Options(optimize=False))
+    for actual, wanted in zip(run_ops(build, arrays, Options("cuda"), "caffe"), expected, strict=True):
+        np.testing.assert_array_equal(actual, wanted)
+    assert {value.layout.order for value in made[-1]} == {(0, 2, 3, 1)}
+
+
 def test_convolution_of_a_misaligned_slice():
     check_convolution("one_axis", first_image=1, engine="cudnn")
 

@@ -14,29 +14,52 @@ from caffec.backends.cuda.source import Source
 from caffec.backends.cuda.tensor import Tensor
 from caffec.ir import opset
 from caffec.ir.formula import FormulaBuilder
+from caffec.ir.graph import Node
+from caffec.ir.kernels import Needs, any_layout
 from caffec.ir.layout import ALIGNMENT, round_up, row_major
-from caffec.ir.types import computed_in
+from caffec.ir.types import Shape, computed_in
 from caffec.ir.window import Window
 
 # Images are unfolded so many at a time that their columns fit in this, or else one by one.
 _COLUMN_BYTES = 128 << 20
 
 
-@caffe.kernel(opset.Conv, opset.ConvDataGrad, opset.ConvWeightGrad, needs=all_packed)
+def _needs(node: Node[opset.Convolution]) -> Needs:
+    shapes = [value.shape for value in (*node.inputs, *node.outputs)]
+    return any_layout(node) if is_depthwise(node.op, shapes) else all_packed(node)
+
+
+def is_depthwise(op: opset.Convolution, shapes: Sequence[Shape]) -> bool:
+    """From the shapes of its operands and its result."""
+    return op.groups > 1 and shapes[-1 if isinstance(op, opset.ConvWeightGrad) else 1][1] == 1
+
+
+@caffe.kernel(opset.Conv, opset.ConvDataGrad, opset.ConvWeightGrad, needs=_needs)
 def convolve(context: Context, op: opset.Convolution, *tensors: Tensor) -> Iterator[Call]:
-    """It stands in for cuDNN too, so it takes any layout and type, by way of row-major copies in float32."""
+    """It stands in for cuDNN too, so it takes any layout and type."""
     if isinstance(op, opset.BiasedConv):
         x, w, *addends, y = tensors
         yield from convolve(context, opset.Conv(op.window, op.groups), x, w, y)
         yield add_bias(op, addends, y)
-        return
+    elif not all(tensor.size for tensor in tensors):
+        yield zeros(tensors[-1])
+    elif not is_depthwise(op, [tensor.shape for tensor in tensors]):
+        yield from _by_columns(context, op, tensors)
+    elif isinstance(op, opset.ConvWeightGrad):
+        yield from depthwise.weight_grad(context, op.window, *tensors)
+    else:
+        yield (depthwise.forward if isinstance(op, opset.Conv) else depthwise.data_grad)(op.window, *tensors)
+
+
+def _by_columns(context: Context, op: opset.Convolution, tensors: Sequence[Tensor]) -> Iterator[Call]:
+    """By way of row-major copies in float32, for the tensors that are not that already."""
     plain = [Tensor.packed(tensor.address, tensor.shape, computed_in(tensor.dtype)) for tensor in tensors]
     odd = [n for n, x in enumerate(tensors) if x.dtype != plain[n].dtype or not x.lies_in(row_major(len(x.shape)))]
     *starts, size = itertools.accumulate((round_up(plain[n].nbytes, ALIGNMENT) for n in odd), initial=0)
     address = context.conversions.take(size) if odd else 0
     for n, start in zip(odd, starts, strict=True):
         plain[n] = plain[n]._replace(address=address + start)
-    yield from (copy(tensors[n], plain[n]) for n in odd if n < 2 and plain[n].size)
+    yield from (copy(tensors[n], plain[n]) for n in odd if n < 2)
     yield from _DIRECTIONS[type(op)](context, op, *plain)
     if 2 in odd:
         yield copy(plain[2], tensors[2])
@@ -52,44 +75,29 @@ def add_bias(op: opset.BiasedConv, addends: Sequence[Tensor], y: Tensor) -> Call
 
 
 def _conv(context: Context, op: opset.Conv, x: Tensor, w: Tensor, y: Tensor) -> Iterator[Call]:
-    if not x.size:
-        yield zeros(y)
-    elif _is_depthwise(op.groups, w):
-        yield depthwise.forward(op.window, x, w, y)
-    else:
-        for images, columns, responses in _chunks(context, op.window, x, y):
-            if columns is not images:
-                yield _unfold(op.window, images, columns)
-            yield from _products(context, _filters(w, op.groups), columns, responses)
+    for images, columns, responses in _chunks(context, op.window, x, y):
+        if columns is not images:
+            yield _unfold(op.window, images, columns)
+        yield from _products(context, _filters(w, op.groups), columns, responses)
 
 
 def _data_grad(context: Context, op: opset.ConvDataGrad, dy: Tensor, w: Tensor, dx: Tensor) -> Iterator[Call]:
-    if not dy.size:
-        yield zeros(dx)
-    elif _is_depthwise(op.groups, w):
-        yield depthwise.data_grad(op.window, dy, w, dx)
-    else:
-        for images, columns, responses in _chunks(context, op.window, dx, dy):
-            yield from _products(context, _filters(w, op.groups).transposed(), responses, columns)
-            if columns is not images:
-                yield _fold(op.window, columns, images)
+    for images, columns, responses in _chunks(context, op.window, dx, dy):
+        yield from _products(context, _filters(w, op.groups).transposed(), responses, columns)
+        if columns is not images:
+            yield _fold(op.window, columns, images)
 
 
 def _weight_grad(context: Context, op: opset.ConvWeightGrad, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Call]:
-    if not (x.size and dy.size):
-        yield zeros(dw)
-    elif _is_depthwise(op.groups, dw):
-        yield from depthwise.weight_grad(context, op.window, x, dy, dw)
-    else:
-        filters, started = _filters(dw, op.groups), False
-        groups, outputs, inputs = filters.shape
-        for images, columns, responses in _chunks(context, op.window, x, dy):
-            if columns is not images:
-                yield _unfold(op.window, images, columns)
-            left, right = _matrices(responses, groups, outputs), _matrices(columns, groups, inputs).transposed()
-            for image in range(images.shape[0]):
-                yield context.product(left.at(image), right.at(image), filters, accumulate=started)
-                started = True
+    filters, started = _filters(dw, op.groups), False
+    groups, outputs, inputs = filters.shape
+    for images, columns, responses in _chunks(context, op.window, x, dy):
+        if columns is not images:
+            yield _unfold(op.window, images, columns)
+        left, right = _matrices(responses, groups, outputs), _matrices(columns, groups, inputs).transposed()
+        for image in range(images.shape[0]):
+            yield context.product(left.at(image), right.at(image), filters, accumulate=started)
+            started = True
 
 
 _DIRECTIONS: dict[type[opset.Op], Callable[..., Iterator[Call]]] = {
@@ -97,10 +105,6 @@ _DIRECTIONS: dict[type[opset.Op], Callable[..., Iterator[Call]]] = {
     opset.ConvDataGrad: _data_grad,
     opset.ConvWeightGrad: _weight_grad,
 }
-
-
-def _is_depthwise(groups: int, w: Tensor) -> bool:
-    return groups > 1 and w.shape[1] == 1
 
 
 def _filters(w: Tensor, groups: int) -> Tensor:

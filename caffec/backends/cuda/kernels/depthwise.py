@@ -1,4 +1,4 @@
-"""Direct convolution for groups of one channel, whose matrices would be too thin for cuBLAS."""
+"""Direct convolution for groups of one channel, whose matrices would be too thin for cuBLAS. Any layout will do."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ def _channel_of(source: Source, output: str, x: Tensor, w: Tensor) -> str:
 
 def forward(window: Window, x: Tensor, w: Tensor, y: Tensor) -> Call:
     source = Source("depthwise", y.dtype)
-    n, output, *position = source.thread_per_position(y.shape)
+    n, output, *position = source.thread_per_element(y)
     channel = _channel_of(source, output, x, w)
     source.emit("T total = 0;")
     source.emit(f"for (int k = 0; k < {source.integer('taps', math.prod(window.kernel))}; ++k) {{")
@@ -26,14 +26,14 @@ def forward(window: Window, x: Tensor, w: Tensor, y: Tensor) -> Call:
     pixel, inside = find_pixel(source, window, x.shape[2:], position, tap)
     weight = source.element("w", w, [output, None, *tap])
     # As in Caffe the padding is multiplied too, so a NaN weight reaches every pixel.
-    source.emit(f"total += ({inside} ? {source.element('x', x, [n, channel, *pixel])} : 0) * {weight};", "}")
-    source.emit(f"{source.pointer('y', y)}[index] = total;")
+    source.emit(f"total += ({inside} ? {source.element('x', x, [n, channel, *pixel])} : (T)0) * {weight};", "}")
+    source.emit(f"{source.element('y', y, [n, output, *position])} = total;")
     return source.launch()
 
 
 def data_grad(window: Window, dy: Tensor, w: Tensor, dx: Tensor) -> Call:
     source = Source("depthwise_data_grad", dx.dtype)
-    n, channel, *pixel = source.thread_per_position(dx.shape)
+    n, channel, *pixel = source.thread_per_element(dx)
     source.integer("multiplier", w.shape[0] // dx.shape[1])
     source.emit(
         "T total = 0;",
@@ -43,16 +43,18 @@ def data_grad(window: Window, dy: Tensor, w: Tensor, dx: Tensor) -> Call:
     weight = source.element("w", w, ["output", None, *tap])
     source.emit(f"total += {source.element('dy', dy, [n, 'output', *position])} * {weight};")
     source.close(len(tap) + 1)
-    source.emit(f"{source.pointer('dx', dx)}[index] = total;")
+    source.emit(f"{source.element('dx', dx, [n, channel, *pixel])} = total;")
     return source.launch()
 
 
 def weight_grad(context: Context, window: Window, x: Tensor, dy: Tensor, dw: Tensor) -> Iterator[Call]:
     source = Source("depthwise_weight_grad", dw.dtype)
-    reduction = Reduction(source, "sum", [dw], (dy.shape[0], *dy.shape[2:]))
-    (output, _, *tap), (n, *position) = reduction.kept, reduction.folded
+    # Neighbouring threads take neighbouring pixels, or in a channels-last image neighbouring channels.
+    pixels_adjoin, taps = dy.strides[1] > 1, range(2, len(dw.shape))
+    reduction = Reduction(source, "sum", [dw.with_axes([*taps, 0])], (dy.shape[0], *dy.shape[2:]), pixels_adjoin)
+    (*tap, output), (n, *position) = reduction.kept, reduction.folded
     channel = _channel_of(source, output, x, dw)
     pixel, inside = find_pixel(source, window, x.shape[2:], position, tap)
     seen = source.element("x", x, [n, channel, *pixel])
-    reduction.add([f"({inside} ? {seen} : 0) * {source.element('dy', dy, [n, output, *position])}"])
+    reduction.add([f"({inside} ? {seen} : (T)0) * {source.element('dy', dy, [n, output, *position])}"])
     return reduction.finish(context, [x, dy])

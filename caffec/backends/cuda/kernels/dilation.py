@@ -10,6 +10,7 @@ from collections.abc import Sequence
 
 from caffec import proto
 from caffec.backends.cuda.kernels.channels_last import to_channels_last
+from caffec.backends.cuda.kernels.convolution import is_depthwise
 from caffec.backends.cuda.kernels.engines import cudnn
 from caffec.backends.cuda.kernels.tuned import accepts
 from caffec.ir import ops, opset
@@ -32,8 +33,8 @@ def undilate(node: Node[opset.Convolution], nhwc: bool) -> Sequence[Value] | Non
         type(op), (first, second, result)
     )
     # A depthwise convolution has no buffer as it is, and a layer that names engine CAFFE is to do without cuDNN.
-    is_depthwise = op.groups > 1 and w.shape[1] == 1
-    if is_depthwise or (layer and proto.enum_name(layer.message.convolution_param, "engine") == "CAFFE"):
+    names_caffe = layer and proto.enum_name(layer.message.convolution_param, "engine") == "CAFFE"
+    if names_caffe or is_depthwise(op, [first.shape, second.shape, result.shape]):
         return None
     # The part of the padding that is a multiple of the dilation stays the convolution's own.
     pad, margins = zip(*map(divmod, window.pad, dilation), strict=True)

@@ -106,7 +106,7 @@ class Reduction:
             yield self._launch_last(reads, epilogue)
             return
         # A result's parts adjoin, so that a whole team can fold them.
-        scratch = context.scratch((self._states * len(members), *first.shape, parts), first.dtype)
+        scratch = context.scratch((self._states * len(members), *first.shape, parts), self._source.dtype)
         rank = len(first.shape)
         partials = [scratch.at(number).with_axes([rank, *range(rank)]) for number in range(scratch.shape[0])]
         yield self._launch(partials, members).accessing(reads, [scratch])
