@@ -37,7 +37,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 2
 DTYPES = ("float32", "float64")
-PRECISIONS = ("exact", "tf32", "int8")
+PRECISIONS = ("exact", "tf32", "bf16", "fp16", "int8")
 
 _FORMAT = "caffec plan"
 _MANIFEST, _NET, _SOLVER, _STEPS, _WEIGHTS = "manifest.json", "net", "solver", "steps.txt", "weights"

@@ -94,6 +94,12 @@ class KernelTable:
     target: Target | None = None
     # The greatest weight that a Conv may have in 8 bits; or 0 if it is to stay as it is, because that is faster.
     int8_limit: Callable[[Node[Conv]], int] = lambda node: 0
+    # Whether its kernels take 16-bit floats wherever an op allows them.
+    stores_halves: bool = False
+
+    def has_kernel(self, op: type[Op], node: Node) -> bool:
+        """Whether an engine that may run the node has a kernel for this other op."""
+        return any(engine.kernels.find(op.name) for engine in self.engines_for(node))
 
     def engines_for(self, node: Node) -> Iterator[Engine]:
         # A host layer has ops too, for its loss and for the update of its params.

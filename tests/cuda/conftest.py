@@ -1,7 +1,11 @@
 """Where the tests run: on the pretended GPU, and on a real one if there is one."""
 
+import functools
+
 import pytest
 
+from caffec.backends import cache
+from caffec.backends.cuda import gpu
 from caffec.backends.cuda.libraries.nvrtc import Nvrtc
 from caffec.backends.cuda.source import module_text
 from caffec.diagnostics import Diagnostic
@@ -9,7 +13,8 @@ from tests.conformance.engines import no_gpu
 from tests.cuda import host_gpu as pretended
 from tests.cuda.host_gpu import kernels
 
-ARCHITECTURES = ("sm_80", "sm_90")
+# Without --full-cuda, only the first two.
+ARCHITECTURES = ("sm_90", "sm_75", "sm_80", "sm_120")
 _KERNELS_PER_MODULE = 50
 _compiled = set()
 
@@ -27,7 +32,7 @@ def nvrtc():
 
 
 @pytest.fixture(scope="module")
-def kernels_compile():
+def kernels_compile(pytestconfig):
     """After each test file, the kernels that it was the first to run on the host are compiled for real GPUs."""
     compiler = real_nvrtc()
     yield
@@ -35,7 +40,7 @@ def kernels_compile():
     _compiled.update(names)
     texts = [kernels.loaded[name] for name in names]
     for start in range(0, len(texts), _KERNELS_PER_MODULE):
-        for architecture in ARCHITECTURES:
+        for architecture in ARCHITECTURES[: None if pytestconfig.getoption("full_cuda") else 2]:
             code = compiler.compile(module_text(texts[start : start + _KERNELS_PER_MODULE]), architecture)
             assert code.startswith(b"\x7fELF")
 
@@ -51,3 +56,15 @@ def host_gpu(kernels_compile):
 def any_gpu(request):
     if request.param == "host_gpu":
         request.getfixturevalue("host_gpu")
+
+
+@pytest.fixture
+def unopened_gpu(host_gpu, tmp_path):
+    """As in a new process with an empty cache. Gives a function that starts another with the same cache."""
+
+    def restart():
+        host_gpu.setattr(gpu, "_shared_gpu", functools.cache(gpu._shared_gpu.__wrapped__))
+
+    host_gpu.setattr(cache, "folder", lambda: tmp_path / "cache")
+    restart()
+    return restart

@@ -2,6 +2,7 @@
 
 import ctypes
 import inspect
+import os
 import re
 import shutil
 import subprocess
@@ -24,7 +25,12 @@ from tests.cuda.host_gpu import STAND_INS
 HEADERS = ["cublas_v2.h", "cudnn.h", "nvrtc.h"]
 INCLUDES = "".join(f"#include <{name}>\n" for name in [*HEADERS, "stddef.h"])
 LIBRARIES = [cublas.Cublas, cudnn.Cudnn, nvrtc_module.Nvrtc]
-SCALARS = {"int": ctypes.c_int, "size_t": ctypes.c_size_t, "long long int": ctypes.c_longlong}
+SCALARS = {
+    "int": ctypes.c_int,
+    "size_t": ctypes.c_size_t,
+    "long long int": ctypes.c_longlong,
+    "double": ctypes.c_double,
+}
 
 
 @pytest.fixture(scope="module")
@@ -112,21 +118,22 @@ def test_the_real_cublas_has_every_function(gcc, nvrtc):
     assert library.functions[library.explainer](cublas.CUBLAS_STATUS_ALLOC_FAILED) == b"the resource allocation failed"
 
 
-@pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("size", [(9,), (9, 8), (9, 8, 7)])
-def test_the_real_cudnn_accepts_our_descriptors(gcc, size, dtype):
+@pytest.mark.parametrize("dtype", ["float32", "float64", "bfloat16", "float16"])
+@pytest.mark.parametrize(("size", "nhwc"), [((9,), False), ((9, 8), False), ((9, 8), True), ((9, 8, 7), False)])
+def test_the_real_cudnn_accepts_our_descriptors(gcc, size, nhwc, dtype):
     axes = len(size)
     window = Window((3, 2, 1)[:axes], (2, 1, 3)[:axes], (1, 0, 2)[:axes], (1, 2, 1)[:axes])
     shapes = [(2, 4, *size), (6, 2, *window.kernel), (2, 6, *window.convolved(size))]
     tensors = [Tensor.packed(0, shape, dtype) for shape in shapes]
     library = cudnn.Cudnn()
     assert library.version.startswith("9.")
-    convolution = cudnn.Convolution(library, cudnn.Direction.FORWARD, window, 2, tensors, tf32=False)
+    convolution = cudnn.Convolution(library, cudnn.Direction.FORWARD, window, 2, tensors, tf32=False, nhwc=nhwc)
+    assert convolution._bias and all(convolution._activations)
     output_size = loader.open_library("cudnn").cudnnGetConvolutionNdForwardOutputDim
-    result = (ctypes.c_int * len(convolution.result.shape))()
+    result = (ctypes.c_int * len(convolution.shapes[2]))()
     operands = (convolution.geometry, *convolution.descriptors[:2])
     assert output_size(*operands, len(result), result) == 0
-    assert tuple(result) == convolution.result.shape
+    assert tuple(result) == convolution.shapes[2]
 
 
 def test_nvrtc_reports_errors(nvrtc):
@@ -154,3 +161,33 @@ def test_one_kernel_serves_every_size(nvrtc):
 
     assert copy(8, 3, 224, 224) == copy(1, 64, 10, 6)
     assert nvrtc.compile(module_text([copy(4)]), "sm_90").startswith(b"\x7fELF")
+
+
+@pytest.mark.parametrize(("major", "folder"), [(12, "cublas"), (13, "cu13")])
+def test_the_libraries_follow_cupy_s_cuda(tmp_path, monkeypatch, major, folder):
+    for each, number in (("cublas", 12), ("cu13", 13)):
+        (lib := tmp_path / "nvidia" / each / "lib").mkdir(parents=True)
+        for name in ("cublas", "cublasLt"):
+            (lib / f"lib{name}.so.{number}").touch()
+    opened = []
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(ctypes, "CDLL", opened.append)
+    loader.open_library("cublas", major)
+    assert opened == [f"{tmp_path}/nvidia/{folder}/lib/lib{name}.so.{major}" for name in ("cublasLt", "cublas")]
+
+
+def test_another_cudnn_on_the_library_path_is_not_mixed_in(gcc, tmp_path):
+    gcc("", "-shared", "-o", str(tmp_path / "libcudnn_graph.so.9"))
+    script = """
+from caffec.backends.cuda.libraries.cudnn import Cudnn
+Cudnn().create("cudnnCreateTensorDescriptor")
+print(open("/proc/self/maps").read())
+"""
+    environment = os.environ | {"LD_LIBRARY_PATH": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=environment)
+    assert "nvidia/cudnn/lib/libcudnn_graph" in done.stdout and str(tmp_path) not in done.stdout, done.stderr
+
+
+def test_a_jetson_is_told_of_jetpack(tmp_path, monkeypatch):
+    monkeypatch.setattr(loader, "_JETSON_MARK", tmp_path)
+    assert "nvidia-jetpack" in loader.install_advice()

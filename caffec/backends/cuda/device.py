@@ -1,23 +1,26 @@
-"""A GPU as a device: its memory, and programs that run as CUDA graphs."""
+"""A GPU as a device, and its memory."""
 
 import dataclasses
-import functools
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
-from caffec.backends.base import Device, Executable, Locator, Memory, Peers, Saved
-from caffec.backends.cuda.context import Call, Context
+from caffec.backends.base import Device, Executable, Locator, Memory, Peers, Readback, Saved
+from caffec.backends.cuda.binding import bind
+from caffec.backends.cuda.context import Context
 from caffec.backends.cuda.exchange import Exchange
+from caffec.backends.cuda.executable import CudaExecutable
 from caffec.backends.cuda.gpu import Gpu, open_gpu
-from caffec.backends.cuda.kernels.engines import nccl
-from caffec.backends.cuda.source import Launch
+from caffec.backends.cuda.kernels.images import transform
+from caffec.backends.cuda.readback import CudaReadback
 from caffec.backends.cuda.staging import Staging
 from caffec.backends.cuda.tensor import Tensor
-from caffec.diagnostics import InternalError
+from caffec.backends.images import ByteImages
+from caffec.diagnostics import Diagnostic, InternalError
 from caffec.ir.graph import Node, Value
-from caffec.ir.kernels import KernelTable, needs_kernel
+from caffec.ir.kernels import KernelTable
 from caffec.ir.options import Options
 from caffec.ir.types import ITEMSIZES, Array
 
@@ -41,9 +44,12 @@ class CudaDevice(Device):
 
     def __init__(self, table: KernelTable, options: Options) -> None:
         self.gpu = open_gpu(options.gpu)
+        if options.precision == "bf16" and self.gpu.properties["major"] < 8:
+            message = f"bf16 needs compute capability 8.0, and GPU {options.gpu} is {self.gpu.architecture}"
+            raise Diagnostic("unsupported-gpu", message, help="use --precision fp16 for inference, and exact to train")
         self.options = options
         self._table = table
-        self._context = Context(self.gpu, options)
+        self._context = Context(self.gpu, options, self.gpu.workspace, self.gpu.conversions)
         with self.gpu:
             self._staging = Staging(self.gpu)
 
@@ -55,24 +61,27 @@ class CudaDevice(Device):
 
         def tensor(value: Value) -> Tensor:
             memory, offset = locate(value.storage)
-            if not isinstance(memory, CudaMemory) or memory.gpu is not self.gpu:
-                raise InternalError("a CUDA kernel was given another device's memory")
             memories.add(memory)
-            address = memory.address + offset + value.layout.offset * ITEMSIZES[value.dtype]
+            address = self._own(memory).address + offset + value.layout.offset * ITEMSIZES[value.dtype]
             return Tensor(address, value.shape, value.layout.strides, value.dtype)
 
-        def bind(node: Node) -> list[Call]:
-            tensors = [tensor(value) for value in (*node.inputs, *node.outputs)]
-            return list(self._table.kernel_of(node).bind(self._context, node.op, *tensors))
-
         with self.gpu:
-            calls = {node: bind(node) for node in nodes if needs_kernel(node) and node.outputs[0].size}
-            self.gpu.load_kernels(call for call in itertools.chain(*calls.values()) if isinstance(call, Launch))
-        return _CudaExecutable(self.gpu, calls, memories)
+            calls = bind(self._context, self._table, nodes, tensor)
+            return CudaExecutable(self.gpu, calls, memories)
 
-    def stage(self, arrays: Sequence[Array]) -> None:
+    def readback(self, places: Sequence[tuple[Memory, int, int]]) -> Readback:
+        spans = [(self._own(memory).address + offset, size) for memory, offset, size in places]
         with self.gpu:
-            self._staging.stage(arrays)
+            return CudaReadback(self.gpu, spans)
+
+    def _own(self, memory: Memory) -> "CudaMemory":
+        if not isinstance(memory, CudaMemory) or memory.gpu is not self.gpu:
+            raise InternalError("a CUDA kernel was given another device's memory")
+        return memory
+
+    def stage(self, arrays: Sequence[Array | ByteImages]) -> None:
+        with self.gpu:
+            self._staging.stage([part for x in arrays for part in (x.parts if isinstance(x, ByteImages) else [x])])
 
     def connect(self, peers: Peers) -> None:
         with self.gpu:
@@ -93,14 +102,17 @@ class CudaDevice(Device):
 
 
 class CudaMemory(Memory):
-    def __init__(self, gpu: Gpu, staging: Staging, size: int) -> None:
+    def __init__(self, gpu: Gpu, staging: Staging, size: int, buffer: Any = None) -> None:
+        """A `buffer` that is given keeps its contents."""
         self.gpu = gpu
         self.size = size
         self._staging = staging
+        # The buffers of saved copies that have been dropped. Freeing one would wait for the GPU.
+        self._spares: list[Any] = []
         with gpu:
-            self._buffer = gpu.allocate(size)
+            self._buffer = gpu.allocate(size) if buffer is None else buffer
             self.address: int = self._buffer.ptr
-            if size:
+            if size and buffer is None:
                 gpu.zero(self.address, size)
 
     def write(self, offset: int, array: Array) -> None:
@@ -113,15 +125,26 @@ class CudaMemory(Memory):
             else:
                 self._staging.write(self.address + offset, np.ascontiguousarray(array))
 
+    def write_images(self, offset: int, images: ByteImages) -> None:
+        with self.gpu, self._staging.reading(images.parts) as parts:
+            calls = [transform(images, parts, self.address + offset)]
+            self.gpu.load_kernels(calls)
+            self.gpu.enqueue(calls)
+
     def read(self, offset: int, out: Array) -> None:
         if out.size:
             with self.gpu:
                 self.gpu.download(out.ctypes.data, self.address + offset, out.nbytes)
 
     def save(self) -> Saved:
-        copy = CudaMemory(self.gpu, self._staging, self.size)
-        if self.size:
-            with self.gpu:
+        with self.gpu:
+            if not self._spares:
+                # pycaffe holds each step's copy until the next step has made its own.
+                self._spares += [self.gpu.allocate(self.size) for _ in range(2)]
+            buffer = self._spares.pop()
+            copy = CudaMemory(self.gpu, self._staging, self.size, buffer)
+            weakref.finalize(copy, self._spares.append, buffer).atexit = False
+            if self.size:
                 self.gpu.copy(copy.address, self.address, self.size)
         return copy
 
@@ -131,54 +154,3 @@ class CudaMemory(Memory):
         elif self.size:
             with self.gpu:
                 self.gpu.copy(self.address, saved.address, self.size)
-
-
-class _CudaExecutable(Executable):
-    """The first run launches its calls one by one, and every later run launches one graph.
-
-    That way the libraries have done their lazy setting up before the capture, and a shape that comes only
-    once costs no graph. NCCL's calls stay between graphs: all ranks would have to capture them in the same run,
-    which ranks with inputs of different shapes do not.
-    """
-
-    def __init__(self, gpu: Gpu, calls: dict[Node, list[Call]], memories: set[Memory]) -> None:
-        self._gpu = gpu
-        self._calls = calls
-        # The calls hold only addresses.
-        self._memories = memories
-        self._has_run = False
-        self._replays: list[Call] = []
-
-    def run(self) -> None:
-        with self._gpu:
-            if self._has_run and not self._replays:
-                self._replays = list(self._capture())
-            self._enqueue(self._replays or itertools.chain(*self._calls.values()))
-            self._has_run = True
-
-    def run_timed(self) -> dict[Node, float]:
-        gpu = self._gpu
-        with gpu:
-            events = [gpu.event(timed=True) for _ in range(len(self._calls) + 1)]
-            events[0].record(gpu.stream)
-            for calls, end in zip(self._calls.values(), events[1:], strict=True):
-                self._enqueue(calls)
-                end.record(gpu.stream)
-            spans = zip(self._calls, itertools.pairwise(events), strict=True)
-            return {node: gpu.seconds_between(start, end) for node, (start, end) in spans}
-
-    def _capture(self) -> Iterator[Call]:
-        for exchanges, nodes in itertools.groupby(self._calls, key=lambda node: node.engine == nccl.name):
-            calls = [call for node in nodes for call in self._calls[node]]
-            if exchanges:
-                yield from calls
-            else:
-                graph = self._gpu.capture(functools.partial(self._enqueue, calls))
-                yield functools.partial(graph.launch, self._gpu.stream)
-
-    def _enqueue(self, calls: Iterable[Call]) -> None:
-        for call in calls:
-            if isinstance(call, Launch):
-                self._gpu.launch(call)
-            else:
-                call()

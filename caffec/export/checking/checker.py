@@ -27,7 +27,7 @@ from caffec.runtime.hosts import Reply
 from caffec.runtime.net import Net
 from caffec.runtime.run import Run
 
-_PRODUCTS = (opset.Conv, opset.ConvDataGrad, opset.Matmul, BatchedMatmul, Scan)
+PRODUCTS = (opset.Conv, opset.ConvDataGrad, opset.Matmul, BatchedMatmul, Scan)
 
 
 class _Result(NamedTuple):
@@ -118,7 +118,8 @@ class Checker:
                 write_through(blobs, self._net.graph.sharing.get(bottom, [bottom]), array, np.reshape)
             return Finding(layer, "runs on the host, once for both")
         self._net.calls.run_source(index, blobs, self._run)
-        self._inputs.update((name, blobs[name]) for name in layer.tops)
+        for name in layer.tops:
+            self._inputs[name] = blobs[name] = np.asarray(blobs[name])
         return Finding(layer, "gives both their input")
 
     def _check_layer(self, index: int, blobs: dict[str, Array]) -> Finding:
@@ -140,7 +141,7 @@ class Checker:
             return results | self._variables(net, span, goes_back)
 
         feed = {name: blobs[name] for name in layer.bottoms}
-        has_products = any(isinstance(node.op, _PRODUCTS) for node in expand_alone(self._info, index)[1].nodes)
+        has_products = any(isinstance(node.op, PRODUCTS) for node in expand_alone(self._info, index)[1].nodes)
         is_finite = all(np.isfinite(array).all() for array in feed.values())
         self._has_products |= has_products
         self._is_finite &= is_finite
