@@ -71,6 +71,9 @@ def compile(
         if solver is not None or phase_name(phase or TEST) != TEST:
             raise Diagnostic("usage", "int8 is for inference", help="give the net alone, in phase TEST")
         options, phase = dataclasses.replace(options, scales=()), TEST
+    if precision == "fp16" and solver is None:
+        # It cannot train.
+        phase = phase or TEST
     plan = draft_plan(
         path, options, solver=solver, phase=phase, stages=stages, level=level, shapes=shapes, outputs=outputs
     )

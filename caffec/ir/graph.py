@@ -71,6 +71,8 @@ LOSS, RATE, ITERATION, RANDOM_KEY = (Port(Kind.CONTROL, name) for name in ("loss
 GRADIENT_NORM = Port(Kind.CONTROL, "gradient norm")
 # 0 if the run went wrong, and so left every variable as it was.
 COMMITTED = Port(Kind.CONTROL, "committed")
+# Above 0 if a kernel may have turned a NaN into a number. The run has changed nothing, and is to be done again.
+MAY_HIDE_NAN = Port(Kind.CONTROL, "may hide NaN")
 
 
 def row_count(blob: str) -> Port:

@@ -65,6 +65,8 @@ class Unit(NamedTuple):
     update_frozen: bool = False
     # What host layers change going backward, for earlier layers to read.
     backward_edits: tuple[Edit, ...] = ()
+    # Whether to do without kernels that may turn a NaN into a number. See `MAY_HIDE_NAN`.
+    keeps_nan: bool = False
 
     def map_shapes(self, change: Callable[[Shape], Shape]) -> "Unit":
         """It visits them in the order of `shapes`."""

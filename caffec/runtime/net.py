@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from caffec.backends import Device, backends
 from caffec.diagnostics import Diagnostic, quoted, suggest
 from caffec.ir.description import NetInfo
-from caffec.ir.graph import COMMITTED, GRADIENT_NORM, ITERATION, LOSS, RANDOM_KEY, RATE, Graph, Kind, Port
+from caffec.ir.graph import COMMITTED, GRADIENT_NORM, ITERATION, LOSS, MAY_HIDE_NAN, RANDOM_KEY, RATE, Graph, Kind, Port
 from caffec.ir.net import write_through
 from caffec.ir.options import Options
 from caffec.ir.program import Shapes
@@ -445,6 +445,8 @@ class Net:
         serve = functools.partial(calls.serve, run)
         outputs, graph, shapes = self.executor.run(unit, inputs, serve, meanwhile, run.destinations)
         calls.pull_params()
+        if MAY_HIDE_NAN in outputs and outputs[MAY_HIDE_NAN] > 0 and not unit.keeps_nan:
+            return self._execute(unit._replace(keeps_nan=True), inputs, run)
         for port, check in graph.checks.items():
             if outputs[port] > -np.inf:
                 raise check.problem(self.graph.layers[check.layer], float(outputs[port]))

@@ -22,8 +22,8 @@ def time_net(net: Net, iterations: int, feed: Feed | None = None) -> dict[Node, 
 
     Timing each kernel slows a pass, so the totals come from passes of their own.
     """
-    # A net in int8 has no backward pass.
-    run = net.forward if net.options.precision == "int8" else net.accumulate_gradients
+    # These have no backward pass.
+    run = net.forward if net.options.precision in ("int8", "fp16") else net.accumulate_gradients
     logger.info("Performing Forward")
     loss = run(feed).loss
     logger.info("Initial loss: %g\nPerforming Backward", loss)

@@ -57,11 +57,15 @@ def test_the_last_gives_way_to_engine_caffe(host_gpu, caplog, precision):
 
 
 def test_a_block_is_one_call_unless_cudnn_refuses(host_gpu, caplog):
-    run(make_net(BLOCK, "TEST"), BLOCK)
-    assert run(make_net(BLOCK, "TEST"), BLOCK)[-1] == "cudnn algorithm 0"
+    def after_the_convolution():
+        return " ".join(run(make_net(BLOCK, "TEST"), BLOCK)).rpartition("cudnn algorithm 0")[2].split()
+
+    # The look for NaN follows either way.
+    fused = after_the_convolution()
+    assert fused[0].startswith("reduce") and "gives way" not in caplog.text
     host_gpu.setattr(CUDNN, "can_fuse", False)
-    convolution, epilogue = run(make_net(BLOCK, "TEST"), BLOCK)[-2:]
-    assert convolution == "cudnn algorithm 0" and epilogue.startswith("map") and "gives way" in caplog.text
+    epilogue, *rest = after_the_convolution()
+    assert epilogue.startswith("map") and rest == fused and "gives way" in caplog.text
 
 
 def test_a_failure_in_a_run_falls_back_for_good(host_gpu, caplog):

@@ -1,6 +1,7 @@
 """At inference, makes one op of a convolution and the scale, bias, residual sum and ReLU after it.
 
 It is for engines whose kernels have that one epilogue, and no scale: that goes into the filters, in the preparation.
+Their ReLU may turn a NaN into 0, so the program also tells whether one could have arisen.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,9 +11,14 @@ from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.compiler.rewrites.affine import affine_op
 from caffec.ir import ops
-from caffec.ir.graph import Graph, Node, Value
-from caffec.ir.opset import BiasedConv, Broadcast, Conv, Map
+from caffec.ir.graph import MAY_HIDE_NAN, Graph, Node, Role, Value
+from caffec.ir.opset import BiasedConv, Broadcast, Concat, Conv, HostCall, Map, Pool, View
 from caffec.ir.unit import Mode
+
+# From numbers below this, a net that works overflows nowhere.
+_MAX_TAME = 1e15
+# Nor can these make a NaN of them.
+_TAME_PRIMITIVES = {"neg", "abs", "add", "sub", "mul", "max", "min", "lt", "le", "eq", "ne", "where", "tanh"}
 
 
 class _Chain(NamedTuple):
@@ -30,8 +36,9 @@ class _Chain(NamedTuple):
 
 @graph_pass("fuse-bias", ensures=[no_dead_nodes], optimisation=True)
 def fuse_bias(graph: Graph, job: Job) -> None:
-    """Training is left alone: the fused ReLU may hide a NaN, and a step must notice those."""
-    if job.unit.mode is not Mode.FORWARD:
+    """Only in a program that can be run again, since it changes no variable and calls no Python."""
+    has_effects = any(port.is_variable for port in graph.outputs) or any(type(x.op) is HostCall for x in graph.nodes)
+    if job.unit.mode is not Mode.FORWARD or job.unit.keeps_nan or has_effects:
         return
     convs: list[Node[Any]] = [x for x in graph.nodes if type(x.op) is Conv and job.table.has_kernel(BiasedConv, x)]
     if not convs:
@@ -57,6 +64,29 @@ def fuse_bias(graph: Graph, job: Job) -> None:
 
     graph.rewrite(rule)
     remove_dead_nodes(graph)
+    _watch_for_nan(graph)
+
+
+def _watch_for_nan(graph: Graph) -> None:
+    """Test the values through which a NaN could reach a fused ReLU: in most nets, only the input and the weights."""
+    reaching: dict[Value, None] = {}
+    for node in reversed(graph.nodes):
+        may_hide = isinstance(node.op, BiasedConv) and node.op.relu
+        if may_hide or (_is_tame(node) and not reaching.keys().isdisjoint(node.outputs)):
+            reaching.update(dict.fromkeys(node.inputs))
+    graph.role = Role()
+    watched = [value for value in reaching if value.size and not (value.producer and _is_tame(value.producer))]
+    # Those of the weights come first, so that their sum is part of the preparation.
+    watched.sort(key=lambda value: not value.invariant)
+    if watched:
+        graph.outputs[MAY_HIDE_NAN] = ops.add_all(ops.max(ops.where(abs(x) < _MAX_TAME, 0, 1)) for x in watched)
+
+
+def _is_tame(node: Node) -> bool:
+    if isinstance(node.op, Map):
+        formula = node.op.formula
+        return _TAME_PRIMITIVES.issuperset(formula.primitives) and all(abs(x) < _MAX_TAME for x in formula.constants)
+    return isinstance(node.op, View | Concat | Conv | Pool)
 
 
 def _follow(conv: Node[Conv], readers: dict[Value, Node]) -> _Chain:

@@ -25,7 +25,7 @@ def narrow(graph: Graph, job: Job) -> None:
         advice = "give --gpu or --backend cuda, or choose another precision"
         raise Diagnostic("bad-option", f"{job.options.precision} is for float32 nets on a GPU", help=advice)
     if half == "float16" and job.unit.mode is not Mode.FORWARD:
-        advice = "train with --precision bf16 or tf32; to compile for inference, give --phase TEST"
+        advice = "train with --precision bf16 or tf32"
         raise Diagnostic("inference-only", "fp16 is for inference, since small gradients would vanish", help=advice)
     images = _operands_of_convolutions(graph) | _shared_gradients(graph)
 
