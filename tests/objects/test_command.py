@@ -12,7 +12,7 @@ from tests.compiler.nets import dense, given, layer
 from tests.objects.programs import DETECTOR, HERE, export, write_net
 
 NET = given("data", 2, 3) + dense("fit", "data")
-PYTHON = 'python_param { module: "own_layers" layer: "Same" }'
+PYTHON = 'python_param { module: "unexportable_layers" layer: "Same" }'
 OWN_LAYERS = """
 import caffe
 class Same(caffe.Layer):
@@ -37,7 +37,7 @@ def refused(capsys, *words):
     ],
 )
 def test_what_needs_python_is_refused_by_name(text, words, capsys, monkeypatch):
-    Path("own_layers.py").write_text(OWN_LAYERS)
+    Path("unexportable_layers.py").write_text(OWN_LAYERS)
     monkeypatch.syspath_prepend(".")
     message = refused(capsys, *write_net(text), "-o", "net.o")
     assert all(each in message for each in words), message
