@@ -6,7 +6,7 @@ import functools
 
 from caffec.cli.actions import Flag
 from caffec.diagnostics import Diagnostic, quoted, warn
-from caffec.ir.options import Options
+from caffec.ir.options import PRECISION_NAMES, Options
 
 _EFFECTS = ("stop", "snapshot", "none")
 _CAFFES_FLAGS = {
@@ -25,8 +25,6 @@ def names(word: str) -> tuple[str, ...]:
     return tuple(name for name in word.split(",") if name)
 
 
-_PRECISIONS = ("exact", "tf32", "bf16", "fp16", "int8")
-
 WEIGHTS = Flag("weights", "", "weights to load; of several, between commas, the later ones win")
 PHASE = Flag("phase", "", "TRAIN or TEST")
 GPU = Flag("gpu", "", "run on the GPU with this number; training takes several, as 0,1 or all", metavar="IDS")
@@ -41,7 +39,9 @@ STATE = (
 CODE = (
     Flag("dtype", None, "the type of all numbers; float32 if not given", choices=("float32", "float64")),
     Flag("optimize", None, "-O0 turns off every optimisation", type=int, choices=range(4), short="O", metavar="N"),
-    Flag("precision", None, "rounds the inputs of products: int8 on a CPU, the others on a GPU", choices=_PRECISIONS),
+    Flag(
+        "precision", None, "rounds the inputs of products: int8 on a CPU, the others on a GPU", choices=PRECISION_NAMES
+    ),
     Flag("deterministic", False, "make GPU runs repeat bit for bit, as CPU runs always do"),
 )
 RUNNING = (GPU, Flag("threads", None, "CPU threads; if not given, OMP_NUM_THREADS or all cores", type=count), *CODE)

@@ -9,7 +9,7 @@ from caffec.backends.cpu.native.objects.placement import Program
 from caffec.backends.cpu.native.objects.writer import write_object
 from caffec.diagnostics import Diagnostic, quoted
 from caffec.export.c_header import Declarations, check_header_is_ours, header_text, prefix_of
-from caffec.export.comparison import constant_sources, declared_inputs
+from caffec.export.comparison import constant_blobs, declared_inputs
 from caffec.formats.atomic import all_or_none, replacing
 from caffec.ir.graph import Kind, Port, row_count
 from caffec.ir.options import Options
@@ -79,11 +79,7 @@ def _portable(target: Target) -> Target:
 def _program(net: Net) -> Program:
     """The preparation runs here, whatever the target."""
     inputs, outputs = declared_inputs(net), tuple(net.graph.outputs)
-    constants = {
-        name: array.astype("float32")
-        for index in constant_sources(net)
-        for name, array in zip(net.graph.layers[index].tops, net.hosts.opened(index).forward([]), strict=True)
-    }
+    constants = {name: array.astype("float32") for name, array in constant_blobs(net).items()}
     shapes = inputs | {name: array.shape for name, array in constants.items()}
     program, (main, _) = net.programs.find(Unit(Mode.FORWARD, net.all_layers, tuple(shapes.items()), outputs))
     prepare = preparation(program)

@@ -34,6 +34,15 @@ def constant_sources(net: Net) -> list[int]:
     return constant if len(constant) < len(sources) else []
 
 
+def constant_blobs(net: Net) -> dict[str, Array]:
+    """The tops of the `constant_sources`."""
+    return {
+        name: array
+        for index in constant_sources(net)
+        for name, array in zip(net.graph.layers[index].tops, net.hosts.opened(index).forward([]), strict=True)
+    }
+
+
 def declared_inputs(net: Net) -> dict[str, Shape]:
     """The tops of Input and data layers."""
     sources = [index for index in _sources(net) if index not in constant_sources(net)]

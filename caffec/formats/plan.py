@@ -26,7 +26,7 @@ from caffec.formats.mapping import MappedFile, mapped_file_of
 from caffec.formats.weights import StoredLayer, WeightsFile
 from caffec.ir.layout import ALIGNMENT
 from caffec.ir.net import TEST, TRAIN, NetState
-from caffec.ir.options import InputScale, Options
+from caffec.ir.options import PRECISION_NAMES, InputScale, Options
 from caffec.ir.serialise import Serialised
 from caffec.ir.target import named_target
 from caffec.ir.types import Array, Shape
@@ -37,7 +37,6 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 2
 DTYPES = ("float32", "float64")
-PRECISIONS = ("exact", "tf32", "bf16", "fp16", "int8")
 
 _FORMAT = "caffec plan"
 _MANIFEST, _NET, _SOLVER, _STEPS, _WEIGHTS = "manifest.json", "net", "solver", "steps.txt", "weights"
@@ -189,7 +188,7 @@ def saved_options(options: Options) -> dict[str, Any]:
 
 def check_options(options: Options) -> Options:
     """Backends are checked when they are looked up."""
-    for name, known in (("dtype", DTYPES), ("precision", PRECISIONS)):
+    for name, known in (("dtype", DTYPES), ("precision", PRECISION_NAMES)):
         if getattr(options, name) not in known:
             message = f"{quoted(str(getattr(options, name)))} is not a {name}"
             raise Diagnostic("bad-option", message, help="give " + " or ".join(map(quoted, known)))

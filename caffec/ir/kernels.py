@@ -83,6 +83,11 @@ def needs_kernel(node: Node) -> bool:
     return not isinstance(node.op, View | Concat | HostCall)
 
 
+def kernel_nodes(nodes: Sequence[Node]) -> list[Node]:
+    """Those that a backend has to launch."""
+    return [node for node in nodes if needs_kernel(node) and node.outputs[0].size]
+
+
 @dataclass(frozen=True)
 class KernelTable:
     engines: Sequence[Engine]

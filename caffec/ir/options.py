@@ -3,10 +3,14 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+PRECISION_NAMES = ("exact", "tf32", "bf16", "fp16", "int8")
 # The type that each precision stores the operands of products in.
 HALF_PRECISIONS = {"bf16": "bfloat16", "fp16": "float16"}
 # The distance from 1 to the next number, in what each precision rounds them to.
 PRODUCT_ULPS = {"tf32": 2.0**-10, "bf16": 2.0**-7, "fp16": 2.0**-10}
+# The error that a layer may have, in units of the last place: of its sums, of which long ones and Winograd's algorithm
+# lose about a hundred; or of the type that tensor cores round a product's operands to.
+SUM_TOLERANCE, PRODUCT_TOLERANCE = 1024, 4
 
 
 class InputScale(NamedTuple):

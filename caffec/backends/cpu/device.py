@@ -15,7 +15,7 @@ from caffec.backends.cpu.exchange import Courier, mpi
 from caffec.backends.cpu.memory import HostMemory, Slabs
 from caffec.backends.cpu.reference import python_call, reference
 from caffec.ir.graph import Node, Storage
-from caffec.ir.kernels import needs_kernel
+from caffec.ir.kernels import kernel_nodes
 from caffec.ir.layout import ALIGNMENT
 from caffec.ir.options import Options
 from caffec.ir.target import Target
@@ -52,7 +52,7 @@ class CpuDevice(Device):
         return functools.partial(b"".join, blocks) if is_small else None
 
     def load(self, nodes: Sequence[Node], locate: Locator) -> Executable:
-        nodes = [node for node in nodes if needs_kernel(node) and node.outputs[0].size]
+        nodes = kernel_nodes(nodes)
         # Found now, so that the executable does not keep alive whoever `locate` belongs to.
         places = {value.storage: locate(value.storage) for node in nodes for value in [*node.inputs, *node.outputs]}
         return _CpuExecutable(nodes, functools.partial(self._calls, places.__getitem__))

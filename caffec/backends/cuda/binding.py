@@ -6,7 +6,7 @@ from caffec.backends.cuda.context import Call, Context
 from caffec.backends.cuda.kernels.formulas import BoundMap, reduce
 from caffec.backends.cuda.tensor import Tensor
 from caffec.ir.graph import Node, Value
-from caffec.ir.kernels import KernelTable, needs_kernel
+from caffec.ir.kernels import KernelTable, kernel_nodes
 from caffec.ir.opset import Map, Moments, Reduce
 
 
@@ -14,7 +14,7 @@ def bind(
     context: Context, table: KernelTable, nodes: Sequence[Node], tensor: Callable[[Value], Tensor]
 ) -> dict[Node, list[Call]]:
     """A map on the results of the reduction before it, as in BatchNorm, runs in that one's kernel and has no calls."""
-    nodes = [node for node in nodes if needs_kernel(node) and node.outputs[0].size]
+    nodes = kernel_nodes(nodes)
     calls: dict[Node, list[Call]] = {}
     for node, following in zip(nodes, [*nodes[1:], None], strict=False):
         if node in calls:

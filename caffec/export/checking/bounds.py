@@ -10,15 +10,13 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from caffec.ir.options import PRODUCT_ULPS, Options
+from caffec.ir.options import PRODUCT_TOLERANCE, PRODUCT_ULPS, SUM_TOLERANCE, Options
 from caffec.ir.types import Array
 
 K = TypeVar("K")
 
-# In units of the last place. Long sums and Winograd's algorithm lose about a hundred.
-_TOLERANCE, _PERTURBATION = 1024, 64
-# In units of the last place of the type that tensor cores round a product's operands to. They sum in float32.
-_PRODUCT_TOLERANCE, _PRODUCT_PERTURBATION = 4, 2
+# In the units of the two tolerances.
+_PERTURBATION, _PRODUCT_PERTURBATION = 64, 2
 # Errors add up along a net.
 _WHOLE_NET_FACTOR = 4
 # Each is tried in both directions, so that one of the two falls on the other side of a near tie.
@@ -41,10 +39,10 @@ class Bounds(NamedTuple):
     @classmethod
     def of(cls, options: Options, has_products: bool, is_finite: bool, is_whole_net: bool = False) -> "Bounds":
         ulp = float(np.finfo(options.dtype).eps)
-        tolerance, perturbation = _TOLERANCE * ulp, _PERTURBATION * ulp
+        tolerance, perturbation = SUM_TOLERANCE * ulp, _PERTURBATION * ulp
         coarse = PRODUCT_ULPS.get(options.precision)
         if has_products and coarse and options.dtype == "float32" and options.backend != "cpu":
-            tolerance, perturbation = _PRODUCT_TOLERANCE * coarse, _PRODUCT_PERTURBATION * coarse
+            tolerance, perturbation = PRODUCT_TOLERANCE * coarse, _PRODUCT_PERTURBATION * coarse
         factor = _WHOLE_NET_FACTOR if is_whole_net else 1
         spreads_nan = (has_products or is_whole_net) and not is_finite
         return cls(options.dtype, tolerance * factor, perturbation * factor, is_whole_net, spreads_nan)
@@ -96,7 +94,7 @@ def _noise(again: Array, expected: Array, bounds: Bounds) -> Array:
     typical = np.median(np.where(overflows, 0, distance))
     # If nothing but rounding is left, that is the last place of the terms, and the usual tolerance applies to it.
     is_all_noise = _NOISE_FACTOR * typical > np.abs(expected).max(initial=0, where=np.isfinite(expected))
-    return np.where(overflows, np.inf, typical * (_TOLERANCE if is_all_noise else _NOISE_FACTOR))
+    return np.where(overflows, np.inf, typical * (SUM_TOLERANCE if is_all_noise else _NOISE_FACTOR))
 
 
 def _sensitivity(again: Array, expected: Array, bounds: Bounds) -> Array:

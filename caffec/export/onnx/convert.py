@@ -11,7 +11,7 @@ from caffec.compiler.optimisation.simplify import remove_dead_nodes, simplify
 from caffec.compiler.passes import Job
 from caffec.compiler.rewrites.spelling.draft import Names
 from caffec.diagnostics import Diagnostic, quoted
-from caffec.export.comparison import constant_sources, declared_inputs
+from caffec.export.comparison import constant_blobs, declared_inputs
 from caffec.export.onnx.batch import Batch, BatchAxis, Size, candidate_axes
 from caffec.export.onnx.image import ImageAxes, SizeIsFixed, image_inputs, other_sizes, with_size
 from caffec.export.onnx.regions import expand_region_pooling
@@ -115,11 +115,10 @@ class _Converter:
 
     def run(self) -> Export:
         net = self.net
-        for index in constant_sources(net):
-            for name, array in zip(net.graph.layers[index].tops, net.hosts.opened(index).forward([]), strict=True):
-                self.blobs[name] = Operand(floats(array), array.shape, array.shape)
-                for shapes in self.shapes:
-                    shapes[name] = array.shape
+        for name, array in constant_blobs(net).items():
+            self.blobs[name] = Operand(floats(array), array.shape, array.shape)
+            for shapes in self.shapes:
+                shapes[name] = array.shape
         for segment in segments.cut(net.graph, net.hosts.layers, net.hosts.layers, net.all_layers, net.graph.outputs):
             self._refuse_ragged(segment)
             if segment.on_host:

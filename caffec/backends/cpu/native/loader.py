@@ -88,8 +88,7 @@ class Linked:
                 starts.append(memory.address + offset)
             else:
                 starts.append(own[buffer].address if isinstance(buffer, Own) else jit.address_of(buffer))
-        for start, table in schedule.tables:
-            own[Own.TABLES].bytes.data[start : start + table.nbytes] = table.tobytes()
+        schedule.write_tables(own[Own.TABLES].bytes.data)
         self._words = own[Own.WORDS].bytes.view(np.int64)
         self._words[...] = relocate(words, starts)
         self._buffers, self._unrelocated = schedule.buffers, words

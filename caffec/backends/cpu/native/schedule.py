@@ -52,6 +52,10 @@ class Schedule(NamedTuple):
     # Functions that add to a binder the code that other sizes may need, with their further arguments.
     alternatives: Collection[tuple[Callable[..., None], tuple[Hashable, ...]]]
 
+    def write_tables(self, buffer: memoryview) -> None:
+        for start, table in self.tables:
+            buffer[start : start + table.nbytes] = table.tobytes()
+
 
 def address(buffer: int) -> int:
     """The start of the buffer with this number."""

@@ -16,11 +16,9 @@ from caffec.backends.cuda.scratch import Scratch
 from caffec.backends.cuda.tensor import Tensor
 from caffec.ir import opset
 from caffec.ir.formula import Formula, Term
-from caffec.ir.options import PRODUCT_ULPS
+from caffec.ir.options import PRODUCT_TOLERANCE, PRODUCT_ULPS, SUM_TOLERANCE
 from caffec.ir.types import Shape, computed_in
 
-# As `caffec check` has them for a layer: in units of the last place of the sums, and of rounded operands.
-_SUM_ULPS, _OPERAND_ULPS = 1024, 4
 _FIRST, _SECOND = Term("operand", (0,)), Term("operand", (1,))
 _CENTRED = Formula((_FIRST, Term("constant", (0,)), Term("sub", (0, 1))), (2,), (0.5,))
 _NAN = Formula((Term("constant", (0,)),), (0,), (math.nan,))
@@ -36,7 +34,7 @@ class Trial:
         exact = dataclasses.replace(context.options, precision="exact")
         self.context = Context(gpu, exact, Scratch(gpu.allocate), Scratch(gpu.allocate))
         coarse = PRODUCT_ULPS.get(context.options.precision, 0) if dtype == "float32" else 0
-        self.tolerance = max(_SUM_ULPS * float(np.finfo(dtype).eps), _OPERAND_ULPS * coarse)
+        self.tolerance = max(SUM_TOLERANCE * float(np.finfo(dtype).eps), PRODUCT_TOLERANCE * coarse)
         self._op, self._like, self._dtype = op, tensors, dtype
         self._buffers: list[Any] = []
 

@@ -92,8 +92,7 @@ class Image:
         """The address of a job for at most so many threads, and its `Cut.references` to the inputs."""
         words, calls = scheduler.job_words(schedule)
         tables = bytearray(schedule.table_bytes)
-        for start, table in schedule.tables:
-            tables[start : start + table.nbytes] = table.tobytes()
+        schedule.write_tables(memoryview(tables))
         # They seldom depend on the number of threads.
         if (key := bytes(tables)) not in self._tables:
             self._tables[key] = self.store(np.frombuffer(key, np.uint8))

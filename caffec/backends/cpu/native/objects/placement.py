@@ -12,7 +12,7 @@ from caffec.backends.cpu.native.objects.image import Copy, Image
 from caffec.backends.cpu.native.threads import useful_threads
 from caffec.diagnostics import InternalError
 from caffec.ir.graph import RANDOM_KEY, Graph, Kind, Node, Port, Storage, Value, row_count
-from caffec.ir.kernels import needs_kernel
+from caffec.ir.kernels import kernel_nodes
 from caffec.ir.types import ITEMSIZES, Array
 
 # Weights that grow by more than this when prepared, as Winograd's filters do, are stored as they are.
@@ -66,7 +66,7 @@ class Interface(NamedTuple):
 
 def place(program: Program, image: Image) -> Interface:
     main, contents, target = program.main, program.contents, image.target
-    late, nodes = _prepared_late(program.prepare), _kernel_nodes(main)
+    late, nodes = _prepared_late(program.prepare), kernel_nodes(main.nodes)
     for node in nodes:
         if node.engine != native.name:
             raise InternalError(f"no machine code runs {node.op}")
@@ -120,16 +120,12 @@ def _thread_counts(most: int) -> list[int]:
     return [*(2**power for power in range((most - 1).bit_length())), most]
 
 
-def _kernel_nodes(graph: Graph) -> list[Node]:
-    return [node for node in graph.nodes if needs_kernel(node) and node.outputs[0].size]
-
-
 def _prepared_late(prepare: Graph) -> list[Node]:
     """The nodes that are left for each instance to run, because their results would swell the file."""
     read = {value.storage for node in prepare.nodes for value in node.inputs}
     return [
         node
-        for node in _kernel_nodes(prepare)
+        for node in kernel_nodes(prepare.nodes)
         if node.engine == native.name
         and all(value.storage.variable for value in node.inputs)
         and all(value.storage.variable and value.storage not in read for value in node.outputs)
