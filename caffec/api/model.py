@@ -24,6 +24,7 @@ from caffec.proto import Document
 from caffec.runtime import progress
 from caffec.runtime.net import Net
 from caffec.runtime.opening import phase_name
+from caffec.runtime.shortcut import Shortcut
 
 _models: "weakref.WeakSet[Model]" = weakref.WeakSet()
 
@@ -35,6 +36,9 @@ class Model:
         self._net = net
         self._source = plan.net.message, plan.shapes
         self._lock = threading.Lock()
+        # For the latest pass, with the `outputs` that it was asked for.
+        self._shortcut: Shortcut | None = None
+        self._asked: tuple[str, ...] | None = None
         _models.add(self)
         sources = [host.layer for host in net.hosts.layers.values() if not host.layer.bottoms]
         self._feedable = {top: layer for layer in sources for top in layer.tops}
@@ -51,7 +55,21 @@ class Model:
         self, inputs: Mapping[str, ArrayLike] | None = None, outputs: Sequence[str] | None = None
     ) -> dict[str, Array]:
         """The net's outputs, or the blobs named, as new arrays. Inputs may change shape from call to call."""
-        inputs = {} if inputs is None else inputs
+        asked = None if outputs is None else (outputs,) if isinstance(outputs, str) else tuple(outputs)
+        with self._lock:
+            shortcut = self._shortcut
+            if shortcut and type(inputs) is dict and asked == self._asked and (blobs := shortcut.run(inputs)):
+                self._net.passes += 1
+                return blobs
+        feed = self._feed({} if inputs is None else inputs)
+        with self._lock:
+            # It would keep its program, and the arena, from being freed.
+            shortcut = self._shortcut = None
+            blobs = self._net.forward(feed, observe=asked).blobs
+            self._shortcut, self._asked = self._net.shortcut(feed, asked), asked
+            return blobs
+
+    def _feed(self, inputs: Mapping[str, ArrayLike]) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
             example = quoted(next(iter(self._feedable), "data"))
             raise Diagnostic("bad-input", "inputs must be a dict by blob name", help=f"write run({{{example}: x}})")
@@ -61,8 +79,7 @@ class Model:
                 raise Diagnostic(
                     "missing-input", f"the input {quoted(name)} was not given", self._feedable[name].span()
                 )
-        with self._lock:
-            return self._net.forward(feed, observe=[outputs] if isinstance(outputs, str) else outputs).blobs
+        return feed
 
     def close(self) -> None:
         """Release the data sets that the net reads, if any."""

@@ -1,7 +1,7 @@
 """Runs units of one net: finds their programs, links them to memory, and keeps the most recent."""
 
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from numpy.typing import ArrayLike
@@ -20,6 +20,7 @@ from caffec.runtime import footprint, interrupts
 from caffec.runtime.eviction import LinkedPrograms
 from caffec.runtime.linking import Caller, Main, Preparation
 from caffec.runtime.programs import Programs
+from caffec.runtime.shortcut import Shortcut
 from caffec.runtime.variables import Clock, Variable
 from caffec.runtime.weights import Weights
 
@@ -83,6 +84,17 @@ class Executor:
                 prepared.link(self._arena)
             prepared.run()
         return main.run(inputs, destinations, call, meanwhile, self.timings), entry.graph, entry.shapes
+
+    def shortcut(self, unit: Unit, feed: Mapping[str, Array], observe: Sequence[str]) -> Shortcut | None:
+        """For a unit that has just run, if its program takes nothing but the feed, and gives nothing but blobs."""
+        entry = self._entries[unit]
+        inputs = [(name, Port(Kind.BLOB, name), array.shape, array.dtype) for name, array in feed.items()]
+        outputs = [(name, Port(Kind.BLOB, name)) for name in observe]
+        takes = {port for port in entry.graph.inputs if not port.is_variable}
+        fed, observed = {each[1] for each in inputs}, {port for _, port in outputs}
+        if entry.main is None or not takes <= fed or entry.graph.outputs.keys() != observed:
+            return None
+        return Shortcut(entry.main, entry.preparation, entry.linked_at, inputs, outputs)
 
     @collection_paused()
     def link(self, unit: Unit) -> _Entry:

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from caffec.backends import Device, Executable, Memory
 from caffec.backends.base import Readback
 from caffec.backends.images import ByteImages
+from caffec.diagnostics import InternalError
 from caffec.ir.graph import Graph, Kind, Node, Port, Storage, Value
 from caffec.ir.opset import HostCall
 from caffec.ir.types import ITEMSIZES, Array, numpy_type
@@ -73,7 +74,9 @@ class _Redirection:
 
     def lend(self, numbers: ArrayLike) -> Array:
         """Gives the array that must outlast the run."""
-        array = np.require(numbers, self._dtype, ["C", "A", "E"]).reshape(self._shape)
+        array = np.ascontiguousarray(numbers, self._dtype).reshape(self._shape)
+        if not array.flags.aligned:
+            array = array.copy()
         self._executable.redirect(self._storage, array)
         return array
 
@@ -100,6 +103,10 @@ class _Linked:
 
     def _locate(self, storage: Storage) -> tuple[Memory, int]:
         return (self._memories[storage.variable], 0) if storage.variable else (self.arena, storage.offset)
+
+
+def _no_call(call: HostCall, operands: list[Array]) -> Sequence[Array]:
+    raise InternalError("a program calls a host layer, and nobody serves it")
 
 
 class Main(_Linked):
@@ -139,10 +146,10 @@ class Main(_Linked):
     def run(
         self,
         inputs: Mapping[Port, ArrayLike],
-        destinations: Mapping[Port, Array],
-        call: Caller,
-        meanwhile: Callable[[], None] | None,
-        timings: dict[Node, float] | None,
+        destinations: Mapping[Port, Array] = {},
+        call: Caller = _no_call,
+        meanwhile: Callable[[], None] | None = None,
+        timings: dict[Node, float] | None = None,
     ) -> dict[Port, Array]:
         """Gives the outputs that are not variables. Inputs that the graph lacks are ignored."""
         lent, results = [], {}

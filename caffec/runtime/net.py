@@ -25,6 +25,7 @@ from caffec.runtime.hosts import Hosts
 from caffec.runtime.programs import Programs
 from caffec.runtime.run import Abandoned, Feed, Result, Run
 from caffec.runtime.segments import Segment
+from caffec.runtime.shortcut import Shortcut
 from caffec.runtime.tape import Rereads, Tape, felt_backward_edits, find_rereads
 from caffec.runtime.weights import Scope, Weights
 
@@ -151,6 +152,13 @@ class Net:
         )
         request = _Request(Mode.RECORD if record else Mode.FORWARD, layers, self._observed(observe), taped)
         return self._run(request, feed, run, {})[0]
+
+    def shortcut(self, feed: Mapping[str, Array], observe: Collection[str] | None) -> Shortcut | None:
+        """For the pass that `forward(feed, observe=observe)` has just run, unless a host layer had a part in it."""
+        request = _Request(Mode.FORWARD, self.all_layers, self._observed(observe))
+        legs, hosts = self._route(request).legs, [host.layer for host in self.hosts.layers.values()]
+        is_fed = all(layer_types.get(layer.type).is_input and feed.keys() >= {*layer.tops} for layer in hosts)
+        return self.executor.shortcut(legs[0].latest, feed, request.observe) if is_fed and len(legs) == 1 else None
 
     def backward(
         self,

@@ -130,9 +130,13 @@ class _CpuExecutable(Executable):
         return storage.size >= _MIN_REDIRECTED and len(self._linked) == len(self._calls)
 
     def redirect(self, storage: Storage, array: Array) -> None:
-        start = self._redirected[storage] = array.ctypes.data
-        for call in self._linked:
-            call.move(storage, start)
+        start = array.ctypes.data
+        if self._redirected.get(storage) != start:
+            # Forgotten first, in case a signal comes between two of the moves.
+            self._redirected.pop(storage, None)
+            for call in self._linked:
+                call.move(storage, start)
+            self._redirected[storage] = start
 
     def run(self) -> None:
         for call in self._calls:

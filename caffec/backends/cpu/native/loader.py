@@ -113,5 +113,4 @@ class Linked:
         self._words[places] = offsets + start
 
     def __call__(self) -> None:
-        self._counters.bytes.fill(0)
         run_job(self._address, self._threads)

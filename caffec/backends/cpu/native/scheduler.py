@@ -83,6 +83,7 @@ def counter_bytes(calls: Word, threads: Word) -> Word:
 def lead(k: Emitter) -> None:
     """(mailbox, job, yield function): run a job, with whichever workers turn up."""
     mailbox, job, give_way = k.parameters
+    _clear_counters(k, Words(k, job).record(Job))
     # If another caller has the workers, running alone gives the same result.
     has_workers = exchange(k, mailbox, _IN_USE, 1).equals(0)
     with k.when(has_workers):
@@ -95,6 +96,11 @@ def lead(k: Emitter) -> None:
         # They may still be running the last tasks, and the job's memory must outlive them.
         _wait_while(k, lambda: _load(k, mailbox, _HELPERS).differs(0), give_way)
         exchange(k, mailbox, _IN_USE, 0)
+
+
+def _clear_counters(k: Emitter, job: Job) -> None:
+    for offset in k.range(0, counter_bytes(job.call_count, job.threads), LINE_BYTES):
+        k.set_word(job.counters + offset, 0, 0)
 
 
 def serve(k: Emitter) -> None:

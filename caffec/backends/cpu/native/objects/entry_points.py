@@ -219,9 +219,8 @@ class EntryPoints:
 
     def _run_job(self, k: Emitter, net: Val, record: Val) -> None:
         with k.when(record.differs(0)):
-            job, threads = Words(k, record).record(scheduler.Job), k.word(self._at(k, net, self._state), _STATE.threads)
+            threads = k.word(self._at(k, net, self._state), _STATE.threads)
             k.set_word(record, scheduler.Job._fields.index("threads"), threads)
-            k.call_c("memset", job.counters, 0, scheduler.counter_bytes(job.call_count, threads))
             mailbox, give_way = self._at(k, net, self._mailbox), self._at(k, net, self._give_way)
             k.call(self._at(k, net, self._lead), mailbox, record, give_way)
 
