@@ -14,7 +14,7 @@ from caffec.backends.cpu.native import (
     margins,
     overlap_add,
     packing,
-    product,
+    product_kernel,
     winograd,
     winograd_gradient,
 )
@@ -104,7 +104,7 @@ def _cost(op: Convolution, x: Value, w: Value, shape: Shape, target: Target, til
 
 def _load_algorithms(binder: Binder, kernel: int, width: int, epilogue: EpilogueCode) -> None:
     winograd.load_functions(binder, kernel, width, epilogue)
-    product.product_function(binder, True, width, epilogue)
+    product_kernel.product_function(binder, True, width, epilogue)
     packing.pack_function(binder)
     margins.repair_function(binder)
 

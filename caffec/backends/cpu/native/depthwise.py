@@ -1,5 +1,7 @@
 """Convolution with one filter for each channel, or with groups of a few channels, vectorised across the groups."""
 
+import contextlib
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +17,7 @@ from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epi
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_tail, line_tasks, vector_blocks
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import Pack, filter_matrices, is_packed, require_vectors
+from caffec.backends.cpu.native.prefetching import exceed_caches, prefetch_bytes
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.diagnostics import InternalError
 from caffec.ir import ops
@@ -22,15 +25,16 @@ from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, round_up, row_major
 from caffec.ir.opset import AccumulatingMap, Cast, Op
-from caffec.ir.target import LINE_BYTES, Target
+from caffec.ir.target import Target
 from caffec.ir.types import ITEMSIZES, Shape
 from caffec.ir.window import Window
 
 _MAX_GROUP_INPUTS = 8
-# So many neighbouring pixels are computed together, and share their loads; unless each takes more products than this.
-_RUN_PIXELS = 4
+# A pixel that takes more products is computed in a loop.
 _MAX_UNROLLED_PRODUCTS = 72
-_RUNS_AHEAD = 2
+# An image that is not in cache is walked in stretches of a row, so that it is read nearly in order.
+_STRETCH_BYTES = 2048
+_MIN_STRETCH = 4
 
 
 @dataclass(frozen=True)
@@ -115,10 +119,26 @@ class _Code(NamedTuple):
     inputs: int
     outputs: int
     transposed: bool
-    # For runs of pixels: the kernel, or nothing if there are none; and how many pixels apart windows and taps lie.
-    kernel: Shape
-    stride: int
-    dilation: int
+    # For a window that slides along a row: the kernel, or nothing if it does not; and its stride and dilation there.
+    kernel: Shape = ()
+    stride: int = 0
+    dilation: int = 0
+
+
+class _Arguments(NamedTuple):
+    filters: Word
+    # The elements from one tap's weights to the next's.
+    width: Word
+    # As long as a row of the input.
+    zeros: Word
+    channels: Word
+    # The leftmost column of the input that the first window reads.
+    origin: Word
+    # All channels of so many pixels are computed before the next.
+    stretch: Word
+    prefetches: Word
+    # The number of the result's last pixel.
+    last: Word
 
 
 def _needs(node: Node) -> Needs:
@@ -138,18 +158,22 @@ def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
         window, 0, op.transposed, (x.shape[2], shape[2]), (image.row_stride, window.kernel[1] * tap), binder
     )
     columns = bind_axis(window, 1, op.transposed, (x.shape[3], shape[3]), (image.pixel_stride, tap), binder)
-    code = _Code(x.dtype, channel_tail(shape[1], binder.lanes), op.inputs, op.outputs, op.transposed, (), 0, 0)
-    products, span = math.prod(window.kernel) * op.inputs, 0
+    code = _Code(x.dtype, channel_tail(shape[1], binder.lanes), op.inputs, op.outputs, op.transposed)
+    products = math.prod(window.kernel) * op.inputs
     if products <= _MAX_UNROLLED_PRODUCTS and not (op.transposed and max(window.stride) > 1):
-        dilation = -window.dilation[1] if op.transposed else window.dilation[1]
-        code = code._replace(kernel=window.kernel, stride=window.stride[1], dilation=dilation)
-        span = min((_RUN_PIXELS - 1) * code.stride + window.extent[1], x.shape[3])
+        tail, stride, dilation = code.tail % binder.lanes, window.stride[1], window.dilation[1]
+        code = code._replace(tail=tail, kernel=window.kernel, stride=stride, dilation=dilation)
     epilogue, epilogue_words = bind_epilogue(node, binder)
-    zeros = binder.shared_zeros(span * image.pixel_stride + x.shape[1])
-    words = [*image, binder.address(filters), width, zeros, shape[1], *rows, *columns, *epilogue_words]
+    zeros = binder.shared_zeros((x.shape[3] - 1) * image.pixel_stride + x.shape[1])
+    origin = window.pad[1] + 1 - window.extent[1] if op.transposed else -window.pad[1]
+    pixels, is_far = shape[0] * shape[2] * shape[3], exceed_caches(binder, x, node.outputs[0])
+    stretch = max(_MIN_STRETCH, _STRETCH_BYTES // (shape[1] * binder.itemsize)) if is_far else shape[3]
+    stretch = math.ceil(shape[3] / max(1, shape[3] // stretch))
+    arguments = _Arguments(binder.address(filters), width, zeros, shape[1], origin, stretch, int(is_far), pixels - 1)
+    words = [*image, *arguments, *rows, *columns, *epilogue_words]
     # A task is a range of pixels, and what to add to the address of the result.
     first, count = pieces(
-        shape[0] * shape[2] * shape[3],
+        pixels,
         len(line_tasks(shape, products)),
         row_unit(node) if epilogue.accumulators else shape[3],
     )
@@ -165,79 +189,111 @@ class _Line:
         self.first, self.stop, shift = task.take(3)
         self.k, self.code, self.element = k, code, HELD_AS[code.dtype]
         self.x = words.record(Image)
-        self.filters, self.width, self.zeros, self.channels = words.take(4)
+        self.filters, self.width, self.zeros, self.channels, self.origin, self.stretch, self.prefetches, self.last = (
+            words.record(_Arguments)
+        )
         self.rows, self.columns = words.record(Axis), words.record(Axis)
         self.epilogue = Epilogue(k, epilogue_code, words, shift)
 
     def compute(self, line: Val) -> None:
-        k, rows, columns = self.k, self.rows, self.columns
-        row, column = line % rows.size, k.variable(maximum(self.first - line * columns.size, 0))
-        stop = minimum(self.stop - line * columns.size, columns.size)
+        k, rows, self.number = self.k, self.rows, line * self.columns.size
+        row, first = line % rows.size, maximum(self.first - self.number, 0)
+        stop = minimum(self.stop - self.number, self.columns.size)
         self.start = self._advance(self.x.address, line // rows.size * self.x.image_stride + k.offset(rows.inputs, row))
         self.top, self.height = k.offset(rows.taps, row), k.offset(rows.counts, row)
-        for _ in k.repeat(lambda: column.value < stop):
-            first, in_run = column.value, self._begins_run(column.value, stop)
+        for left in k.range(first, stop, self.stretch):
+            right = minimum(left + self.stretch, stop)
             if self.code.kernel:
-                with k.when(in_run):
-                    self._run(line * columns.size + first, first)
-            with k.when(in_run ^ 1):
-                self._pixel(line * columns.size + first, first)
-            column.value += select(in_run, _RUN_PIXELS, 1)
+                for ((channel, count),) in vector_blocks(k, self.channels, self.code.tail, 1):
+                    self._slide(left, right, channel, count)
+            else:
+                for vectors in vector_blocks(k, self.channels, self.code.tail):
+                    self._loop(left, right, vectors)
 
-    def _begins_run(self, column: Val, stop: Val) -> Val:
-        """Whether all taps along the row lie in the image, for all pixels of a run."""
-        k, columns = self.k, self.columns
-        if not self.code.kernel:
-            return column < 0
-        fits = column + _RUN_PIXELS <= stop
-        for end in column, select(fits, column + (_RUN_PIXELS - 1), column):
-            fits &= k.offset(columns.counts, end).equals(columns.kernel)
-        return fits & self.height.equals(self.rows.kernel) if self.code.transposed else fits
+    def _slide(self, first: Val, stop: Val, channel: Val, count: int) -> None:
+        """Take one vector of channels along the row. Its weights stay in registers, and each input is loaded once.
 
-    def _run(self, number: Val, column: Val) -> None:
-        k, code, rows = self.k, self.code, self.rows
-        seen = self._advance(self.start, k.offset(self.columns.inputs, column))
-        starts = []
-        for tap in range(code.kernel[0]):
-            row = tap - self.top
-            is_inside = (row >= 0) & (row < self.height)
-            starts.append(select(is_inside, self._advance(seen, rows.input_step * row), self.zeros))
-        for ((channel, count),) in vector_blocks(k, self.channels, code.tail % k.lanes, 1):
-            self._prefetch(starts, number, channel)
-            totals = [k.filled(0)] * _RUN_PIXELS
-            for i, start in enumerate(starts):
-                places = {p * code.stride + j * code.dilation for p, j in np.ndindex(_RUN_PIXELS, code.kernel[1])}
-                loaded = {x: self._load(self._advance(start, self.x.pixel_stride * x), channel, count) for x in places}
-                for member, j in np.ndindex(code.inputs, code.kernel[1]):
-                    weights = k.load(
-                        self.filters, self.width * ((i * code.kernel[1] + j) * code.inputs + member) + channel
-                    )
-                    for p, total in enumerate(totals):
-                        totals[p] = k.fma(loaded[p * code.stride + j * code.dilation][member], weights, total)
-            store = self.epilogue.rows(channel, k.some_lanes(count))
-            for pixel, total in enumerate(totals):
-                store(number + pixel, [total])
+        An input adds to the sums of all the windows that hold it. Those of windows yet to end wait in `sums`.
+        """
+        k, code, (height, taps) = self.k, self.code, self.code.kernel
+        starts, weights = zip(*(self._filter_row(i, channel) for i in range(height)), strict=True)
+        is_shared = code.dilation == 1 and code.stride < taps
+        sums = [k.variable(k.filled(0)) for _ in range(math.ceil(taps / code.stride) if is_shared else 1)]
 
-    def _prefetch(self, starts: Sequence[Val], number: Val, channel: Val) -> None:
-        """A share of a later run, in order. The CPU's prefetcher cannot follow a run's own reads."""
-        k, code, ahead = self.k, self.code, _RUNS_AHEAD * _RUN_PIXELS
-        self.epilogue.prefetch_row(minimum(number + ahead, self.stop - 1), channel * _RUN_PIXELS, _RUN_PIXELS * k.lanes)
-        stride = min(code.stride, 2)
+        def add(tap: int, inputs: Sequence[Sequence[Val]]) -> None:
+            for total, j in zip(sums, range(tap, -1, -code.stride), strict=False):
+                for i, member in np.ndindex(height, code.inputs):
+                    total.value = k.fma(inputs[i][member], weights[i][j][member], total.value)
+
+        def end_window(column: Val) -> Val:
+            for tap in range(taps - code.stride if is_shared else 0, taps):
+                place = self.origin + column * code.stride + tap * code.dilation
+                is_inside, offset = (place >= 0) & (place < self.x.width), place * self.x.pixel_stride
+                with k.when(is_inside):
+                    add(tap, [self._load(self._advance(start, offset), channel, count) for start in starts])
+                if not code.transposed:
+                    # Going forward Caffe multiplies the padding too, NaN or not.
+                    with k.when(is_inside ^ 1):
+                        add(tap, [[k.filled(0)] * code.inputs] * height)
+            values = [total.value for total in sums]
+            for total, following in zip(sums, [*values[1:], k.filled(0)], strict=True):
+                total.value = following
+            return values[0]
+
+        for earlier in reversed(range(1, len(sums))):
+            end_window(first - earlier)
+        with self.epilogue.rows(self.number + first, channel, k.some_lanes(count)) as store:
+            for column in k.range(first, stop):
+                with k.when(self.prefetches.differs(0)):
+                    self._prefetch(starts, first, channel * (stop - first) + (column - first) * k.lanes)
+                store(self.number + column, [end_window(column)])
+
+    def _prefetch(self, starts: Sequence[Val], first: Val, done: Val) -> None:
+        """As much of the next line as is `done` of this one, in order. The CPU's prefetcher cannot follow a slide."""
+        k, code = self.k, self.code
+        self._prefetch_results(first, done, 1)
+        stride = min(code.stride, code.kernel[0])
         for start in starts[:1] if code.transposed else starts[-stride:]:
-            first = self._advance(start, (self.x.pixel_stride * ahead + channel * _RUN_PIXELS) * stride)
-            for offset in range(0, stride * _RUN_PIXELS * k.lanes * ITEMSIZES[code.dtype], LINE_BYTES):
-                k.prefetch(first + offset, level=2)
+            place = (self.x.row_stride + first * self.x.pixel_stride + done * code.inputs // code.outputs) * code.stride
+            prefetch_bytes(k, self._advance(start, place), stride * k.lanes * ITEMSIZES[code.dtype])
 
-    def _pixel(self, number: Val, column: Val) -> None:
-        k, store = self.k, self.epilogue.row(number)
-        for vectors in vector_blocks(k, self.channels, self.code.tail):
-            totals = [k.variable(k.filled(0)) for _ in vectors]
-            for pixel, weights in self._taps(column):
-                for total, (channel, count) in zip(totals, vectors, strict=True):
-                    for member, seen in enumerate(self._load(pixel, channel, count)):
-                        total.value = k.fma(seen, k.load(weights, self.width * member + channel), total.value)
-            for total, (channel, count) in zip(totals, vectors, strict=True):
-                store(channel, total.value, k.some_lanes(count))
+    def _prefetch_results(self, first: Val, done: Val, vectors: int) -> None:
+        below = minimum(self.number + self.columns.size + first, self.last)
+        self.epilogue.prefetch_row(below, done, vectors * self.k.lanes, functools.partial(prefetch_bytes, self.k))
+
+    def _filter_row(self, tap: int, channel: Val) -> tuple[Val, list[list[Val]]]:
+        """Where the input's row for one row of the filter starts, and its weights by column and by input."""
+        k, code, row = self.k, self.code, tap - self.top
+        is_inside = (row >= 0) & (row < self.height)
+        taps = range(tap * code.kernel[1], (tap + 1) * code.kernel[1])
+        weights = [
+            [k.load(self.filters, self.width * (j * code.inputs + member) + channel) for member in range(code.inputs)]
+            for j in taps
+        ]
+        if code.transposed:
+            # A gradient has no padding, so a weight that is not finite must not meet the zeros.
+            weights = [[select(is_inside, each, 0) for each in members] for members in reversed(weights)]
+        return select(is_inside, self._advance(self.start, self.rows.input_step * row), self.zeros), weights
+
+    def _loop(self, first: Val, stop: Val, vectors: Sequence[tuple[Val, int]]) -> None:
+        """Take a few vectors of channels along the row, with a loop over the taps of each pixel."""
+        k = self.k
+        with contextlib.ExitStack() as stack:
+            stores = [
+                stack.enter_context(self.epilogue.rows(self.number + first, channel, k.some_lanes(count)))
+                for channel, count in vectors
+            ]
+            for column in k.range(first, stop):
+                with k.when(self.prefetches.differs(0)):
+                    done = vectors[0][0] * (stop - first) + (column - first) * (len(vectors) * k.lanes)
+                    self._prefetch_results(first, done, len(vectors))
+                totals = [k.variable(k.filled(0)) for _ in vectors]
+                for pixel, weights in self._taps(column):
+                    for total, (channel, count) in zip(totals, vectors, strict=True):
+                        for member, seen in enumerate(self._load(pixel, channel, count)):
+                            total.value = k.fma(seen, k.load(weights, self.width * member + channel), total.value)
+                for store, total in zip(stores, totals, strict=True):
+                    store(self.number + column, [total.value])
 
     def _taps(self, column: Val) -> Iterator[tuple[Val, Val]]:
         """The address of each pixel and of its weights. Going forward Caffe multiplies the padding too, NaN or not."""

@@ -4,18 +4,19 @@ A result is seen as rows (pixels, or rows of a matrix) of contiguous columns (ch
 of where its rows start, so it may be a broadcast, a part of a Concat or the inside of a padded image.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from caffec.backends.cpu.native.codegen.conversions import convert
-from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask, Variable
 from caffec.backends.cpu.native.codegen.formulas import render
-from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, select
+from caffec.backends.cpu.native.codegen.values import HELD_AS, Val
 from caffec.backends.cpu.native.launch import Binder, Words, offsets
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.opset import AccumulatingMap
-from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import ITEMSIZES, Array
 
 # Takes a column, a vector of results and its mask.
@@ -81,64 +82,60 @@ def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) ->
 class Epilogue:
     def __init__(self, k: Emitter, code: EpilogueCode, arguments: Words, shift: Index = 0) -> None:
         """The last result lies `shift` bytes from where the arguments say."""
-        constants = arguments.next()
-        self._k, self._formula = k, code.formula
-        self._operands = code.operands
-        self._first_accumulator = len(code.operands) - code.accumulators
-        self._constants = constants
+        self._k, self._formula, self._constants = k, code.formula, arguments.next()
         # Each operand's address, and its table; or for an accumulator, the stride between blocks.
-        self._words = [arguments.take(2) for _ in self._operands]
-        self._words[-1][0] += shift
+        words = [arguments.take(2) for _ in code.operands]
+        words[-1][0] += shift
+        split = len(words) - code.accumulators
+        self._operands, self._words, self._accumulators = code.operands[:split], words[:split], words[split:]
+        self._inputs = len(words) - len(code.formula.results)
 
     def row(self, row: Val, first_column: Index = 0) -> Store:
-        """What stores the results of this row, with columns counted from `first_column`."""
+        """What stores the results of this row, with columns counted from `first_column`. There are no accumulators."""
         addresses, constants = self._addresses(row, first_column), self._load_constants()
 
         def store(column: Index, result: Val, mask: Mask) -> None:
-            self._store(row, addresses, constants, {}, column, result, mask)
+            self._store(addresses, constants, {}, column, [result], mask)
 
         return store
 
+    @contextmanager
     def rows(
-        self, first_column: Index, mask: Mask, vectors: int = 1, first_row: Val | None = None
-    ) -> Callable[[Val, Sequence[Val]], None]:
-        """What stores so many vectors of any row. The operands that all rows share are loaded now, and only once.
-
-        If the rows are to come in order from `first_row`, so are the accumulators, which then stay in registers.
-        """
+        self, first_row: Val, first_column: Index, mask: Mask, vectors: int = 1
+    ) -> Iterator[Callable[[Val, Sequence[Val]], None]]:
+        """What stores so many vectors of each row, in order. What rows share or carry stays in registers meanwhile."""
         k, constants = self._k, self._load_constants()
-        starts = self._addresses(k.integer(0), first_column)
+        columns = range(0, vectors * k.lanes, k.lanes)
+        operands = list(enumerate(zip(self._operands, self._addresses(k.integer(0), first_column), strict=True)))
         shared = [
-            {
-                place: self._load(operand, address, vector * k.lanes, mask)
-                for place, (operand, address) in enumerate(zip(self._operands, starts, strict=True))
-                if not operand.varies_by_row
-            }
-            for vector in range(vectors)
+            {place: self._load(x, address, column, mask) for place, (x, address) in operands if not x.varies_by_row}
+            for column in columns
         ]
-
-        accumulators = [] if first_row is None else self._addresses(first_row, first_column)[self._first_accumulator :]
-        held = [[k.variable(k.load(x, vector * k.lanes, mask)) for x in accumulators] for vector in range(vectors)]
+        accumulators = _Accumulators(k, self._accumulators, first_row, first_column, columns, mask)
 
         def store(row: Val, results: Sequence[Val]) -> None:
             addresses = self._addresses(row, first_column)
-            for vector, (loaded, result) in enumerate(zip(shared, results, strict=True)):
-                before = dict(enumerate((each.value for each in held[vector]), self._first_accumulator))
-                after = self._store(row, addresses, constants, loaded | before, vector * k.lanes, result, mask)
-                for variable, value in zip(held[vector], after, strict=False):
-                    variable.value = value
+            accumulators.advance(
+                [
+                    self._store(addresses, constants, loaded, column, [result, *carried], mask)
+                    for column, loaded, result, carried in zip(
+                        columns, shared, results, accumulators.read(), strict=True
+                    )
+                ]
+            )
 
-        return store
+        yield store
+        accumulators.suspend()
 
     def store_tile(self, first_row: Val, rows: Val, first_column: Val, columns: Val, source: Val, width: int) -> None:
         """Store results that lie at `source`, in rows of `width`. For so many columns, the loop is unrolled."""
         k = self._k
 
         def store_columns(start: Index, mask: Mask, vectors: int) -> None:
-            store = self.rows(first_column + start, mask, vectors, first_row)
-            for row in k.range(0, rows):
-                line = k.advance(source, row * width + start)
-                store(first_row + row, [k.load(line, vector * k.lanes) for vector in range(vectors)])
+            with self.rows(first_row, first_column + start, mask, vectors) as store:
+                for row in k.range(0, rows):
+                    line = k.advance(source, row * width + start)
+                    store(first_row + row, [k.load(line, vector * k.lanes) for vector in range(vectors)])
 
         with k.when(columns.equals(width)):
             store_columns(0, None, width // k.lanes)
@@ -146,14 +143,11 @@ class Epilogue:
             for start, mask in k.vectors(columns):
                 store_columns(start, mask, 1)
 
-    def prefetch_row(self, row: Val, first_column: Val, columns: int) -> None:
-        """Start fetching what `store_tile` will read and write, to overlap with computing the results."""
-        for address, operand in zip(
-            self._addresses(row, first_column), self._operands[: self._first_accumulator], strict=False
-        ):
+    def prefetch_row(self, row: Val, first_column: Val, columns: int, fetch: Callable[[Val, int], None]) -> None:
+        """Call `fetch` with the address and the bytes of each stretch that storing them will read or write."""
+        for address, operand in zip(self._addresses(row, first_column), self._operands, strict=True):
             if operand.varies_by_row and operand.varies_by_column:
-                for offset in range(0, columns * ITEMSIZES[operand.dtype], LINE_BYTES):
-                    self._k.prefetch(address + offset, level=2)
+                fetch(address, columns * ITEMSIZES[operand.dtype])
 
     def _load_constants(self) -> list[Val]:
         return [self._k.splat(self._k.scalar(self._constants, index)) for index in range(len(self._formula.constants))]
@@ -168,39 +162,72 @@ class Epilogue:
 
     def _store(
         self,
-        row: Val,
         addresses: list[Val],
         constants: list[Val],
         loaded: Mapping[int, Val],
         column: Index,
-        x: Val,
+        given: Sequence[Val],
         mask: Mask,
     ) -> list[Val]:
-        """Gives the accumulators."""
-        k, split = self._k, len(addresses) - len(self._formula.results)
-
-        def read(place: int) -> Val:
-            return (
-                loaded[place] if place in loaded else self._load(self._operands[place], addresses[place], column, mask)
-            )
-
-        inputs = list(map(read, range(split)))
-        if carried := range(self._first_accumulator, len(addresses)):
-            earlier_rows = row % AccumulatingMap.BLOCK
-            inputs += [select(earlier_rows.equals(0), 0, read(place)) for place in carried]
-            inputs.append(k.splat((earlier_rows + 1).cast("sitofp", k.real)))
-        results = render(k, self._formula, [x, *inputs], constants)
-        for address, operand, value in zip(addresses[split:], self._operands[split:], results, strict=True):
+        """`given` are the formula's first operand, and its last ones. Gives the accumulators."""
+        k, split = self._k, self._inputs
+        inputs = [
+            loaded[place] if place in loaded else self._load(self._operands[place], addresses[place], column, mask)
+            for place in range(split)
+        ]
+        results = render(k, self._formula, [given[0], *inputs, *given[1:]], constants)
+        for address, operand, value in zip(addresses[split:], self._operands[split:], results, strict=False):
             k.store(address, column, convert(value, k.dtype, operand.dtype), mask)
-        return results[self._first_accumulator - split :]
+        return results[len(addresses) - split :]
 
     def _addresses(self, row: Val, column: Index) -> list[Val]:
         k, addresses = self._k, []
-        for place, ((address, table), operand) in enumerate(zip(self._words, self._operands, strict=True)):
+        for (address, table), operand in zip(self._words, self._operands, strict=True):
             offset = k.integer(column if operand.varies_by_column else 0)
-            if place >= self._first_accumulator:
-                offset += row // AccumulatingMap.BLOCK * table
-            elif operand.varies_by_row:
+            if operand.varies_by_row:
                 offset += k.offset(table, row)
             addresses.append(k.advance(address, offset, HELD_AS[operand.dtype]))
         return addresses
+
+
+class _Accumulators:
+    """An `AccumulatingMap`'s, for some vectors of columns. They are stored only where a block or a run ends."""
+
+    def __init__(
+        self, k: Emitter, words: Sequence[Sequence[Val]], row: Val, first_column: Index, columns: range, mask: Mask
+    ) -> None:
+        self._k, self._words, self._first_column, self._columns, self._mask = k, words, first_column, columns, mask
+        self._block, self._earlier = k.variable(row // AccumulatingMap.BLOCK), k.variable(row % AccumulatingMap.BLOCK)
+        self._held = [[k.variable(k.filled(0)) for _ in words] for _ in columns]
+        with k.when(self._earlier.value > 0):
+            for variable, address in self._places():
+                variable.value = k.load(address, 0, mask)
+
+    def read(self) -> list[list[Val]]:
+        """For each vector, the formula's last operands."""
+        k = self._k
+        place = [k.splat((self._earlier.value + 1).cast("sitofp", k.real))] if self._words else []
+        return [[*(each.value for each in held), *place] for held in self._held]
+
+    def advance(self, values: Sequence[Sequence[Val]]) -> None:
+        """Go on to the next row."""
+        if not self._words:
+            return
+        for variable, value in zip(itertools.chain(*self._held), itertools.chain(*values), strict=True):
+            variable.value = value
+        self._earlier.value += 1
+        with self._k.when(self._earlier.value.equals(AccumulatingMap.BLOCK)):
+            self.suspend()
+            self._block.value, self._earlier.value = self._block.value + 1, self._k.integer(0)
+            for variable in itertools.chain(*self._held):
+                variable.value = self._k.filled(0)
+
+    def suspend(self) -> None:
+        with self._k.when(self._earlier.value > 0):
+            for variable, address in self._places():
+                self._k.store(address, 0, variable.value, self._mask)
+
+    def _places(self) -> Iterator[tuple[Variable, Val]]:
+        for column, held in zip(self._columns, self._held, strict=True):
+            for variable, (address, stride) in zip(held, self._words, strict=True):
+                yield variable, self._k.advance(address, self._block.value * stride + self._first_column + column)

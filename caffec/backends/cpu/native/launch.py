@@ -7,7 +7,7 @@ A kernel that is launched for several rounds takes the number of the round as a 
 
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -113,10 +113,14 @@ class Words:
     """Reads a launch's arguments or a task, in the order in which they were packed."""
 
     def __init__(self, k: Emitter, address: Val) -> None:
-        self._words: Iterator[Val] = (k.word(address, index) for index in range(2**31))
+        self._k = k
+        # Of the next word.
+        self.address = address
 
     def next(self) -> Val:
-        return next(self._words)
+        word = self._k.word(self.address)
+        self.address += 8
+        return word
 
     def take(self, count: int) -> list[Val]:
         return [self.next() for _ in range(count)]

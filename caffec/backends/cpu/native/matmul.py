@@ -10,7 +10,8 @@ from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
 from caffec.backends.cpu.native.launch import Binder
 from caffec.backends.cpu.native.packing import Pack, is_packed, pack
-from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, product_function, repeat_product
+from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, repeat_product
+from caffec.backends.cpu.native.product_kernel import product_function
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import bind_tiles, panel_width
 from caffec.ir import ops

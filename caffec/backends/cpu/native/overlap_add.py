@@ -80,7 +80,7 @@ def _overlap_add_kernel(k: Emitter, outputs: int, epilogue_code: EpilogueCode) -
     words, task, _ = kernel_inputs(k)
     shares, rows, columns = words.record(Image), words.record(Axis), words.record(Axis)
     mask = k.some_lanes(outputs)
-    store = Epilogue(k, epilogue_code, words).rows(0, mask)
+    epilogue = Epilogue(k, epilogue_code, words)
     for line in k.range(*task.take(2)):
         row = line % rows.size
         start = line // rows.size * shares.image_stride + k.offset(rows.inputs, row)
@@ -92,4 +92,4 @@ def _overlap_add_kernel(k: Emitter, outputs: int, epilogue_code: EpilogueCode) -
                 for j in k.range(0, k.offset(columns.counts, column)):
                     place = i * (rows.input_step + rows.tap_step) + j * (columns.input_step + columns.tap_step)
                     total.value += k.load(shares.address, first + place, mask)
-            store(line * columns.size + column, [total.value])
+            epilogue.row(line * columns.size + column)(0, total.value, mask)

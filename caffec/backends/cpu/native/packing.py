@@ -6,11 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.codegen.values import Val, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, kernel_inputs, offsets, pieces, task_table
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import panel_width
+from caffec.backends.cpu.native.transposing import Staging, staging_function
 from caffec.diagnostics import InternalError
 from caffec.ir import ops
 from caffec.ir.graph import Node, Value
@@ -22,6 +23,7 @@ from caffec.ir.types import Shape
 
 _TASK_ROWS = 1024
 _ROWS_AHEAD = 8
+_MIN_STREAMED_BYTES = 8 << 20
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,11 @@ def pack(matrices: Value, target: Target, taps: tuple[int, ...] | None = None) -
     return ops.emit(Pack(width, taps or tuple(range(matrices.shape[1]))), matrices)
 
 
+def is_streamed(packed: Value, binder: Binder) -> bool:
+    """Whether it is to be written past the caches, which saves reading the lines that it replaces."""
+    return binder.target.is_x86 and packed.nbytes >= _MIN_STREAMED_BYTES
+
+
 def dense_result(node: Node) -> Needs:
     return [ANY] * len(node.inputs), Need(row_major(node.outputs[0].rank), dense=True)
 
@@ -80,7 +87,9 @@ def bind_pack(node: Node[Pack], binder: Binder) -> list[Launch]:
             binder.address(packed) + ((group * panels + panel) * depth + first) * width * binder.itemsize,
         ]
     )
-    return [binder.launch(pack_function(binder), [step, width], tasks)]
+    # If each column lies in one piece, squares of it are transposed in registers.
+    staging = staging_function(binder) if np.all(np.diff(rows.ravel()) == 1) else 0
+    return [binder.launch(pack_function(binder), [step, width, staging], tasks)]
 
 
 def pack_function(binder: Binder) -> int:
@@ -89,15 +98,21 @@ def pack_function(binder: Binder) -> int:
 
 def _pack_kernel(k: Emitter) -> None:
     arguments, task, _ = kernel_inputs(k)
-    step, width = arguments.take(2)
+    step, width, staging = arguments.take(3)
     source, rows, count, columns, panel = task.take(5)
     with k.when(step.equals(1)):
         copy_rows(k, source, rows, count, columns, panel, width)
     with k.when(step.differs(1)):
+        transposed = select(staging.differs(0) & columns.equals(width), count & -k.lanes, 0)
+        for row in k.range(0, transposed, k.lanes):
+            start = k.advance(source, k.offset(rows, row))
+            for column in k.range(0, width):
+                k.prefetch(k.advance(start, column * step + 2 * k.lanes), level=2)
+            k.call(staging, *Staging(start, k.lanes, 1, width, step, k.advance(panel, row * width), width))
         # Gathering down the rows comes back to the same lines of the source while they are still in cache.
         for column in k.range(0, width, k.lanes):
             mask = k.first_lanes(minimum(columns - column, k.lanes))
-            for row in k.range(0, count):
+            for row in k.range(transposed, count):
                 gathered = k.gather(source, k.offset(rows, row) + column * step, step, mask)
                 k.store(panel, row * width + column, gathered)
 

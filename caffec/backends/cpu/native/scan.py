@@ -16,6 +16,7 @@ from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, sel
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import is_packed, pack
+from caffec.backends.cpu.native.prefetching import PrefetchQueue
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import BLOCK_BYTES, Prefetcher, TileCall, Tiles, bind_tiles
 from caffec.ir import ops
@@ -208,6 +209,8 @@ def _scan_kernel(k: Emitter, op: PackedScan, splats: tuple[bool, ...], width: in
             for each, splat in zip(sequences, splats, strict=True)
         ]
 
+    queue = PrefetchQueue(k, width)
+
     def multiply(old: Val, step: Val, block: Val, column: Val) -> None:
         is_last_block = block.equals(op.blocks - 1)
         next_column = select(column + width < last_column, column + width, task.first_column)
@@ -222,16 +225,18 @@ def _scan_kernel(k: Emitter, op: PackedScan, splats: tuple[bool, ...], width: in
             before_next = select(is_last, k.advance(next_panel, -count * width), b)
             prefetcher = Prefetcher(k, tiles, before_next, count, task.streams)
             for top, height in tiles.cover(k, task.streams):
+                queue.begin(count)
                 with k.when(is_last & is_last_block):
                     for stream in k.range(top, top + height):
                         prefetch(rows(step, stream, column))
                 streams, tile_sums = arguments.streams + top * 4, block_sums(block, top)
-                tiles.run(k, height, TileCall(old, streams, fed, count, b, tile_sums, done, *prefetcher.next()))
+                ahead = *prefetcher.next(), *queue.entries()
+                tiles.run(k, height, TileCall(old, streams, fed, count, b, tile_sums, done, *ahead))
 
     def prefetch(addresses: list[Val]) -> None:
         for address, splat in zip(addresses, splats, strict=True):
-            for offset in range(0, 0 if splat else width * k.itemsize, LINE_BYTES):
-                k.prefetch(address + offset, level=2)
+            if not splat:
+                queue.push(address, width * k.itemsize)
 
     def apply_body(old: Val, new: Val, step: Val, stream: Val, first_column: Val) -> None:
         first_place = stream * arguments.stream_stride + first_column

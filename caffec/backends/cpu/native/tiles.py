@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from caffec.backends.cpu.native.codegen.dot_products import DotProduct, add_products, prepare_left
-from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import I8, I32, Val, minimum, select
 from caffec.backends.cpu.native.launch import Binder, Word, Words
+from caffec.backends.cpu.native.prefetching import STEPS_PER_ENTRY, Entries, prefetch_bytes
 from caffec.diagnostics import InternalError
 from caffec.ir.target import LINE_BYTES, Target
 
 # A block of a panel fits in any first-level cache. It decides the order of sums, so it is the same on all targets.
 BLOCK_BYTES = 32 * 1024
-_UNROLL = 4
 
 
 class TileCall(NamedTuple):
@@ -33,6 +33,21 @@ class TileCall(NamedTuple):
     # Memory that later tiles will read is prefetched from here on, so much further at each step.
     prefetch_from: Word
     bytes_per_step: Word
+    # So is what these `Entries` point at.
+    first_entry: Word
+    stop_entry: Word
+
+
+class TileOperands(NamedTuple):
+    """Those of a `TileCall`."""
+
+    a: Val
+    rows: Val
+    steps: Val
+    count: Val
+    b: Val
+    prefetch_from: Val
+    bytes_per_step: Val
 
 
 class Tiles(NamedTuple):
@@ -48,9 +63,9 @@ class Tiles(NamedTuple):
         """In a kernel that is compiled for one width, and is passed only `functions`."""
         return cls(words.next(), k.integer(k.target.tile_rows(width // k.lanes)), k.integer(width))
 
-    def cover(self, k: Emitter, rows: Val) -> Iterator[tuple[Val, Val]]:
+    def cover(self, k: Emitter, rows: Val, start: Index = 0) -> Iterator[tuple[Val, Val]]:
         """The first row and the height of each tile. The last two share their rows, so that neither is thin."""
-        done = k.variable(0)
+        done = k.variable(start)
         for _ in k.repeat(lambda: done.value < rows):
             left = rows - done.value
             height = select(left <= self.max_rows, left, (left + 1) >> 1)
@@ -74,9 +89,9 @@ class Prefetcher:
         self._share = count * self._bytes_per_step
         self._next = k.variable(k.advance(block, count * tiles.width))
 
-    def next(self) -> tuple[Val, Val]:
+    def next(self, tiles: Index = 1) -> tuple[Val, Val]:
         start = self._next.value
-        self._next.value = start + self._share
+        self._next.value = start + self._share * tiles
         return start, self._bytes_per_step
 
 
@@ -106,11 +121,27 @@ def bind_tiles(binder: Binder, width: int, dot: DotProduct | None = None) -> Til
 
 
 def _tile(k: Emitter, height: int, vectors: int, dot: DotProduct | None) -> None:
-    call, width = TileCall(*k.parameters), vectors * k.lanes
+    call = TileCall(*k.parameters)
+    operands = TileOperands(call.a, call.rows, call.steps, call.count, call.b, call.prefetch_from, call.bytes_per_step)
+    totals = multiply_tile(k, operands, height, vectors, dot, Entries(call.first_entry, call.stop_entry))
+    sums = list(map(k.variable, totals))
+    # Added last, so that a large earlier sum rounds this call's total and not each of its products.
+    with k.when(call.accumulate.differs(0)):
+        for index, total in enumerate(sums):
+            total.value += k.load(call.sums, index * k.lanes)
+    for index, total in enumerate(sums):
+        k.store(call.sums, index * k.lanes, total.value)
+
+
+def multiply_tile(
+    k: Emitter, call: TileOperands, height: int, vectors: int, dot: DotProduct | None, entries: Entries | None = None
+) -> list[Val]:
+    """Gives the sums, row by row."""
+    width = vectors * k.lanes
     of_left, element = (I8, I32) if dot else (k.real, k.real)
     rows = [k.advance(call.a, k.offset(call.rows, row), of_left) for row in range(height)]
     sums = [k.variable(k.filled(0, element)) for _ in range(height * vectors)]
-    ahead = k.variable(call.prefetch_from)
+    ahead, entry = k.variable(call.prefetch_from), k.variable(entries.start if entries else 0)
 
     def multiply(step: Val, prefetches: bool = True) -> None:
         offset = k.offset(call.steps, step)
@@ -127,21 +158,18 @@ def _tile(k: Emitter, height: int, vectors: int, dot: DotProduct | None) -> None
                 )
 
     # Thin tiles are rare or bound by memory, so they are not worth the time that unrolling takes to compile.
-    unroll = _UNROLL if height >= k.target.tile_rows(vectors) - 1 else 1
+    unroll = STEPS_PER_ENTRY if height >= k.target.tile_rows(vectors) - 1 else 1
     unrolled = call.count & -unroll
     for step in k.range(0, unrolled, unroll):
+        if entries:
+            with k.when(entry.value < entries.stop):
+                prefetch_bytes(k, k.word(entry.value), width * k.itemsize)
+                entry.value += 8
         for extra in range(unroll):
             # The narrowest tile is bound by its loads.
             multiply(step + extra, vectors > 1 or extra == 0)
     if unroll > 1:
         for step in k.range(unrolled, call.count):
             multiply(step)
-    if dot:
-        # A call takes few enough steps that its sums are far from overflowing.
-        sums = [k.variable(total.value.cast("sitofp", k.real)) for total in sums]
-    # Added last, so that a large earlier sum rounds this call's total and not each of its products.
-    with k.when(call.accumulate.differs(0)):
-        for index, total in enumerate(sums):
-            total.value += k.load(call.sums, index * k.lanes)
-    for index, total in enumerate(sums):
-        k.store(call.sums, index * k.lanes, total.value)
+    # A call takes few enough steps that integer sums are far from overflowing.
+    return [total.value.cast("sitofp", k.real) if dot else total.value for total in sums]

@@ -14,6 +14,7 @@ from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epi
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import filter_matrices, is_packed
+from caffec.backends.cpu.native.prefetching import PrefetchQueue, exceed_caches
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import Prefetcher, TileCall, Tiles, bind_tiles, panel_width
 from caffec.backends.cpu.native.winograd_filters import WinogradFilters, filter_function
@@ -149,7 +150,7 @@ def bind(node: Node[WinogradConv], binder: Binder) -> list[Launch]:
         binder.offset_table([channels], [1]),
         max_tiles * tile_stride | lanes,
         max_tiles * width | lanes,
-        int(x.nbytes + node.outputs[0].nbytes > 2 * binder.threads * binder.target.l2_bytes),
+        int(exceed_caches(binder, x, node.outputs[0])),
     )
     epilogue, epilogue_words = bind_epilogue(node, binder)
     words = [*arguments, *Tiling.of(shape, op.tile), *Image.of(x, binder), tiles.functions, *epilogue_words]
@@ -179,6 +180,8 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
     products = k.advance(inputs, points * arguments.input_stride)
     pixels, results = k.stack(8 * MAX_POINTS), k.stack(max(TILES[3]) ** 2 * width * k.itemsize)
 
+    queue = PrefetchQueue(k, width)
+
     def transform_input(tile: Val) -> None:
         image, top, left = tiling.corner(task.first_tile + tile)
         top, left = top - arguments.pad_top, left - arguments.pad_left
@@ -191,22 +194,27 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
         first_pixel = (image * arguments.height + row) * arguments.width + left
         count = select(row < arguments.height, minimum(arguments.width - left, tiling.tile), 0)
         for pixel in k.range(first_pixel, first_pixel + count):
-            epilogue.prefetch_row(pixel, task.first_column + column, width)
+            epilogue.prefetch_row(pixel, task.first_column + column, width, queue.push)
 
     def multiply(column: Val, point: Val, stored: TileRows, next_inputs: TileRows) -> None:
         a = k.advance(inputs, point * arguments.input_stride)
         b = k.advance(task.filters, (column * points + point * width) * channels)
         prefetcher = Prefetcher(k, tiles, b, channels, task.tiles)
         for row, height in tiles.cover(k, task.tiles):
+            queue.begin(channels)
             for place in stored.share(height):
                 prefetch(column, *place)
             for image, line, left in next_inputs.share(height):
                 overlap = arguments.size - tiling.tile
                 last = line - arguments.pad_top + overlap, left - arguments.pad_left + overlap
-                prefetch_pixels(k, x, image, *last, tiling.tile, channels)
+                prefetch_pixels(k, queue, x, image, *last, tiling.tile, channels)
             rows = arguments.tile_rows + row * 4
             sums = k.advance(products, point * arguments.product_stride + row * width)
-            tiles.run(k, height, TileCall(a, rows, arguments.channel_steps, channels, b, sums, 0, *prefetcher.next()))
+            tiles.run(
+                k,
+                height,
+                TileCall(a, rows, arguments.channel_steps, channels, b, sums, 0, *prefetcher.next(), *queue.entries()),
+            )
 
     def transform_output(column: Val, tile: Val) -> None:
         image, top, left = tiling.corner(task.first_tile + tile)

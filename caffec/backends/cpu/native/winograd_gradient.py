@@ -18,6 +18,7 @@ from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.images import CHANNELS_LAST, Image
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.long_sums import CARRY_BYTES, carry, carry_elements, place_in_run
+from caffec.backends.cpu.native.prefetching import PrefetchQueue
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import TileCall, Tiles, bind_tiles, panel_width
 from caffec.backends.cpu.native.winograd import tile_sizes
@@ -146,7 +147,7 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
     dys, sums = k.advance(xs, size**2 * x_stride), k.advance(xs, size**2 * (x_stride + dy_stride))
     carried = k.advance(sums, size**2 * sum_stride)
 
-    pixels = k.stack(8 * MAX_POINTS)
+    pixels, queue = k.stack(8 * MAX_POINTS), PrefetchQueue(k, width)
     blocks = (task.tiles + _BLOCK_TILES - 1) // _BLOCK_TILES
     for block in k.range(0, blocks):
         done = block * _BLOCK_TILES
@@ -168,14 +169,17 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
         for point in k.range(0, size**2):
             a, b = k.advance(xs, point * x_stride), k.advance(dys, point * dy_stride)
             for row, height in tiles.cover(k, task.channels):
+                queue.begin(count)
                 for image, line, left in upcoming.share(height):
-                    prefetch_pixels(k, dy, image, line, left, tile, task.columns)
+                    prefetch_pixels(k, queue, dy, image, line, left, tile, task.columns)
                     # Earlier tiles have read the rest of x's.
                     last = line - arguments.pad_top + (kernel - 1), left - arguments.pad_left + (kernel - 1)
-                    prefetch_pixels(k, x, image, *last, tile, task.channels)
+                    prefetch_pixels(k, queue, x, image, *last, tile, task.channels)
                 rows, totals = arguments.channel_rows + row * 4, k.advance(sums, point * sum_stride + row * width)
+                # The sums may not all fit in the second-level cache, so it fetches those of the next point.
+                ahead = k.advance(totals, sum_stride), height * (width * k.itemsize) // _BLOCK_TILES, *queue.entries()
                 tiles.run(
-                    k, height, TileCall(a, rows, arguments.tile_steps, count, b, totals, place_in_run(block), b, 0)
+                    k, height, TileCall(a, rows, arguments.tile_steps, count, b, totals, place_in_run(block), *ahead)
                 )
             start = point * sum_stride
             carry(k, [k.advance(sums, start)], carried + start * CARRY_BYTES, task.channels * width, block, blocks)

@@ -9,7 +9,7 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask
 from caffec.backends.cpu.native.codegen.values import Val, select
 from caffec.backends.cpu.native.images import Image
 from caffec.backends.cpu.native.launch import Binder, Word
-from caffec.ir.target import LINE_BYTES
+from caffec.backends.cpu.native.prefetching import PrefetchQueue
 from caffec.ir.types import Shape
 
 MAX_POINTS = 64
@@ -53,11 +53,11 @@ class TileRows:
             self._next.value += 1
 
 
-def prefetch_pixels(k: Emitter, x: Image, image: Val, row: Val, left: Val, count: Index, channels: Val) -> None:
+def prefetch_pixels(
+    k: Emitter, queue: PrefetchQueue, x: Image, image: Val, row: Val, left: Val, count: Index, channels: Val
+) -> None:
     for column in k.range(left, left + count):
-        start = x.pixel(k, image, row, column)
-        for offset in k.range(0, channels * k.itemsize, LINE_BYTES):
-            k.prefetch(start + offset, level=2)
+        queue.push(x.pixel(k, image, row, column), channels * k.itemsize)
 
 
 class InputTransform(NamedTuple):
