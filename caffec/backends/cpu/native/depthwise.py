@@ -1,7 +1,6 @@
 """Convolution with one filter for each channel, or with groups of a few channels, vectorised across the groups."""
 
 import contextlib
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -259,7 +258,7 @@ class _Line:
 
     def _prefetch_results(self, first: Val, done: Val, vectors: int) -> None:
         below = minimum(self.number + self.columns.size + first, self.last)
-        self.epilogue.prefetch_row(below, done, vectors * self.k.lanes, functools.partial(prefetch_bytes, self.k))
+        self.epilogue.prefetch_row(below, done, vectors * self.k.lanes)
 
     def _filter_row(self, tap: int, channel: Val) -> tuple[Val, list[list[Val]]]:
         """Where the input's row for one row of the filter starts, and its weights by column and by input."""

@@ -14,6 +14,7 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask, Var
 from caffec.backends.cpu.native.codegen.formulas import render
 from caffec.backends.cpu.native.codegen.values import HELD_AS, Val
 from caffec.backends.cpu.native.launch import Binder, Words, offsets
+from caffec.backends.cpu.native.prefetching import PrefetchQueue, prefetch_bytes
 from caffec.ir.formula import IDENTITY, Formula
 from caffec.ir.graph import Node, Value
 from caffec.ir.opset import AccumulatingMap
@@ -143,11 +144,14 @@ class Epilogue:
             for start, mask in k.vectors(columns):
                 store_columns(start, mask, 1)
 
-    def prefetch_row(self, row: Val, first_column: Val, columns: int, fetch: Callable[[Val, int], None]) -> None:
-        """Call `fetch` with the address and the bytes of each stretch that storing them will read or write."""
-        for address, operand in zip(self._addresses(row, first_column), self._operands, strict=True):
-            if operand.varies_by_row and operand.varies_by_column:
-                fetch(address, columns * ITEMSIZES[operand.dtype])
+    def prefetch_row(self, row: Val, first_column: Val, columns: int, queue: PrefetchQueue | None = None) -> None:
+        """Fetch what storing these results will read and write: at once, or by way of a queue."""
+        for place, (address, x) in enumerate(zip(self._addresses(row, first_column), self._operands, strict=True)):
+            if x.varies_by_row and x.varies_by_column:
+                if queue:
+                    queue.push(address, columns * ITEMSIZES[x.dtype])
+                else:
+                    prefetch_bytes(self._k, address, columns * ITEMSIZES[x.dtype], writes=place >= self._inputs)
 
     def _load_constants(self) -> list[Val]:
         return [self._k.splat(self._k.scalar(self._constants, index)) for index in range(len(self._formula.constants))]

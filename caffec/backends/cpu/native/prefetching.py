@@ -21,9 +21,9 @@ def exceed_caches(binder: Binder, *values: Value) -> bool:
     return max(value.nbytes for value in values) > binder.threads * binder.target.l2_bytes
 
 
-def prefetch_bytes(k: Emitter, address: Val, size: int) -> None:
+def prefetch_bytes(k: Emitter, address: Val, size: int, writes: bool = False) -> None:
     for offset in range(0, size, LINE_BYTES):
-        k.prefetch(address + offset, level=2)
+        k.prefetch(address + offset, 1 if writes else 2, writes)
 
 
 class Entries(NamedTuple):

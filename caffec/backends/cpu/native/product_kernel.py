@@ -181,7 +181,8 @@ class _Product:
 
     def _run_strip(self, block: _Block, b: Val, prefetcher: Prefetcher, is_sparse: Val) -> Val:
         """Gives the number of rows that it has done. It leaves a whole tile for a thin last one to share with."""
-        k, task, arguments, height = self.k, self.task, self.arguments, self.tiles.max_rows
+        k, task, arguments = self.k, self.task, self.arguments
+        height: Val = self.tiles.max_rows
         if not self.is_packed:
             return k.integer(0)
         rest = block.rows % height
@@ -257,7 +258,7 @@ class _Product:
         for panel in self.k.range(0, block.panels):
             for each in self.k.range(first + (self.blocks - 1 - block.number), first + height, self.blocks):
                 self.epilogue.prefetch_row(
-                    each, self.task.first_column + block.column + panel * self.width, self.width, self.queue.push
+                    each, self.task.first_column + block.column + panel * self.width, self.width, self.queue
                 )
 
     def _finish(self, block: _Block, call: TileCall, row: Val, height: Val, is_last: Val) -> None:

@@ -176,6 +176,8 @@ def _work(k: Emitter, record: Val, thread: Val, give_way: Val) -> None:
     with _flushing_subnormals(k):
         for index in k.range(0, job.call_count):
             call, done = call_at(index)
+            # Its counter for the next call may lie in another core's cache.
+            k.prefetch(done + counter_bytes(1, job.threads) + (thread + 1) * LINE_BYTES, level=1, writes=True)
             for position in k.range(ended.value, call.prerequisites):
                 earlier, its_done = call_at(position)
                 _wait_for(k, its_done, earlier.rounds * earlier.task_count, give_way)
@@ -191,9 +193,9 @@ def _work(k: Emitter, record: Val, thread: Val, give_way: Val) -> None:
 def _run_tasks(
     k: Emitter, job: Job, call: Call, is_shared: Val, round_number: Val, done: Val, thread: Val, scratch: Val
 ) -> None:
-    finished = k.variable(0)
-    for turn in k.range(0, select(is_shared, job.threads, 1)):
-        owner = (thread + turn) % job.threads
+    turn = k.variable(0)
+    for _ in k.repeat(lambda: turn.value < select(is_shared, job.threads, 1)):
+        owner, finished = (thread + turn.value) % job.threads, k.variable(0)
         first, stop = ((call.task_count * each + job.threads - 1) // job.threads for each in (owner, owner + 1))
         taken, start = done + (owner + 1) * LINE_BYTES, first - round_number * (stop - first)
         seen = k.variable(_load(k, taken, 0))
@@ -203,8 +205,11 @@ def _run_tasks(
                 k.call(call.function, call.arguments, task, scratch, round_number)
                 finished.value += 1
             seen.value = _load(k, taken, 0)
-    with k.when(finished.value > 0):
-        _add(k, done, 0, finished.value)
+        turn.value += 1
+        with k.when(finished.value > 0):
+            # Whoever ends a round need not look into the others' shares.
+            has_ended = (_add(k, done, 0, finished.value) + finished.value).equals((round_number + 1) * call.task_count)
+            turn.value = select(has_ended, job.threads, turn.value)
 
 
 def _wait_for(k: Emitter, counter: Val, count: Val, give_way: Val) -> None:

@@ -4,7 +4,6 @@ With few steps, calling a tile and passing its sums through memory would take a 
 same bits as tiles do.
 """
 
-import functools
 from typing import NamedTuple
 
 from caffec.backends.cpu.native.codegen.dot_products import DotProduct
@@ -12,7 +11,6 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, minimum
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode
 from caffec.backends.cpu.native.launch import Binder, Word, Words
-from caffec.backends.cpu.native.prefetching import prefetch_bytes
 from caffec.backends.cpu.native.tiles import TileOperands, multiply_tile
 
 _MAX_STEPS = 128
@@ -63,7 +61,7 @@ def _strip(k: Emitter, vectors: int, widths: tuple[int, ...], dot: DotProduct | 
         epilogue = Epilogue(k, code, Words(k, call.epilogue))
         for row in range(height):
             below = minimum(first_row + (row + height), call.last_row)
-            epilogue.prefetch_row(below, call.first_column, columns, functools.partial(prefetch_bytes, k))
+            epilogue.prefetch_row(below, call.first_column, columns)
             store_row = epilogue.row(first_row + row, call.first_column)
             for column, total in zip(range(0, columns, k.lanes), sums[row * vectors :], strict=False):
                 store_row(column, total, k.some_lanes(columns - column))

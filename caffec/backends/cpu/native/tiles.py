@@ -41,13 +41,13 @@ class TileCall(NamedTuple):
 class TileOperands(NamedTuple):
     """Those of a `TileCall`."""
 
-    a: Val
-    rows: Val
-    steps: Val
-    count: Val
-    b: Val
-    prefetch_from: Val
-    bytes_per_step: Val
+    a: Word
+    rows: Word
+    steps: Word
+    count: Word
+    b: Word
+    prefetch_from: Word
+    bytes_per_step: Word
 
 
 class Tiles(NamedTuple):

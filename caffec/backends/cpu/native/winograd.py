@@ -194,7 +194,7 @@ def _winograd_kernel(k: Emitter, width: int, epilogue_code: EpilogueCode) -> Non
         first_pixel = (image * arguments.height + row) * arguments.width + left
         count = select(row < arguments.height, minimum(arguments.width - left, tiling.tile), 0)
         for pixel in k.range(first_pixel, first_pixel + count):
-            epilogue.prefetch_row(pixel, task.first_column + column, width, queue.push)
+            epilogue.prefetch_row(pixel, task.first_column + column, width, queue)
 
     def multiply(column: Val, point: Val, stored: TileRows, next_inputs: TileRows) -> None:
         a = k.advance(inputs, point * arguments.input_stride)

@@ -282,9 +282,12 @@ class Emitter:
         pointers.type = ir.VectorType(POINTER, self.lanes)
         return self.wrap(pointers)
 
-    def prefetch(self, address: Val, level: int) -> None:
-        """A hint to bring a line into cache level 1 or 2. It reads nothing, so any address will do."""
-        hints = (self.wrap(constant(I32, number)) for number in (0, 4 - level, 1))
+    def prefetch(self, address: Val, level: int, writes: bool = False) -> None:
+        """A hint to bring a line into cache level 1 or 2. It reads nothing, so any address will do.
+
+        A line that this core `writes` is also taken from the others' caches.
+        """
+        hints = (self.wrap(constant(I32, number)) for number in (writes, 4 - level, 1))
         self.intrinsic("llvm.prefetch.p0", ir.VoidType(), self.wrap(self.pointer(address, 0, I8)), *hints)
 
     def masked(self, value: Val, mask: Mask, otherwise: float) -> Val:

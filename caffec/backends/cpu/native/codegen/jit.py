@@ -103,7 +103,9 @@ def new_machine(target: Target, for_file: bool = False) -> Any:
     """Code `for_file` is independent of its position, so that it links into programs and shared libraries alike."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{feature}" for feature in target.features)
+    # An x86-64 CPU that lacks PREFETCHW takes it for a NOP, if it is new enough to have AVX2.
+    hints = ["prfchw"] if "avx2" in target.features else []
+    features = ",".join(f"+{feature}" for feature in (*target.features, *hints))
     model = {"reloc": "pic", "codemodel": "small"} if for_file else {"jit": True}
     return llvm.Target.from_triple(target.triple).create_target_machine(features=features, opt=2, **model)
 
