@@ -1,18 +1,17 @@
 """caffec beside other programs on the CPU: `python -m benchmarks.cpu TASK --corpus DIR`.
 
-Each program runs in a process of its own, in turn, over several rounds. Outputs are held to real Caffe's if it runs,
-and otherwise to those of the reference engine in float64.
+Each program has a process of its own, and they take short turns, so that all meet the machine in the same state. Outputs
+are held to real Caffe's if it runs, and otherwise to those of the reference engine in float64.
 """
 
 import argparse
-import json
+import contextlib
 import os
 import shutil
 import statistics
-import subprocess
-import sys
 import tempfile
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,14 +21,14 @@ import numpy as np
 
 from benchmarks import cpu_files, machine
 from benchmarks.cpu_nets import CLASSICS, DEPLOYED, Case
+from benchmarks.peer_process import OURS, ProgramError, Turn, run_once, started
 from caffec.ir.types import Array
 
-_ROOT = Path(__file__).resolve().parents[1]
 _TOLERANCE = 1e-4
 # Enough to show that a peer runs the same net.
 _PEER_TOLERANCE = 1e-3
-# caffec's own contenders, and the program of peer.py that runs each.
-_OURS = {"caffec": "caffec", "caffec int8": "plan", "baseline": "caffec"}
+# It is far behind, and slow to time.
+_CAFFE_ROUNDS = 3
 
 
 class Task(NamedTuple):
@@ -38,60 +37,40 @@ class Task(NamedTuple):
     nets: list[str]
     # The first is compared with the others.
     programs: list[str]
-    seconds: float = 1
+    rounds: int = 15
+    seconds: float = 0.2
 
 
 _ENGINES = ["caffec", "OpenVINO", "ONNX Runtime", "MNN", "OpenCV"]
 _TASKS = {
     "infer": Task("infer", CLASSICS, _ENGINES),
-    "deployed": Task("infer", list(DEPLOYED), _ENGINES, 0.5),
+    "deployed": Task("infer", list(DEPLOYED), _ENGINES),
     "int8": Task("int8", CLASSICS[1:], ["caffec int8", "caffec", "OpenVINO", "ONNX Runtime"]),
     "train": Task(
         "train", [name for name in CLASSICS if name != "VGG-16"], ["caffec", "PyTorch", "PyTorch channels-last"]
     ),
-    "start": Task("infer", ["ResNet-50", "ResNet-152"], ["caffec"]),
-    "share": Task("infer", ["SqueezeNet-1.1", "ResNet-50"], ["caffec"]),
+    "start": Task("infer", ["ResNet-50", "ResNet-152"], ["caffec"], 3),
+    "share": Task("infer", ["SqueezeNet-1.1", "ResNet-50"], ["caffec"], 3, 3),
 }
-
-
-class Run(NamedTuple):
-    seconds: float
-    mean_seconds: float
-    peak_bytes: int
 
 
 @dataclass
 class Result:
     outputs: list[Array]
-    runs: list[Run] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
 
     @property
     def seconds(self) -> float:
-        return statistics.median(run.seconds for run in self.runs)
+        return statistics.median(turn.seconds for turn in self.turns)
 
-
-class ProgramError(Exception):
-    pass
-
-
-def run_peer(args: argparse.Namespace, program: str, mode: str, case: Case, seconds: float, **variables: str) -> Run:
-    python = [str(args.caffe / "bin/python"), "-I"] if program == "Caffe" else [sys.executable, "-P"]
-    threads, checkout = str(args.threads), args.baseline if program == "baseline" else _ROOT
-    environment = {"OPENBLAS_NUM_THREADS": threads, "GLOG_minloglevel": "2", **variables}
-    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(checkout), os.environ.get("PYTHONPATH")]))
-    arguments = [_OURS.get(program, program), mode, threads, str(seconds), str(args.scratch)]
-    command = [*python, str(_ROOT / "benchmarks/peer.py"), *arguments]
-    done = subprocess.run(command, cwd=case.folder, env=os.environ | environment, capture_output=True, text=True)
-    if done.returncode:
-        raise ProgramError(f"{program} failed on {case.folder.name} with status {done.returncode}:\n{done.stderr}")
-    # MNN prints after it, as the process ends.
-    return Run(**json.loads(next(line for line in done.stdout.splitlines() if line.startswith('{"seconds"'))))
+    def speed_against(self, other: "Result") -> float:
+        return statistics.median(b.seconds / a.seconds for a, b in zip(self.turns, other.turns, strict=False))
 
 
 def reference_outputs(args: argparse.Namespace, case: Case) -> list[Array]:
     path = case.folder / "reference.npz"
     if not path.exists():
-        run_peer(args, "reference", "loss" if args.mode == "train" else args.mode, case, 0)
+        run_once(args, "reference", "loss" if args.mode == "train" else args.mode, case)
         with cpu_files.writing(path) as partial:
             shutil.copy(args.scratch / "outputs.npz", partial)
     return list(np.load(path).values())
@@ -99,23 +78,26 @@ def reference_outputs(args: argparse.Namespace, case: Case) -> list[Array]:
 
 def measure(args: argparse.Namespace, case: Case, problems: list[str]) -> dict[str, Result]:
     """A program that fails has no result."""
-    results = {}
-    for program in args.programs:
-        try:
-            if program == "caffec int8":
-                # Apart, so that the peak memory is not that of calibrating.
-                run_peer(args, "compile", args.mode, case, 0)
-            run = run_peer(args, program, args.mode, case, args.seconds)
-            if args.mode == "train":
-                run_peer(args, program, "loss", case, 0)
-            results[program] = Result(list(np.load(args.scratch / "outputs.npz").values()), [run])
-        except ProgramError as error:
-            problems.append(str(error))
-    for _ in range(args.rounds - 1):
-        for program, result in results.items():
-            # Caffe is far behind and slow to time, so it runs only once.
-            if program != "Caffe":
-                result.runs.append(run_peer(args, program, args.mode, case, args.seconds))
+    results, running = {}, {}
+    with contextlib.ExitStack() as stack:
+        for program in args.programs:
+            try:
+                if program == "caffec int8":
+                    # Apart, so that the peak memory is not that of calibrating.
+                    run_once(args, "compile", args.mode, case)
+                take_turn = stack.enter_context(started(args, program, args.mode, case))
+                if args.mode == "train":
+                    run_once(args, program, "loss", case)
+                results[program], running[program] = (
+                    Result([*np.load(args.scratch / "outputs.npz").values()]),
+                    take_turn,
+                )
+            except ProgramError as error:
+                problems.append(str(error))
+        for number in range(args.rounds):
+            for program, take_turn in running.items():
+                if program != "Caffe" or number < _CAFFE_ROUNDS:
+                    results[program].turns.append(take_turn(args.seconds))
     return results
 
 
@@ -132,20 +114,20 @@ def _ratios(args: argparse.Namespace, results: dict[str, Result], errors: dict[s
     ratios: dict[str, float] = {}
     if first not in results:
         return ratios
-    if peers := [program for program in others if program in results and program not in _OURS]:
-        best = min(peers, key=lambda peer: results[peer].seconds)
-        ratios["Speed against the best peer"] = results[best].seconds / results[first].seconds
+    if peers := [program for program in others if program in results and program not in OURS]:
+        best = min(peers, key=lambda peer: results[first].speed_against(results[peer]))
+        ratios["Speed against the best peer"] = results[first].speed_against(results[best])
         if args.mode == "int8":
             ratios["Error against that peer's"] = errors[first] / errors[best]
     if "baseline" in results:
-        ratios["Speed against the baseline"] = results["baseline"].seconds / results[first].seconds
+        ratios["Speed against the baseline"] = results[first].speed_against(results["baseline"])
     return ratios
 
 
 def _cell(result: Result, error: float, mode: str) -> str:
     shown = f"{error:.2%}" if mode == "int8" else f"{error:.0e}"
     milliseconds = np.format_float_positional(1e3 * result.seconds, 3, fractional=False, trim="-")
-    return f"{milliseconds} ({max(run.peak_bytes for run in result.runs) >> 20}; {shown})"
+    return f"{milliseconds} ({result.turns[-1].peak_bytes >> 20}; {shown})"
 
 
 def compare(args: argparse.Namespace, cases: dict[str, Case]) -> None:
@@ -153,7 +135,7 @@ def compare(args: argparse.Namespace, cases: dict[str, Case]) -> None:
     print(f"Peak {peak / 1e9:.0f} GFLOP/s in float32. Median ms; in brackets peak MiB, and the error against ", end="")
     print("Caffe." if "Caffe" in args.programs else "the reference.")
     columns: dict[str, list[float]] = {}
-    if set(args.programs[1:]) - set(_OURS):
+    if set(args.programs[1:]) - set(OURS):
         columns["Speed against the best peer"] = []
         if args.mode == "int8":
             columns["Error against that peer's"] = []
@@ -171,7 +153,7 @@ def compare(args: argparse.Namespace, cases: dict[str, Case]) -> None:
         errors = {program: _error(result.outputs, expected, args.mode) for program, result in results.items()}
         for program, error in errors.items():
             is_quantised = args.mode == "int8" and program not in ("caffec", "baseline")
-            if not is_quantised and not error <= (_TOLERANCE if program in _OURS else _PEER_TOLERANCE):
+            if not is_quantised and not error <= (_TOLERANCE if program in OURS else _PEER_TOLERANCE):
                 problems.append(f"{program} is wrong on {name}, by {error:.1e}")
         ratios = _ratios(args, results, errors)
         for column, ratio in ratios.items():
@@ -195,12 +177,12 @@ def start(args: argparse.Namespace, cases: dict[str, Case]) -> None:
         cold: list[float] = []
         warm: list[float] = []
         planned: list[float] = []
-        run_peer(args, "compile", "infer", case, 0)
+        run_once(args, "compile", "infer", case)
         for _ in range(args.rounds):
             with tempfile.TemporaryDirectory() as cache:
                 for times, program in ((cold, "caffec"), (warm, "caffec"), (planned, "plan")):
                     began = time.perf_counter()
-                    run = run_peer(args, program, "infer", case, 0, XDG_CACHE_HOME=cache)
+                    run = run_once(args, program, "infer", case, XDG_CACHE_HOME=cache)
                     times.append(time.perf_counter() - began)
         cells = " | ".join(f"{statistics.median(times):.2f}" for times in (cold, warm, planned))
         print(f"| {name} | {cells} ({run.peak_bytes >> 20}) |", flush=True)
@@ -208,15 +190,16 @@ def start(args: argparse.Namespace, cases: dict[str, Case]) -> None:
 
 def share(args: argparse.Namespace, cases: dict[str, Case]) -> None:
     """Two copies at once on the same cores. Means, since a median would hide the stalls."""
+
+    def slowest_of(*copies: Callable[[float], Turn]) -> float:
+        with ThreadPoolExecutor(len(copies)) as pool:
+            return max(turn.mean_seconds for turn in pool.map(lambda take_turn: take_turn(args.seconds), copies))
+
     print("| Net | Alone, ms | Beside a second copy, ms | Ratio |\n|---|---|---|---|")
     for name, case in cases.items():
-
-        def slowest_of(copies: int, case: Case = case) -> float:
-            with ThreadPoolExecutor(copies) as pool:
-                runs = pool.map(lambda _: run_peer(args, "caffec", "infer", case, 3 * args.seconds), range(copies))
-                return max(run.mean_seconds for run in runs)
-
-        alone, shared = np.median([[slowest_of(1), slowest_of(2)] for _ in range(args.rounds)], axis=0)
+        with started(args, "caffec", "infer", case) as first, started(args, "caffec", "infer", case) as second:
+            times = [[slowest_of(first), slowest_of(first, second)] for _ in range(args.rounds)]
+        alone, shared = np.median(times, axis=0)
         print(f"| {name} | {1e3 * alone:.1f} | {1e3 * shared:.1f} | {shared / alone:.2f} |", flush=True)
 
 
@@ -228,7 +211,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--baseline", type=cpu_files.absolute, help="another checkout of caffec, to run it too")
     parser.add_argument("--programs", nargs="+", help="some of the task's; the first is compared with the others")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=3, help="0 only prepares the files")
+    parser.add_argument("--rounds", type=int, help="0 only prepares the files")
     parser.add_argument("--seconds", type=float, help="how long each program is timed in a round")
     args = parser.parse_args()
     task = _TASKS[args.task]
@@ -243,6 +226,7 @@ def _parse_arguments() -> argparse.Namespace:
     extras = [program for program, folder in (("baseline", args.baseline), ("Caffe", args.caffe)) if folder]
     args.programs = [*(args.programs or task.programs), *extras]
     args.mode, args.nets, args.seconds = task.mode, args.nets or task.nets, args.seconds or task.seconds
+    args.rounds = task.rounds if args.rounds is None else args.rounds
     return args
 
 

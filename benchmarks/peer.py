@@ -1,8 +1,8 @@
-"""Runs one program on the case in the working directory: `peer.py PROGRAM TASK THREADS SECONDS SCRATCH`.
+"""Runs one program on the case in the working directory: `peer.py PROGRAM TASK THREADS SCRATCH`.
 
-It saves the outputs in SCRATCH/outputs.npz, and prints the median and mean times and the peak memory as JSON. TASK is
-`infer`, `int8`, `train`, or `loss` for the loss of the training net without dropout. Real Caffe's Python 3.8 runs this
-file too.
+It saves the outputs in SCRATCH/outputs.npz. Then for each number that it reads it runs for so many seconds, and prints
+the median and mean times and the peak memory as JSON. TASK is `infer`, `int8`, `train`, or `loss` for the loss of the
+training net without dropout. Real Caffe's Python 3.8 runs this file too.
 """
 
 from __future__ import annotations
@@ -235,19 +235,19 @@ def _outputs(run: Runner, job: Job) -> list[Any]:
     return [np.concatenate(outputs)]
 
 
-def main(program: str, task: str, threads: str, seconds: str, scratch: str) -> None:
+def main(program: str, task: str, threads: str, scratch: str) -> None:
     names = json.loads(Path("case.json").read_text())["outputs"]
     job = Job(task, dict(np.load("inputs.npz")), names, int(threads), Path(scratch))
     run = PROGRAMS[program](job)
     np.savez(job.scratch / "outputs.npz", *_outputs(run, job))
-    times: list[float] = []
-    deadline = time.perf_counter() + float(seconds)
-    while float(seconds) and (len(times) < 3 or time.perf_counter() < deadline):
-        start = time.perf_counter()
-        run()
-        times.append(time.perf_counter() - start)
-    median, mean = statistics.median(times or [0]), statistics.mean(times or [0])
-    print(json.dumps({"seconds": median, "mean_seconds": mean, "peak_bytes": _peak_bytes()}))
+    for seconds in map(float, sys.stdin):
+        times: list[float] = []
+        deadline = time.perf_counter() + seconds
+        while (start := time.perf_counter()) < deadline:
+            run()
+            times.append(time.perf_counter() - start)
+        median, mean = statistics.median(times or [0]), statistics.mean(times or [0])
+        print(json.dumps({"seconds": median, "mean_seconds": mean, "peak_bytes": _peak_bytes()}), flush=True)
 
 
 if __name__ == "__main__":
