@@ -1,7 +1,7 @@
 """caffec beside other programs on the CPU: `python -m benchmarks.cpu TASK --corpus DIR`.
 
-Each program has a process of its own, and they take short turns, so that all meet the machine in the same state. Outputs
-are held to real Caffe's if it runs, and otherwise to those of the reference engine in float64.
+Each program has a process of its own, and they take short turns, so that all meet the machine in the same state.
+Outputs are held to real Caffe's if it runs, and otherwise to those of the reference engine in float64.
 """
 
 import argparse
@@ -88,10 +88,8 @@ def measure(args: argparse.Namespace, case: Case, problems: list[str]) -> dict[s
                 take_turn = stack.enter_context(started(args, program, args.mode, case))
                 if args.mode == "train":
                     run_once(args, program, "loss", case)
-                results[program], running[program] = (
-                    Result([*np.load(args.scratch / "outputs.npz").values()]),
-                    take_turn,
-                )
+                results[program] = Result(list(np.load(args.scratch / "outputs.npz").values()))
+                running[program] = take_turn
             except ProgramError as error:
                 problems.append(str(error))
         for number in range(args.rounds):
