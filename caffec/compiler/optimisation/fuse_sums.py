@@ -5,7 +5,7 @@ That kernel leaves sums for blocks of pixels, so the reductions after it read a 
 
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.compiler.passes import Job, graph_pass, kernels_bound
@@ -16,9 +16,11 @@ from caffec.ir.kernels import KernelTable
 from caffec.ir.opset import AccumulatingMap, Broadcast, Map, Reduce, View
 
 _PIXEL_AXES = (0, 2, 3)
-# Each is loaded and stored for every result.
+# Each takes a register for every vector of a row.
 _MAX_ACCUMULATORS = 8
 _WELFORD_ACCUMULATORS = 3
+_MAX_RECOMPUTED = 6
+_CHEAP = {"add", "sub", "mul", "max", "min"}
 # (count, mean, squared deviations, centre) of a block, to the sum of its squared distances from the centre.
 _SQUARED_DISTANCES = Formula(
     (
@@ -128,10 +130,14 @@ def _accumulate(node: Node, claims: Sequence[_Sums]) -> Iterator[Value]:
     inputs = list(
         dict.fromkeys([*node.epilogue_inputs, *(x for each in claims for x in each.operands if x not in node.outputs)])
     )
-    count = sum(each.accumulators for each in claims)
+    recomputed = {x: x.producer for x in inputs if x.producer and _can_recompute(x.producer, inputs)}
+    sources = (y for x in inputs for y in (recomputed[x].inputs if x in recomputed else [x]))
+    inputs, count = list(dict.fromkeys(sources)), sum(each.accumulators for each in claims)
     result, read = builder.operand(-1), list(map(builder.operand, inputs))
     *carried, place = map(builder.operand, range(count + 1))
     terms = dict(zip(inputs, read, strict=True))
+    for value, maker in recomputed.items():
+        (terms[value],) = builder.inline(cast(Map, maker.op).formula, [terms[x] for x in maker.inputs])
     stored = builder.inline(node.epilogue or IDENTITY, [result, *(terms[x] for x in node.epilogue_inputs)])
     terms.update(zip(node.outputs, stored, strict=True))
 
@@ -152,6 +158,18 @@ def _accumulate(node: Node, claims: Sequence[_Sums]) -> Iterator[Value]:
         Value(graph, shape, dtype, node, False) for shape, dtype in node.infer()[len(stored) :]
     ]
     return iter(node.outputs[len(stored) :])
+
+
+def _can_recompute(node: Node, read: Sequence[Value]) -> bool:
+    """Whether a kernel that reads these images anyway can do the node's work sooner than read its result.
+
+    So it is with the result of BatchNorm and ReLU, which the gradient needs beside BatchNorm's input.
+    """
+    op, images = node.op, [value for value in node.inputs if not value.made_by(Broadcast)]
+    if type(op) is not Map or len(node.outputs) > 1 or len(op.formula.primitives) > _MAX_RECOMPUTED:
+        return False
+    is_cheap = _CHEAP.issuperset(op.formula.primitives)
+    return is_cheap and bool(images) and all(x in read and not x.made_by(Map) for x in images)
 
 
 def _welford(apply: Callable[..., int], one: int, count: int, x: int, mean: int, squares: int) -> list[int]:

@@ -189,7 +189,8 @@ def bind_weight_grad(node: Node[DirectWeightGrad], binder: Binder) -> list[Launc
     sums, depth, outputs = node.outputs[0].shape
     starts, taps = window_tables(op, x, dy.shape[2:], binder)
     distance = x.layout.strides[-1] * math.prod(op.window.stride[-1:])
-    left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups), distance)
+    adjacent = depth if _run(x, op.groups) == depth else 0
+    left = Left(x, binder.table(np.tile(taps, sums)), starts, _group_stride(x, op.groups), distance, adjacent)
     pixel_axes = [0, *range(2, dy.rank)]
     pixels = binder.offset_table(*zip(*((dy.shape[axis], dy.layout.strides[axis]) for axis in pixel_axes), strict=True))
     shares = zip(*pieces(dy.size // outputs, sums), strict=True)

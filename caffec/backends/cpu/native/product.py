@@ -7,12 +7,19 @@ from typing import NamedTuple
 
 import numpy as np
 
+from caffec.backends.cpu.native.codegen.dot_products import DotProduct
 from caffec.backends.cpu.native.epilogue import bind_epilogue, row_unit
 from caffec.backends.cpu.native.launch import Binder, task_table
 from caffec.backends.cpu.native.long_sums import carry_elements
 from caffec.backends.cpu.native.prefetching import exceed_caches
-from caffec.backends.cpu.native.product_kernel import Arguments, Task, product_function
-from caffec.backends.cpu.native.product_tasks import ROWS_TO_PAY_FOR_WEIGHTS, Grain, Work, cut_product
+from caffec.backends.cpu.native.product_kernel import (
+    Arguments,
+    PackedArguments,
+    Task,
+    UnpackedArguments,
+    product_function,
+)
+from caffec.backends.cpu.native.product_tasks import ROWS_TO_PAY_FOR_WEIGHTS, Grain, Kind, Work, cut_product
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.sparse_tiles import (
     CHUNK_STEPS,
@@ -25,11 +32,15 @@ from caffec.backends.cpu.native.strips import bind_strip
 from caffec.backends.cpu.native.tiles import BLOCK_BYTES, Tiles, bind_tiles, panel_width
 from caffec.ir.graph import Node, Value
 from caffec.ir.layout import round_up
+from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import ITEMSIZES, Array
 
 # The rows that are multiplied by a block of a panel stay in this part of the second-level cache.
 _L2_SHARE_OF_ROWS = 4
 _MAX_BLOCK_ROWS = 512
+# Where both operands are packed on the fly: the rows and the columns of a block, and the least for which that pays.
+_PACKED_SIDE = 256
+_MIN_PACKED_LINES = _MIN_PACKED_PANELS = 8
 # The products of a block are added one by one, so a longer block would drift.
 _MAX_BLOCK_STEPS = 384
 
@@ -53,6 +64,8 @@ class Left:
     group_stride: int = 0
     # The usual distance between steps, if it is too long for the CPU to prefetch along them by itself.
     step_distance: int = 0
+    # If all rows of each part lie side by side, how many those are.
+    adjacent_rows: int = 0
     # What `bind_margins` gave, if the value has zeros around it that are no part of the product.
     margins: int = 0
     # Steps lie side by side in runs of so many.
@@ -83,31 +96,31 @@ def launch_product(
     result, is_packed = node.outputs[0], right.steps is None
     columns = result.shape[result.layout.order[-1]] // groups
     width = right.value.shape[3] if is_packed else panel_width(columns, binder.target, binder.dtype)
-    is_integer, left_size = left.value.dtype == "uint8", ITEMSIZES[left.value.dtype]
-    dot = binder.dot_product if is_integer else None
-    tiles = bind_tiles(binder, width, dot)
+    tiles = bind_tiles(binder, width, _dot_product(left, binder))
+    epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
     depth = max(1, *(part.steps for part in parts))
-    is_in_runs = not is_integer and (left.run >= depth or left.run % CHUNK_STEPS == 0)
-    sparse = bind_sparse_tiles(binder, width, columns, depth) if is_packed and is_in_runs else DENSE_ONLY
     max_steps = min(BLOCK_BYTES // (width * binder.itemsize), _MAX_BLOCK_STEPS)
-    block_steps = _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS)
-    block_rows = _block_rows(binder, tiles, depth, is_packed)
-    producer = binder.words([left.producer.function, *left.producer.arguments]) if left.producer else 0
-    panel_size = right.value.shape[2] * width if is_packed else 0
+    product = _Shape(columns, depth, tiles, _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS))
+    # A matrix has a row for each item, so too few to be worth a strip's code.
+    has_strip = is_packed and result.rank > 2 and not left.margins and depth <= product.block_steps
+    strip = bind_strip(binder, depth, columns, width, _dot_product(left, binder), epilogue) if has_strip else 0
+    plan = (
+        _plan_packed(binder, left, right, product, strip) if is_packed else _plan_unpacked(binder, left, right, product)
+    )
 
     tables = []
     a, b = binder.address(left.value), binder.address(right.value)
     group = np.arange(groups)[:, None, None]
     for part in parts:
-        work = Work(part.rows, columns, part.steps, groups * len(parts), binder.itemsize, is_packed, bool(producer))
-        grain = Grain(max(tiles.max_rows, row_unit(node)), width, sparse.panels if part.rows >= MIN_ROWS else 1)
+        work = Work(part.rows, columns, part.steps, groups * len(parts), binder.itemsize, plan.kind)
+        grain = Grain(max(plan.row_unit, row_unit(node)), width, plan.span if part.rows >= MIN_ROWS else 1)
         (first_row, rows), (first_column, count) = cut_product(work, grain, binder.threads)
         if is_packed:
-            b_offset = (group * right.value.shape[1] + first_column // width) * panel_size
+            b_offset = (group * right.value.shape[1] + first_column // width) * (right.value.shape[2] * width)
         else:
             b_offset = group * columns + first_column
         task = Task(
-            a + group * left.group_stride * left_size,
+            a + group * left.group_stride * ITEMSIZES[left.value.dtype],
             b + b_offset * binder.itemsize,
             part.first_row + first_row,
             rows,
@@ -118,34 +131,77 @@ def launch_product(
         )
         tables.append(task_table(task))
 
-    sums = block_rows * width * sparse.panels
-    scratch = sums + (sums if is_packed else block_steps * width)
-    scratch += carry_elements(binder, sums, math.ceil(depth / block_steps))
-    scratch += math.ceil(depth / CHUNK_STEPS) * block_rows * 8 // binder.itemsize if sparse.max_density else 0
-    scratch = round_up(scratch, binder.lanes)
-    epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
-    # A matrix has a row for each item, so too few to be worth a strip's code.
-    is_plain = is_packed and result.rank > 2 and not left.margins and depth <= block_steps
-    arguments = Arguments(
-        left.rows,
-        left.steps,
-        left.step_distance * binder.itemsize,
-        left.margins,
-        right.steps or 0,
-        panel_size,
-        block_rows,
-        block_steps,
-        survey_function(binder),
-        producer,
-        left.run * left_size,
-        scratch * binder.itemsize,
-        bind_strip(binder, depth, columns, width, dot, epilogue) if is_plain else 0,
-        int(not (is_integer or producer) and left.run >= depth and exceed_caches(binder, left.value)),
-    )
-    scratch += block_rows * left.run if producer else 0
+    sums = plan.block_rows * width * plan.span
+    scratch = sums + plan.scratch + carry_elements(binder, sums, math.ceil(depth / product.block_steps))
+    scratch = round_up(scratch, LINE_BYTES // binder.itemsize)
+    blocks = plan.block_rows, product.block_steps, plan.span, scratch * binder.itemsize
+    words = [*Arguments(left.rows, left.steps, *blocks), tiles.functions, *epilogue_words, *plan.words]
     function = product_function(binder, is_packed, width, epilogue)
-    words = [*arguments, *sparse, tiles.functions, *epilogue_words]
-    return binder.launch(function, words, np.concatenate(tables), scratch)
+    return binder.launch(function, words, np.concatenate(tables), scratch + plan.left_scratch)
+
+
+class _Shape(NamedTuple):
+    columns: int
+    # The steps of the longest part.
+    depth: int
+    tiles: Tiles
+    block_steps: int
+
+
+class _Plan(NamedTuple):
+    """What differs between the two kernels."""
+
+    kind: Kind
+    words: Sequence[int]
+    block_rows: int
+    # Tasks begin at multiples of so many rows.
+    row_unit: int
+    span: int
+    # In elements: beside the sums and what is carried, and for a block of the left operand.
+    scratch: int
+    left_scratch: int = 0
+
+
+def _plan_packed(binder: Binder, left: Left, right: Right, product: _Shape, strip: int) -> _Plan:
+    (columns, depth, tiles, _), is_real = product, left.value.dtype != "uint8"
+    is_in_runs = is_real and (left.run >= depth or left.run % CHUNK_STEPS == 0)
+    sparse = bind_sparse_tiles(binder, tiles.width, columns, depth) if is_in_runs else DENSE_ONLY
+    rows = binder.target.l2_bytes // _L2_SHARE_OF_ROWS // (depth * binder.itemsize)
+    rows = round_up(min(max(rows, ROWS_TO_PAY_FOR_WEIGHTS), _MAX_BLOCK_ROWS), tiles.max_rows)
+    arguments = PackedArguments(
+        left.margins,
+        right.value.shape[2] * tiles.width,
+        survey_function(binder),
+        binder.words([left.producer.function, *left.producer.arguments]) if left.producer else 0,
+        left.run * ITEMSIZES[left.value.dtype],
+        strip,
+        int(is_real and not left.producer and left.run >= depth and exceed_caches(binder, left.value)),
+    )
+    bitmap = math.ceil(depth / CHUNK_STEPS) * rows * 8 // binder.itemsize if sparse.max_density else 0
+    kind, produced = (Kind.PRODUCED, rows * left.run) if left.producer else (Kind.PACKED, 0)
+    scratch = rows * tiles.width * sparse.panels + bitmap
+    return _Plan(kind, [*arguments, *sparse], rows, tiles.max_rows, sparse.panels, scratch, produced)
+
+
+def _plan_unpacked(binder: Binder, left: Left, right: Right, product: _Shape) -> _Plan:
+    """Steps that lie far apart fall in a few sets of the caches. If many panels are to read them, they are packed."""
+    (columns, _, tiles, steps), line = product, LINE_BYTES // binder.itemsize
+    arguments = UnpackedArguments(right.steps, left.step_distance * binder.itemsize, 0, 0)
+    is_far = left.adjacent_rows % line == 0 and left.adjacent_rows >= _MIN_PACKED_LINES * line
+    if not (is_far and tiles.width <= 2 * line and columns >= _MIN_PACKED_PANELS * tiles.width):
+        # Packing the right operand is done again for each block of rows, so a block is as tall as can be.
+        rows = round_up(_MAX_BLOCK_ROWS, tiles.max_rows)
+        return _Plan(Kind.UNPACKED, arguments, rows, tiles.max_rows, 1, steps * tiles.width)
+    rows, span = _PACKED_SIDE, math.ceil(min(columns, _PACKED_SIDE) / tiles.width)
+    arguments = arguments._replace(
+        packed_rows=binder.offset_table([rows // line, line], [(steps + 1) * line, 1]),
+        packed_steps=binder.offset_table([steps], [line]),
+    )
+    return _Plan(Kind.PACKS_BOTH, arguments, rows, line, span, steps * tiles.width, rows * (steps + 1))
+
+
+def _dot_product(left: Left, binder: Binder) -> DotProduct | None:
+    return binder.dot_product if left.value.dtype == "uint8" else None
 
 
 def repeat_product(launch: Launch, count: int, rows: int, b_bytes: int) -> Launch:
@@ -157,9 +213,3 @@ def repeat_product(launch: Launch, count: int, rows: int, b_bytes: int) -> Launc
 
 def _even_block(total: int, limit: int, unit: int) -> int:
     return round_up(math.ceil(total / math.ceil(total / limit)), unit)
-
-
-def _block_rows(binder: Binder, tiles: Tiles, depth: int, is_packed: bool) -> int:
-    # Packing on the fly is done again for each block of rows, so then a block is as tall as can be.
-    rows = binder.target.l2_bytes // _L2_SHARE_OF_ROWS // (depth * binder.itemsize) if is_packed else _MAX_BLOCK_ROWS
-    return round_up(min(max(rows, ROWS_TO_PAY_FOR_WEIGHTS), _MAX_BLOCK_ROWS), tiles.max_rows)

@@ -1,8 +1,10 @@
 """The kernel of the blocked product: a task takes blocks of rows by blocks of panels, tile by tile."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from caffec.backends.cpu.native.codegen.emitter import Emitter
+from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
@@ -27,23 +29,38 @@ _SHORT_STEPS = 64
 class Arguments(NamedTuple):
     a_rows: Word
     a_steps: Word
-    a_bytes_per_step: Word
-    a_margins: Word
-    b_steps: Word
-    # The elements in one whole panel of a packed right operand.
-    panel_size: Word
     block_rows: Word
     block_steps: Word
+    # So many panels have sums at a time.
+    span: Word
+    # Where in scratch a block of the left operand is produced or packed.
+    a_offset: Word
+
+
+class PackedArguments(NamedTuple):
+    """Those that follow, if the right operand is packed."""
+
+    a_margins: Word
+    # The elements in one whole panel.
+    panel_size: Word
     survey: Word
     # A table of a function and its arguments, or 0.
     producer: Word
     a_row_bytes: Word
-    # Where in scratch the rows are produced.
-    a_offset: Word
     # A function, or 0.
     strip: Word
-    # 1 if the rows of a packed product's left operand are to be prefetched, and else 0.
+    # 1 if the rows of the left operand are to be prefetched, and else 0.
     prefetches_rows: Word
+
+
+class UnpackedArguments(NamedTuple):
+    """Those that follow, if it is not."""
+
+    b_steps: Word
+    a_bytes_per_step: Word
+    # If the left operand is packed on the fly too, the tables of one block of it; and else 0.
+    packed_rows: Word
+    packed_steps: Word
 
 
 class Task(NamedTuple):
@@ -61,6 +78,10 @@ def product_function(binder: Binder, is_packed: bool, width: int, epilogue: Epil
     return binder.function(_product_kernel, is_packed, width, epilogue)
 
 
+def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: EpilogueCode) -> None:
+    (_PackedProduct if is_packed else _UnpackedProduct)(k, width, epilogue_code).run()
+
+
 class _Block(NamedTuple):
     """Some rows, by the panels from `column` on, over one block of steps."""
 
@@ -71,123 +92,156 @@ class _Block(NamedTuple):
     number: Val
     first_step: Val
     steps: Val
+    # The first panel's place in its span.
+    slot: Index = 0
 
 
-class _Product:
-    """Scratch holds the sums, then partial sums or a panel, what is carried, and the bitmap of sparse rows."""
+class _Product(ABC):
+    """Scratch holds the sums of a span, then as much again to spare, and then what is carried."""
 
-    def __init__(self, k: Emitter, is_packed: bool, width: int, epilogue_code: EpilogueCode) -> None:
+    def __init__(self, k: Emitter, width: int, epilogue_code: EpilogueCode) -> None:
         words, task_words, self.sums = kernel_inputs(k)
-        self.k, self.is_packed, self.width = k, is_packed, width
+        self.k, self.width, self.task = k, width, task_words.record(Task)
         self.arguments = arguments = words.record(Arguments)
-        self.task = task_words.record(Task)
-        self.sparse = words.record(SparseTiles)
-        self.tiles = Tiles.read(k, words, width)
+        self.tiles, self.queue = Tiles.read(k, words, width), PrefetchQueue(k, width)
         self.epilogue_words = words.address
         self.epilogue = Epilogue(k, epilogue_code, words)
+        # What is left for a subclass to read.
+        self.words = words
         # A product of no steps still has to store its zeros.
         self.blocks = maximum((self.task.steps + arguments.block_steps - 1) // arguments.block_steps, 1)
         self.sums_pitch = arguments.block_rows * (width * k.itemsize)
-        self.spare = self.sums + self.sums_pitch * self.sparse.panels
-        spare_bytes = self.spare - self.sums if is_packed else arguments.block_steps * (width * k.itemsize)
-        self.carried = self.spare + spare_bytes
-        carried_bytes = arguments.block_rows * self.sparse.panels * (width * CARRY_BYTES)
-        self.bitmap = self.carried + select(self.blocks > RUN_TERMS, carried_bytes, 0)
-        self.flag = k.stack(8)
-        self.queue = PrefetchQueue(k, width)
+        self.spare = self.sums + self.sums_pitch * arguments.span
+
+    @property
+    @abstractmethod
+    def carried(self) -> Val: ...
+
+    @abstractmethod
+    def multiply_rows(self, first_row: Val, rows: Val) -> None: ...
 
     def run(self) -> None:
-        k, task, arguments = self.k, self.task, self.arguments
-        for first in k.range(0, task.rows, arguments.block_rows):
-            top, rows = task.first_row + first, minimum(task.rows - first, arguments.block_rows)
-            self.a = self._produce(top, rows) if self.is_packed else task.a
-            is_sparse = self._survey(top, rows)
-            span = select(is_sparse, self.sparse.panels, 1)
-            for column in k.range(0, task.columns, span * self.width):
-                panels = minimum(span, (task.columns - column + self.width - 1) // self.width)
-                for number in k.range(0, self.blocks):
-                    done = number * arguments.block_steps
-                    steps = minimum(task.steps - done, arguments.block_steps)
-                    self._multiply(_Block(top, rows, column, panels, number, task.first_step + done, steps), is_sparse)
+        task, block_rows = self.task, self.arguments.block_rows
+        for first in self.k.range(0, task.rows, block_rows):
+            self.multiply_rows(task.first_row + first, minimum(task.rows - first, block_rows))
+
+    def blocks_of(self, first_row: Val, rows: Val, span: Val) -> Iterator[_Block]:
+        k, task, block_steps = self.k, self.task, self.arguments.block_steps
+        for column in k.range(0, task.columns, span * self.width):
+            panels = minimum(span, (task.columns - column + self.width - 1) // self.width)
+            for number in k.range(0, self.blocks):
+                steps = minimum(task.steps - number * block_steps, block_steps)
+                yield _Block(first_row, rows, column, panels, number, task.first_step + number * block_steps, steps)
+
+    def sums_of(self, block: _Block, row: Val, steps_at_once: Val) -> Val:
+        """A product that is done in one go needs the sums of only one tile at a time."""
+        place = self.sums_pitch * block.slot + row * (self.width * self.k.itemsize)
+        return self.sums + select(self.task.steps > steps_at_once, place, 0)
+
+    def prefetch_results(self, block: _Block, row: Val, height: Val) -> None:
+        """Each block of steps takes a share of the rows."""
+        task, first = self.task, block.first_row + row
+        # A short tile ends before its own results could arrive, so it fetches the next one's.
+        first = select(task.steps > _SHORT_STEPS, first, minimum(first + height, task.first_row + task.rows - height))
+        for panel in self.k.range(0, block.panels):
+            column = task.first_column + block.column + panel * self.width
+            for each in self.k.range(first + (self.blocks - 1 - block.number), first + height, self.blocks):
+                self.epilogue.prefetch_row(each, column, self.width, self.queue)
+
+    def finish(self, block: _Block, row: Val, height: Val, first_sums: Val) -> None:
+        """Call it when a tile has been through a block. After the last, it stores the results."""
+        k, task, width = self.k, self.task, self.width
+        for panel in k.range(0, block.panels):
+            sums, column = first_sums + panel * self.sums_pitch, block.column + panel * width
+            carried = self.carried + ((panel + block.slot) * self.arguments.block_rows + row) * (width * CARRY_BYTES)
+            carry(k, [sums], carried, height * width, block.number, self.blocks)
+            with k.when((block.number + 1).equals(self.blocks)):
+                first, columns = block.first_row + row, minimum(task.columns - column, width)
+                self.repair(first, height, column, sums)
+                self.epilogue.store_tile(first, height, task.first_column + column, columns, sums, width)
+
+    def repair(self, first_row: Val, height: Val, column: Val, sums: Val) -> None:  # noqa: B027 (most need none)
+        """The last word on a tile's sums."""
+
+
+class _PackedProduct(_Product):
+    """The spare scratch holds the partial sums of sparse tiles, and their bitmap follows what is carried."""
+
+    def __init__(self, k: Emitter, width: int, epilogue_code: EpilogueCode) -> None:
+        super().__init__(k, width, epilogue_code)
+        self.own, self.sparse = self.words.record(PackedArguments), self.words.record(SparseTiles)
+        carried_bytes = self.arguments.block_rows * self.arguments.span * (width * CARRY_BYTES)
+        self.bitmap = self.carried + select(self.blocks > RUN_TERMS, carried_bytes, 0)
+        self.flag = k.stack(8)
+
+    @property
+    def carried(self) -> Val:
+        return self.k.advance(self.spare, self.arguments.block_rows * self.arguments.span * self.width)
+
+    def multiply_rows(self, first_row: Val, rows: Val) -> None:
+        self.a = self._produce(first_row, rows)
+        is_sparse = self._survey(first_row, rows)
+        for block in self.blocks_of(first_row, rows, select(is_sparse, self.arguments.span, 1)):
+            self._multiply(block, is_sparse)
+
+    def repair(self, first_row: Val, height: Val, column: Val, sums: Val) -> None:
+        task, arguments = self.task, self.arguments
+        tables = arguments.a_rows + first_row * 4, height, arguments.a_steps + task.first_step * 4, task.steps
+        b = self._panel(column, task.first_step)
+        repair(self.k, Repair(self.own.a_margins, self.a, *tables, b, self.tiles.width, sums))
 
     def _produce(self, first_row: Val, rows: Val) -> Val:
         """Gives the address of the left operand."""
-        k, arguments = self.k, self.arguments
-        a, task = self.sums + arguments.a_offset - first_row * arguments.a_row_bytes, k.stack(24)
-        with k.when(arguments.producer.differs(0)):
+        k, producer = self.k, self.own.producer
+        a, task = self.sums + self.arguments.a_offset - first_row * self.own.a_row_bytes, k.stack(24)
+        with k.when(producer.differs(0)):
             for place, word in enumerate([first_row, first_row + rows, a]):
                 k.set_word(task, place, word)
-            k.call(k.word(arguments.producer), arguments.producer + 8, task, 0)
-        return select(arguments.producer.differs(0), a, self.task.a)
+            k.call(k.word(producer), producer + 8, task, 0)
+        return select(producer.differs(0), a, self.task.a)
 
     def _survey(self, first_row: Val, rows: Val) -> Val:
         k, task, arguments = self.k, self.task, self.arguments
         k.set_word(self.flag, 0, 0)
-        if self.is_packed:
-            with k.when((self.sparse.max_density > 0) & (rows >= MIN_ROWS) & (task.steps > 0)):
-                tables = arguments.a_rows + first_row * 4, rows, arguments.a_steps + task.first_step * 4, task.steps
-                k.call(arguments.survey, *Survey(self.a, *tables, self.sparse.max_density, self.bitmap, self.flag))
+        with k.when((self.sparse.max_density > 0) & (rows >= MIN_ROWS) & (task.steps > 0)):
+            tables = arguments.a_rows + first_row * 4, rows, arguments.a_steps + task.first_step * 4, task.steps
+            k.call(self.own.survey, *Survey(self.a, *tables, self.sparse.max_density, self.bitmap, self.flag))
         return k.word(self.flag).differs(0)
 
     def _panel(self, column: Val, step: Val) -> Val:
-        """Of a packed right operand."""
-        return self.k.advance(self.task.b, column // self.width * self.arguments.panel_size + step * self.width)
+        return self.k.advance(self.task.b, column // self.width * self.own.panel_size + step * self.width)
 
     def _multiply(self, block: _Block, is_sparse: Val) -> None:
-        """Dense tiles take a block in one chunk of steps. The last chunk of the last block stores the results."""
-        k, task, arguments = self.k, self.task, self.arguments
-        b, b_steps = self.spare, arguments.b_steps + block.first_step * 4
-        if not self.is_packed:
-            columns = minimum(task.columns - block.column, self.width)
-            copy_rows(k, k.advance(task.b, block.column), b_steps, block.steps, columns, b, self.tiles.width)
+        """Dense tiles take a block in one chunk of steps."""
+        k, arguments = self.k, self.arguments
         chunk_steps = select(is_sparse, CHUNK_STEPS, arguments.block_steps)
         for done in k.range(0, maximum(block.steps, 1), chunk_steps):
             step, count = block.first_step + done, minimum(block.steps - done, chunk_steps)
-            ends_block = done + count >= block.steps
-            is_last = ends_block & (block.number + 1).equals(self.blocks)
-            b = self._panel(block.column, step) if self.is_packed else b
+            b, ends_block = self._panel(block.column, step), done + count >= block.steps
             prefetcher = Prefetcher(k, self.tiles, b, count, block.rows)
             k.set_word(self.flag, 0, -1)
             for row, height in self.tiles.cover(k, block.rows, self._run_strip(block, b, prefetcher, is_sparse)):
-                # A product of one chunk needs the sums of only one tile at a time.
-                place = select(task.steps > chunk_steps, row * (self.width * k.itemsize), 0)
+                rows, steps = arguments.a_rows + (block.first_row + row) * 4, arguments.a_steps + step * 4
                 self.queue.begin(select(is_sparse, 0, count))
                 with k.when(ends_block):
-                    self._prefetch_results(block, row, height)
-                rows, steps = arguments.a_rows + (block.first_row + row) * 4, arguments.a_steps + step * 4
-                ahead = prefetcher.next() if self.is_packed else self._next_of_left(rows, step + count)
-                if self.is_packed:
-                    self._prefetch_left(block, row, height, steps, count)
-                else:
-                    self._prefetch_right(block, row, height)
-                call = TileCall(
-                    self.a,
-                    rows,
-                    steps,
-                    count,
-                    b,
-                    self.sums + place,
-                    place_in_run(block.number),
-                    *ahead,
-                    *self.queue.entries(),
-                )
+                    self.prefetch_results(block, row, height)
+                self._prefetch_left(block, row + height, height, steps, count)
+                sums, ahead = self.sums_of(block, row, chunk_steps), (*prefetcher.next(), *self.queue.entries())
+                call = TileCall(self.a, rows, steps, count, b, sums, place_in_run(block.number), *ahead)
                 with k.when(is_sparse ^ 1):
                     self.tiles.run(k, height, call)
-                if self.is_packed:
-                    with k.when(is_sparse):
-                        self._run_sparse(block, call, row, height, done)
+                with k.when(is_sparse):
+                    self._run_sparse(block, call, row, height, done)
                 with k.when(ends_block):
-                    self._finish(block, call, row, height, is_last)
+                    self.finish(block, row, height, sums)
 
     def _run_strip(self, block: _Block, b: Val, prefetcher: Prefetcher, is_sparse: Val) -> Val:
         """Gives the number of rows that it has done. It leaves a whole tile for a thin last one to share with."""
         k, task, arguments = self.k, self.task, self.arguments
         height: Val = self.tiles.max_rows
-        if not self.is_packed:
-            return k.integer(0)
         rest = block.rows % height
         tiles = maximum(block.rows // height - select((rest > 0) & (rest * 2 <= height), 1, 0), 0)
-        tiles = select(is_sparse | arguments.strip.equals(0), 0, tiles)
+        tiles = select(is_sparse | self.own.strip.equals(0), 0, tiles)
         with k.when(tiles > 0):
             call = StripCall(
                 self.a,
@@ -203,26 +257,13 @@ class _Product:
                 task.first_row + task.rows - 1,
                 *prefetcher.next(tiles),
             )
-            k.call(arguments.strip, *call)
+            k.call(self.own.strip, *call)
         return tiles * height
 
-    def _next_of_left(self, rows: Val, step: Val) -> tuple[Val, Val]:
-        k, task = self.k, self.task
-        following = k.offset(self.arguments.a_steps, minimum(step, task.first_step + task.steps - 1))
-        return k.advance(task.a, k.offset(rows, 0) + following), self.arguments.a_bytes_per_step
-
-    def _prefetch_right(self, block: _Block, row: Val, height: Val) -> None:
-        """This tile's share of what the next block will pack."""
-        k, task, following = self.k, self.task, block.first_step + block.steps
-        first, stop = (following + each * block.steps // block.rows for each in (row, row + height))
-        for step in k.range(first, minimum(stop, task.first_step + task.steps)):
-            start = k.advance(task.b, block.column + k.offset(self.arguments.b_steps, step))
-            self.queue.push(start, self.width * k.itemsize)
-
     def _prefetch_left(self, block: _Block, row: Val, height: Val, steps: Val, count: Val) -> None:
-        """The next tile's rows, while they are read for the first time."""
-        k, first = self.k, block.first_row + row + height
-        with k.when(self.arguments.prefetches_rows.differs(0) & block.column.equals(0)):
+        """A tile's rows, if they are read for the first time."""
+        k, first = self.k, block.first_row + row
+        with k.when(self.own.prefetches_rows.differs(0) & block.column.equals(0)):
             for each in k.range(first, minimum(first + height, self.task.first_row + self.task.rows)):
                 start = k.advance(self.a, k.offset(self.arguments.a_rows, each) + k.offset(steps, 0))
                 self.queue.push(start, count * k.itemsize)
@@ -240,7 +281,7 @@ class _Product:
             k.integer(-1).shift_in_zeros(CHUNK_STEPS - dense.count),
             self.flag,
             dense.b,
-            self.arguments.panel_size * k.itemsize,
+            self.own.panel_size * k.itemsize,
             select(done > 0, partial, 0),
             select(ends_block & dense.accumulate.differs(0), dense.sums, 0),
             select(ends_block, dense.sums, partial),
@@ -250,33 +291,68 @@ class _Product:
         )
         k.call(k.word(self.sparse.functions, block.panels), *call)
 
-    def _prefetch_results(self, block: _Block, row: Val, height: Val) -> None:
-        """Each block takes a share of the rows."""
-        task, first = self.task, block.first_row + row
-        # A short tile ends before its own results could arrive, so it fetches the next one's.
-        first = select(task.steps > _SHORT_STEPS, first, minimum(first + height, task.first_row + task.rows - height))
-        for panel in self.k.range(0, block.panels):
-            for each in self.k.range(first + (self.blocks - 1 - block.number), first + height, self.blocks):
-                self.epilogue.prefetch_row(
-                    each, self.task.first_column + block.column + panel * self.width, self.width, self.queue
-                )
 
-    def _finish(self, block: _Block, call: TileCall, row: Val, height: Val, is_last: Val) -> None:
-        k, task, width = self.k, self.task, self.width
-        for panel in k.range(0, block.panels):
-            sums, column = call.sums + panel * self.sums_pitch, block.column + panel * width
-            carried = self.carried + (panel * self.arguments.block_rows + row) * (width * CARRY_BYTES)
-            carry(k, [sums], carried, height * width, block.number, self.blocks)
-            with k.when(is_last):
-                if self.is_packed:
-                    steps, b = self.arguments.a_steps + task.first_step * 4, self._panel(column, task.first_step)
-                    margins = self.arguments.a_margins
-                    repair(k, Repair(margins, self.a, call.rows, height, steps, task.steps, b, self.tiles.width, sums))
-                columns = minimum(task.columns - column, width)
-                self.epilogue.store_tile(
-                    block.first_row + row, height, task.first_column + column, columns, sums, width
-                )
+class _UnpackedProduct(_Product):
+    """The spare scratch holds one block of a panel."""
 
+    def __init__(self, k: Emitter, width: int, epilogue_code: EpilogueCode) -> None:
+        super().__init__(k, width, epilogue_code)
+        self.own = self.words.record(UnpackedArguments)
 
-def _product_kernel(k: Emitter, is_packed: bool, width: int, epilogue_code: EpilogueCode) -> None:
-    _Product(k, is_packed, width, epilogue_code).run()
+    @property
+    def carried(self) -> Val:
+        return self.k.advance(self.spare, self.arguments.block_steps * self.width)
+
+    def multiply_rows(self, first_row: Val, rows: Val) -> None:
+        k, arguments, own = self.k, self.arguments, self.own
+        packs_left = own.packed_rows.differs(0)
+        for block in self.blocks_of(first_row, rows, arguments.span):
+            with k.when(packs_left):
+                self._pack_left(block)
+            left = (
+                select(packs_left, self.sums + arguments.a_offset, self.task.a),
+                select(packs_left, own.packed_rows, arguments.a_rows + first_row * 4),
+                select(packs_left, own.packed_steps, arguments.a_steps + block.first_step * 4),
+            )
+            for slot in k.range(0, block.panels):
+                self._multiply(block, slot, *left)
+
+    def _pack_left(self, block: _Block) -> None:
+        """The rows lie side by side. A line of them at each step makes a panel, and panels lie one more line apart."""
+        k, arguments, line = self.k, self.arguments, LINE_BYTES // self.k.itemsize
+        source = k.advance(self.task.a, k.offset(arguments.a_rows, block.first_row))
+        for step in k.range(0, block.steps):
+            start = k.advance(source, k.offset(arguments.a_steps, block.first_step + step))
+            for row in k.range(0, block.rows, line):
+                place = row * (arguments.block_steps + 1) + step * line
+                for lane in range(0, line, k.lanes):
+                    k.store(self.sums + arguments.a_offset, place + lane, k.load(start, row + lane))
+
+    def _multiply(self, span: _Block, slot: Val, a: Val, rows: Val, steps: Val) -> None:
+        """By one panel of the span."""
+        k, task, b = self.k, self.task, self.spare
+        block = span._replace(column=span.column + slot * self.width, panels=k.integer(1), slot=slot)
+        columns, b_steps = minimum(task.columns - block.column, self.width), self.own.b_steps + block.first_step * 4
+        copy_rows(k, k.advance(task.b, block.column), b_steps, block.steps, columns, b, self.tiles.width)
+        is_last = (slot + 1).equals(span.panels)
+        next_step = select(is_last, block.first_step + block.steps, block.first_step)
+        next_column = select(is_last, span.column, block.column + self.width)
+        for row, height in self.tiles.cover(k, block.rows):
+            self.queue.begin(block.steps)
+            self.prefetch_results(block, row, height)
+            self._prefetch_right(block, row, height, next_step, next_column)
+            # The last panel's tiles fetch their rows of the next block.
+            following = k.offset(self.arguments.a_steps, minimum(next_step, task.first_step + task.steps - 1))
+            left = k.advance(task.a, k.offset(self.arguments.a_rows, block.first_row + row) + following)
+            ahead = left, select(is_last, self.own.a_bytes_per_step, 0), *self.queue.entries()
+            sums = self.sums_of(block, row, self.arguments.block_steps)
+            call = TileCall(a, rows + row * 4, steps, block.steps, b, sums, place_in_run(block.number), *ahead)
+            self.tiles.run(k, height, call)
+            self.finish(block, row, height, sums)
+
+    def _prefetch_right(self, block: _Block, row: Val, height: Val, first_step: Val, column: Val) -> None:
+        """This tile's share of what is packed next."""
+        k, task = self.k, self.task
+        first, stop = (first_step + each * block.steps // block.rows for each in (row, row + height))
+        for step in k.range(first, minimum(stop, task.first_step + task.steps)):
+            self.queue.push(k.advance(task.b, column + k.offset(self.own.b_steps, step)), self.width * k.itemsize)

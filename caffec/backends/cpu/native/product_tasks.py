@@ -2,6 +2,7 @@
 
 import functools
 import math
+from enum import Enum, auto
 from typing import NamedTuple
 
 from caffec.backends.cpu.native.launch import REMEMBERED_CUTS, pieces
@@ -15,9 +16,21 @@ _TASKS_PER_THREAD = 6
 # A few microseconds. Reading the weights counts as so many rows at least, and storing a result as so many steps.
 _MIN_TASK_PRODUCTS = 150_000
 _MIN_ROWS = _MIN_STEPS = 16
+_MIN_SIDE = 64
 
 # Their starts and their sizes.
 Pieces = tuple[Array, Array]
+
+
+class Kind(Enum):
+    # The right operand is packed beforehand.
+    PACKED = auto()
+    # And each task computes its own rows of the left one.
+    PRODUCED = auto()
+    # Each task packs its columns of the right operand.
+    UNPACKED = auto()
+    # And its rows of the left one.
+    PACKS_BOTH = auto()
 
 
 class Work(NamedTuple):
@@ -27,9 +40,7 @@ class Work(NamedTuple):
     # The launch has so many products like this one.
     siblings: int
     itemsize: int
-    is_packed: bool
-    # Whether each task computes its own rows of the left operand.
-    is_produced: bool
+    kind: Kind
 
 
 class Grain(NamedTuple):
@@ -52,18 +63,33 @@ def cut_product(work: Work, grain: Grain, threads: int) -> tuple[Pieces, Pieces]
     wanted = min(threads * _TASKS_PER_THREAD, max(1, products // _MIN_TASK_PRODUCTS))
     wanted = math.ceil((wanted if threads > 1 else 1) / work.siblings)
     width = grain.columns * grain.panels
+    if work.kind is Kind.PACKS_BOTH:
+        return _cut_in_squares(work, grain, threads)
     if 2 * rows * columns < ROWS_TO_PAY_FOR_WEIGHTS * width * threads:
         width = grain.columns
-    if work.is_produced or (work.is_packed and rows >= min(columns, ROWS_TO_PAY_FOR_WEIGHTS * threads)):
+    if work.kind is Kind.PRODUCED or (
+        work.kind is Kind.PACKED and rows >= min(columns, ROWS_TO_PAY_FOR_WEIGHTS * threads)
+    ):
         is_small = work.steps * columns * work.itemsize < 3 * BLOCK_BYTES
         row_cuts = min(wanted, max(1, rows // (4 * grain.rows if is_small else ROWS_TO_PAY_FOR_WEIGHTS)))
         first_row, counts = pieces(rows, round_up(row_cuts, min(wanted, threads)), grain.rows)
-        column_cuts = 1 if work.is_produced else wanted // len(counts)
+        column_cuts = 1 if work.kind is Kind.PRODUCED else wanted // len(counts)
         return (first_row[:, None], counts[:, None]), pieces(columns, column_cuts, width)
     column_cuts = min(wanted, math.ceil(columns / width))
     # Cutting the rows too makes each panel be read again, so it is done only as far as balance needs.
     row_cuts = 1 if wanted <= column_cuts else threads // math.gcd(column_cuts, threads)
-    if not work.is_packed:
+    if work.kind is Kind.UNPACKED:
         row_cuts = max(row_cuts, min(wanted // column_cuts, rows // 128))
     first_column, counts = pieces(columns, column_cuts, width)
     return pieces(rows, row_cuts, grain.rows), (first_column[:, None], counts[:, None])
+
+
+def _cut_in_squares(work: Work, grain: Grain, threads: int) -> tuple[Pieces, Pieces]:
+    """Every cut makes one operand be packed again, so tasks are a span square, unless that leaves too few."""
+    side = grain.columns * grain.panels
+    while True:
+        row_cuts, column_cuts = math.ceil(work.rows / side), math.ceil(work.columns / side)
+        if row_cuts * column_cuts * work.siblings >= 2 * threads or side <= _MIN_SIDE:
+            first_column, counts = pieces(work.columns, column_cuts, grain.columns)
+            return pieces(work.rows, row_cuts, grain.rows), (first_column[:, None], counts[:, None])
+        side //= 2

@@ -1,6 +1,6 @@
 """The weight gradient by Winograd's algorithm: the transpose of the forward one.
 
-A task owns a block of channels by a panel of outputs. It transforms their tiles a few at a time and sums the
+A task owns a block of channels by a block of outputs. It transforms their tiles a few at a time and sums the
 products in Winograd's domain, all within the second-level cache, and transforms the sums back once.
 """
 
@@ -41,6 +41,8 @@ from caffec.ir.target import Target
 from caffec.ir.types import Shape
 
 _BLOCK_CHANNELS = 64
+# About so many outputs, in whole panels. Each block of them transforms x anew.
+_BLOCK_COLUMNS = 64
 _BLOCK_TILES = 32
 # With fewer blocks of weights than this, their sums over tiles are cut as well.
 _ENOUGH_TASKS = 16
@@ -60,11 +62,16 @@ class WinogradWeightGrad(DirectWeightGrad):
 def weight_grad(op: ConvWeightGrad, x: Value, dy: Value, tile: int, target: Target) -> Value:
     (shape,) = op.infer([x.shape, dy.shape])
     columns = shape[0] // op.groups
-    panels = math.ceil(columns / panel_width(columns, target, x.dtype))
-    wanted = math.ceil(_ENOUGH_TASKS / (op.groups * panels * math.ceil(shape[1] / _BLOCK_CHANNELS)))
+    blocks = math.ceil(columns / _block_columns(columns, panel_width(columns, target, x.dtype)))
+    wanted = math.ceil(_ENOUGH_TASKS / (op.groups * blocks * math.ceil(shape[1] / _BLOCK_CHANNELS)))
     sums = smaller(wanted, math.ceil(Tiling.total(dy.shape, tile) / (2 * _BLOCK_TILES))) if wanted > 1 else 1
     partial = WinogradWeightGrad(op.window, op.groups, sums, tile)
     return as_filters(ops.emit(partial, x, dy), shape, add_up=wanted > 1)
+
+
+def _block_columns(columns: int, width: int) -> int:
+    panels = math.ceil(columns / width)
+    return math.ceil(panels / math.ceil(panels / round(_BLOCK_COLUMNS / width))) * width
 
 
 class _Arguments(NamedTuple):
@@ -94,7 +101,7 @@ def _needs(node: Node) -> Needs:
 
 
 def _point_strides(width: int, lanes: int) -> tuple[int, int, int]:
-    """In scratch, of x, of dy and of the sums. One vector more keeps points from sharing sets of the cache."""
+    """In scratch, of x, and for one panel of dy and of the sums. A vector more spreads points over the cache."""
     return _BLOCK_TILES * _BLOCK_CHANNELS + lanes, _BLOCK_TILES * width + lanes, _BLOCK_CHANNELS * width + lanes
 
 
@@ -107,7 +114,8 @@ def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Lau
     part, group = np.arange(sums)[:, None, None, None], np.arange(op.groups)[:, None, None]
     first_tile, tiles = (each[part] for each in pieces(Tiling.total(dy.shape, op.tile), sums))
     channel, count = (each[:, None] for each in pieces(channels, math.ceil(channels / _BLOCK_CHANNELS), binder.lanes))
-    column = np.arange(0, columns, width)
+    block = _block_columns(columns, width)
+    column = np.arange(0, columns, block)
     start = (part * depth + channel * kernel**2) * outputs + group * columns + column
     task = _Task(
         binder.address(node.outputs[0]) + start * binder.itemsize,
@@ -116,7 +124,7 @@ def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Lau
         group * channels + channel,
         count,
         group * columns + column,
-        np.minimum(columns - column, width),
+        np.minimum(columns - column, block),
     )
     arguments = _Arguments(
         input_transform(binder, op.tile, kernel),
@@ -131,9 +139,11 @@ def bind_weight_grad(node: Node[WinogradWeightGrad], binder: Binder) -> list[Lau
     images = [*Image.of(x, binder), *Image.of(dy, binder)]
     words = [*arguments, *Tiling.of(dy.shape, op.tile), *images, bind_tiles(binder, width).functions]
     function = binder.function(_weight_grad_kernel, op.tile, kernel, width)
-    strides = _point_strides(width, binder.lanes)
-    carried = carry_elements(binder, MAX_POINTS * strides[-1], math.ceil(tiles.max() / _BLOCK_TILES))
-    return [binder.launch(function, words, task_table(task), MAX_POINTS * sum(strides) + carried)]
+    x_stride, dy_stride, sum_stride = _point_strides(width, binder.lanes)
+    points = MAX_POINTS * block // width
+    carried = carry_elements(binder, points * sum_stride, math.ceil(tiles.max() / _BLOCK_TILES))
+    scratch = MAX_POINTS * x_stride + points * (dy_stride + sum_stride) + carried
+    return [binder.launch(function, words, task_table(task), scratch)]
 
 
 def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
@@ -144,8 +154,11 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
     dy = dy._replace(address=k.advance(dy.address, task.first_column))
     size = tile + kernel - 1
     x_stride, dy_stride, sum_stride = _point_strides(width, k.lanes)
-    dys, sums = k.advance(xs, size**2 * x_stride), k.advance(xs, size**2 * (x_stride + dy_stride))
-    carried = k.advance(sums, size**2 * sum_stride)
+    # The panels of a point follow each other.
+    panels = (task.columns + width - 1) // width
+    dys = k.advance(xs, size**2 * x_stride)
+    sums = k.advance(dys, panels * (size**2 * dy_stride))
+    carried = k.advance(sums, panels * (size**2 * sum_stride))
 
     pixels, queue = k.stack(8 * MAX_POINTS), PrefetchQueue(k, width)
     blocks = (task.tiles + _BLOCK_TILES - 1) // _BLOCK_TILES
@@ -159,15 +172,17 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
                 arguments.transform_x,
                 *InputTransform(pixels, task.channels, k.advance(xs, index * _BLOCK_CHANNELS), x_stride),
             )
-            list_pixels(k, pixels, dy, image, top, left, tile, arguments.zeros)
-            k.call(
-                arguments.transform_dy, *InputTransform(pixels, task.columns, k.advance(dys, index * width), dy_stride)
-            )
+            for panel in k.range(0, panels):
+                part = dy._replace(address=k.advance(dy.address, panel * width))
+                list_pixels(k, pixels, part, image, top, left, tile, arguments.zeros)
+                columns, destination = minimum(task.columns - panel * width, width), panel * dy_stride + index * width
+                transform = InputTransform(pixels, columns, k.advance(dys, destination), panels * dy_stride)
+                k.call(arguments.transform_dy, *transform)
         following = done + _BLOCK_TILES
         next_count = minimum(task.tiles - following, _BLOCK_TILES)
-        upcoming = TileRows(k, tiling, task.first_tile + following, next_count, task.channels * size**2)
-        for point in k.range(0, size**2):
-            a, b = k.advance(xs, point * x_stride), k.advance(dys, point * dy_stride)
+        upcoming = TileRows(k, tiling, task.first_tile + following, next_count, task.channels * panels * size**2)
+        for product in k.range(0, panels * size**2):
+            a, b = k.advance(xs, product // panels * x_stride), k.advance(dys, product * dy_stride)
             for row, height in tiles.cover(k, task.channels):
                 queue.begin(count)
                 for image, line, left in upcoming.share(height):
@@ -175,24 +190,24 @@ def _weight_grad_kernel(k: Emitter, tile: int, kernel: int, width: int) -> None:
                     # Earlier tiles have read the rest of x's.
                     last = line - arguments.pad_top + (kernel - 1), left - arguments.pad_left + (kernel - 1)
                     prefetch_pixels(k, queue, x, image, *last, tile, task.channels)
-                rows, totals = arguments.channel_rows + row * 4, k.advance(sums, point * sum_stride + row * width)
-                # The sums may not all fit in the second-level cache, so it fetches those of the next point.
+                rows, totals = arguments.channel_rows + row * 4, k.advance(sums, product * sum_stride + row * width)
+                # The sums may not all fit in the second-level cache, so it fetches the next product's.
                 ahead = k.advance(totals, sum_stride), height * (width * k.itemsize) // _BLOCK_TILES, *queue.entries()
                 tiles.run(
                     k, height, TileCall(a, rows, arguments.tile_steps, count, b, totals, place_in_run(block), *ahead)
                 )
-            start = point * sum_stride
+            start = product * sum_stride
             carry(k, [k.advance(sums, start)], carried + start * CARRY_BYTES, task.channels * width, block, blocks)
 
     def transform_back(channel: Val, column: Val) -> None:
         mask = k.first_lanes(minimum(task.columns - column, k.lanes))
-        source = k.advance(sums, channel * width + column)
+        source = k.advance(sums, column // width * sum_stride + channel * width + column % width)
         result = k.advance(task.result, channel * kernel**2 * arguments.outputs + column)
         cook_toom.in_two_dimensions(
             k,
             cook_toom.from_points,
             cook_toom.transforms(tile, kernel).taps,
-            lambda i, j: k.load(source, (i * size + j) * sum_stride),
+            lambda i, j: k.load(source, panels * ((i * size + j) * sum_stride)),
             lambda i, j, value: k.store(result, (i * kernel + j) * arguments.outputs, value, mask),
         )
 
