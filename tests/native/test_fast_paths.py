@@ -5,10 +5,11 @@ import pytest
 
 import caffec
 from caffec.api.nets import open_net
-from caffec.backends.cpu.native import elementwise
+from caffec.backends.cpu.native import elementwise, strips
+from caffec.backends.cpu.native.codegen import jit
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
-from caffec.ir.opset import AccumulatingMap
+from caffec.ir.opset import AccumulatingMap, Broadcast
 from caffec.ir.options import Options
 from caffec.ir.unit import Mode
 from tests.native import guarded  # noqa: F401 (registers the backend)
@@ -109,6 +110,31 @@ def test_a_zero_is_not_skipped_beside_a_weight_that_is_not_finite(weight):
     assert np.isnan(y[:, 150]).all() and np.isfinite(np.delete(y, 150, 1)).all()
 
 
+@pytest.mark.parametrize("outputs", [5, 64, 100])
+def test_a_strip_gives_the_bits_of_tiles(outputs, monkeypatch):
+    shape, layers = (2, 20, 13, 11), [convolution(f"num_output: {outputs} kernel_size: 2"), ("PReLU", "")]
+    feed, generators, load = {"x": np.random.default_rng(0).standard_normal(shape)}, set(), jit.address_of
+    monkeypatch.setattr(jit, "address_of", lambda code: generators.add(code.generator) or load(code))
+    y = make_net(layers, shape, "TEST").forward(feed).blobs["y"]
+    generators.remove(strips._strip)
+    monkeypatch.setattr(strips, "_MAX_STEPS", 0)
+    np.testing.assert_array_equal(make_net(layers, shape, "TEST").forward(feed).blobs["y"], y)
+    assert strips._strip not in generators
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+@pytest.mark.parametrize("tap", [(0, 0), (1, 2), (2, 1)])
+def test_a_depthwise_weight_that_is_not_finite_reaches_the_pixels_that_it_does_in_the_reference(tap, stride):
+    shape, layers = (1, 8, 7, 6), [convolution(f"num_output: 8 group: 8 kernel_size: 3 pad: 1 stride: {stride}")]
+    found = []
+    for net in (make_net(layers, shape), make_net(layers, shape, optimize=False)):
+        weights = net.weights.data(net.info.params[0]).copy()
+        weights[(3, 0, *tap)] = np.inf
+        net.weights.assign(net.info.params[0], weights)
+        found.append(np.concatenate([np.isfinite(each).ravel() for each in results(net, shape)[:2]]))
+    np.testing.assert_array_equal(*found)
+
+
 FLAT = np.float32(123.4)
 # About a hundred units in the last place.
 DRIFT = 1e-5
@@ -190,6 +216,24 @@ def test_statistics_taken_in_the_epilogue_lose_nothing_to_a_large_mean(settings,
         net.forward({"x": x})
         variances.append(net.weights.data(net.info.params[3]).copy())
     np.testing.assert_allclose(*variances, rtol=2e-5)
+
+
+@pytest.mark.parametrize("settings", ["num_output: 40 kernel_size: 1", "num_output: 24 group: 24 kernel_size: 3"])
+def test_a_gradient_recomputes_the_mask_of_a_normalised_relu(settings):
+    block = [("BatchNorm", ""), ("Scale", "scale_param { bias_term: true }"), ("ReLU", "")]
+    last = [convolution(settings), ("Reduction", "reduction_param { operation: SUMSQ } loss_weight: 1")]
+    shape, layers = (3, 5, 17, 19), [convolution("num_output: 24 kernel_size: 1 bias_term: false"), *block, *last]
+    fast, exact = make_net(layers, shape), make_net(layers, shape, optimize=False, dtype="float64")
+    nodes = [node for node in fast.graphs(Mode.GRADIENTS)[0].nodes if node.pattern.endswith(AccumulatingMap.name)]
+    (image,) = [x for x in nodes[-1].epilogue_inputs if not x.made_by(Broadcast)]
+    assert image.producer is nodes[0]
+    gradients = []
+    for net in (fast, exact):
+        net.accumulate_gradients({"x": np.random.default_rng(0).standard_normal(shape)})
+        gradients.append(
+            np.concatenate([net.weights.gradient(x).copy().ravel() for x in net.info.params if x.learnable])
+        )
+    np.testing.assert_allclose(*gradients, atol=2e-5 * np.abs(gradients[1]).max())
 
 
 @pytest.mark.parametrize("channels", [32, 21])

@@ -1,11 +1,14 @@
 """Generated kernels on seeded odd shapes: right on every instruction set, and never outside their buffers."""
 
+import dataclasses
 import random
 
 import numpy as np
 import pytest
 
-from caffec.backends.cpu.native.host import supported
+from caffec.backends.cpu.device import CpuDevice
+from caffec.backends.cpu.native import packing
+from caffec.backends.cpu.native.host import host_target, supported
 from caffec.diagnostics import Diagnostic
 from caffec.ir.unit import Mode
 from tests.native import guarded  # noqa: F401 (registers the backend)
@@ -32,6 +35,13 @@ def pointwise_convolution(draw):
     )
 
 
+def wide_pointwise_convolution(draw):
+    """With narrow vectors, its weight gradient packs both operands."""
+    settings = f"num_output: {draw.choice([208, 300])} kernel_size: 1 stride: {draw.choice([1, 1, 2])}"
+    before = convolution(f"num_output: {draw.choice([128, 272])} kernel_size: 1")
+    return [before, convolution(settings)], (draw.randint(1, 3), 3, draw.randint(1, 20), draw.randint(1, 20))
+
+
 def dense_square_convolution(draw):
     """The kind that Winograd's algorithm takes, which is never the first."""
     kernel, groups = draw.choice([3, 3, 5, 7]), draw.choice([1, 1, 2])
@@ -44,7 +54,8 @@ def dense_square_convolution(draw):
 def depthwise_convolution(draw):
     """Or one with groups of a few channels."""
     groups, (inputs, outputs) = draw.choice([3, 16, 70]), draw.choice([(1, 1), (1, 1), (1, 1), (1, 2), (3, 1), (4, 4)])
-    settings = f"kernel_size: {draw.choice([3, 4])} stride: {draw.randint(1, 2)} pad: {draw.randint(0, 2)}"
+    settings = f"kernel_size: {[draw.choice([1, 2, 3, 3, 5]) for _ in 'hw']} pad: {draw.randint(0, 3)}"
+    settings += f" stride: {[draw.choice([1, 1, 2, 3]) for _ in 'hw']}"
     layer = convolution(
         f"num_output: {groups * outputs} group: {groups} dilation: {draw.randint(1, 2)} {settings}",
         draw.choice(["Convolution", "Convolution", "Deconvolution"]),
@@ -118,6 +129,7 @@ def normalisation(draw):
 FAMILIES = [
     any_convolution,
     pointwise_convolution,
+    wide_pointwise_convolution,
     dense_square_convolution,
     depthwise_convolution,
     few_outputs,
@@ -159,6 +171,19 @@ def test_narrower_instruction_sets(family, instruction_set):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_float64(family):
     check(family, 4, dtype="float64")
+
+
+@pytest.fixture
+def tiny_caches(monkeypatch):
+    """Everything is prefetched, and packed weights are stored past the caches."""
+    target = dataclasses.replace(host_target(), l2_bytes=256)
+    monkeypatch.setattr(CpuDevice, "_target", target)
+    monkeypatch.setattr(packing, "_MIN_STREAMED_BYTES", 0)
+
+
+@pytest.mark.parametrize("family", [pointwise_convolution, dense_square_convolution, depthwise_convolution])
+def test_images_that_are_too_large_for_the_caches(family, tiny_caches):
+    check(family, 25)
 
 
 @pytest.mark.parametrize("instruction_set", [WIDEST, *NARROWER])

@@ -15,6 +15,7 @@ from caffec.backends.cpu.native import (
     overlap_add,
     packing,
     product_kernel,
+    sequences,
     winograd,
     winograd_gradient,
 )
@@ -110,11 +111,12 @@ def _load_algorithms(binder: Binder, kernel: int, width: int, epilogue: Epilogue
 
 
 def _precompile_alternatives(bind: Callable[[Any, Binder], list[Launch]]) -> Callable[[Any, Binder], list[Launch]]:
-    """Another image size may bring padding, or favour another algorithm, and must not have to wait for LLVM."""
+    """Another image size may bring padding, a line buffer or another algorithm, and is not to wait for LLVM."""
 
     def bind_all(node: Node[direct.DirectConv], binder: Binder) -> list[Launch]:
         op = node.op
         binder.foresee(elementwise.load_copies)
+        binder.foresee(sequences.load_function)
         if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.outputs, op.groups):
             binder.foresee(_load_algorithms, op.window.kernel[0], node.inputs[1].shape[-1], epilogue_code(node))
         return bind(node, binder)

@@ -13,10 +13,18 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import HELD_AS, Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue, row_unit
-from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, channel_tail, line_tasks, vector_blocks
+from caffec.backends.cpu.native.images import (
+    BLOCK_VECTORS,
+    CHANNELS_LAST,
+    Image,
+    channel_tail,
+    line_tasks,
+    vector_blocks,
+)
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import Pack, filter_matrices, is_packed, require_vectors
 from caffec.backends.cpu.native.prefetching import exceed_caches, prefetch_bytes
+from caffec.backends.cpu.native.product_tasks import cuts_rows
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.diagnostics import InternalError
 from caffec.ir import ops
@@ -25,7 +33,7 @@ from caffec.ir.kernels import Needs
 from caffec.ir.layout import Need, round_up, row_major
 from caffec.ir.opset import AccumulatingMap, Cast, Op
 from caffec.ir.target import Target
-from caffec.ir.types import ITEMSIZES, Shape
+from caffec.ir.types import ITEMSIZES, Array, Shape
 from caffec.ir.window import Window
 
 _MAX_GROUP_INPUTS = 8
@@ -130,7 +138,6 @@ class _Arguments(NamedTuple):
     width: Word
     # As long as a row of the input.
     zeros: Word
-    channels: Word
     # The leftmost column of the input that the first window reads.
     origin: Word
     # All channels of so many pixels are computed before the next.
@@ -138,6 +145,15 @@ class _Arguments(NamedTuple):
     prefetches: Word
     # The number of the result's last pixel.
     last: Word
+
+
+class Task(NamedTuple):
+    first_pixel: Word
+    stop_pixel: Word
+    # What to add to the address of the result.
+    shift: Word
+    first_channel: Word
+    stop_channel: Word
 
 
 def _needs(node: Node) -> Needs:
@@ -153,9 +169,7 @@ def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
     if binder.lanes % op.outputs:
         raise InternalError(f"a vector holds no whole groups of {op.outputs}")
     tap = width * op.inputs
-    rows = bind_axis(
-        window, 0, op.transposed, (x.shape[2], shape[2]), (image.row_stride, window.kernel[1] * tap), binder
-    )
+    rows = bind_axis(window, 0, op.transposed, (x.shape[2], shape[2]), (1, window.kernel[1] * tap), binder)
     columns = bind_axis(window, 1, op.transposed, (x.shape[3], shape[3]), (image.pixel_stride, tap), binder)
     code = _Code(x.dtype, channel_tail(shape[1], binder.lanes), op.inputs, op.outputs, op.transposed)
     products = math.prod(window.kernel) * op.inputs
@@ -168,28 +182,32 @@ def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
     pixels, is_far = shape[0] * shape[2] * shape[3], exceed_caches(binder, x, node.outputs[0])
     stretch = max(_MIN_STRETCH, _STRETCH_BYTES // (shape[1] * binder.itemsize)) if is_far else shape[3]
     stretch = math.ceil(shape[3] / max(1, shape[3] // stretch))
-    arguments = _Arguments(binder.address(filters), width, zeros, shape[1], origin, stretch, int(is_far), pixels - 1)
+    arguments = _Arguments(binder.address(filters), width, zeros, origin, stretch, int(is_far), pixels - 1)
     words = [*image, *arguments, *rows, *columns, *epilogue_words]
-    # A task is a range of pixels, and what to add to the address of the result.
-    first, count = pieces(
-        pixels,
-        len(line_tasks(shape, products)),
-        row_unit(node) if epilogue.accumulators else shape[3],
-    )
-    tasks = task_table([first, first + count, 0])
+    tasks = _cut(shape, products, row_unit(node) if epilogue.accumulators else shape[3], binder)
     return [binder.launch(binder.function(_depthwise_kernel, code, epilogue), words, tasks)]
+
+
+def _cut(shape: Shape, products: int, pixel_unit: int, binder: Binder) -> Array:
+    """As the pointwise product before it is cut, so that each thread reads what it has written itself."""
+    channels, pixels, count = shape[1], shape[0] * shape[2] * shape[3], len(line_tasks(shape, products))
+    if cuts_rows(pixels, channels, binder.threads):
+        first, size = pieces(pixels, count, pixel_unit)
+        return task_table(Task(first, first + size, 0, 0, channels))
+    first, size = pieces(channels, count, BLOCK_VECTORS * binder.lanes)
+    return task_table(Task(0, pixels, 0, first, first + size))
 
 
 class _Line:
     """One row of one image of the result."""
 
     def __init__(self, k: Emitter, code: _Code, epilogue_code: EpilogueCode) -> None:
-        words, task, _ = kernel_inputs(k)
-        self.first, self.stop, shift = task.take(3)
+        words, task, scratch = kernel_inputs(k)
+        self.first, self.stop, shift, self.first_channel, self.stop_channel = task.record(Task)
         self.k, self.code, self.element = k, code, HELD_AS[code.dtype]
-        self.x = words.record(Image)
-        self.filters, self.width, self.zeros, self.channels, self.origin, self.stretch, self.prefetches, self.last = (
-            words.record(_Arguments)
+        self.x = Image.read(words, scratch)
+        self.filters, self.width, self.zeros, self.origin, self.stretch, self.prefetches, self.last = words.record(
+            _Arguments
         )
         self.rows, self.columns = words.record(Axis), words.record(Axis)
         self.epilogue = Epilogue(k, epilogue_code, words, shift)
@@ -198,16 +216,19 @@ class _Line:
         k, rows, self.number = self.k, self.rows, line * self.columns.size
         row, first = line % rows.size, maximum(self.first - self.number, 0)
         stop = minimum(self.stop - self.number, self.columns.size)
-        self.start = self._advance(self.x.address, line // rows.size * self.x.image_stride + k.offset(rows.inputs, row))
+        self.image, self.first_input = line // rows.size, k.offset(rows.inputs, row)
         self.top, self.height = k.offset(rows.taps, row), k.offset(rows.counts, row)
         for left in k.range(first, stop, self.stretch):
             right = minimum(left + self.stretch, stop)
             if self.code.kernel:
-                for ((channel, count),) in vector_blocks(k, self.channels, self.code.tail, 1):
+                for ((channel, count),) in self._vector_blocks(1):
                     self._slide(left, right, channel, count)
             else:
-                for vectors in vector_blocks(k, self.channels, self.code.tail):
+                for vectors in self._vector_blocks(BLOCK_VECTORS):
                     self._loop(left, right, vectors)
+
+    def _vector_blocks(self, vectors: int) -> Iterator[list[tuple[Val, int]]]:
+        return vector_blocks(self.k, self.stop_channel, self.code.tail, vectors, self.first_channel)
 
     def _slide(self, first: Val, stop: Val, channel: Val, count: int) -> None:
         """Take one vector of channels along the row. Its weights stay in registers, and each input is loaded once.
@@ -272,7 +293,7 @@ class _Line:
         if code.transposed:
             # A gradient has no padding, so a weight that is not finite must not meet the zeros.
             weights = [[select(is_inside, each, 0) for each in members] for members in reversed(weights)]
-        return select(is_inside, self._advance(self.start, self.rows.input_step * row), self.zeros), weights
+        return select(is_inside, self._input_row(row), self.zeros), weights
 
     def _loop(self, first: Val, stop: Val, vectors: Sequence[tuple[Val, int]]) -> None:
         """Take a few vectors of channels along the row, with a loop over the taps of each pixel."""
@@ -297,16 +318,20 @@ class _Line:
     def _taps(self, column: Val) -> Iterator[tuple[Val, Val]]:
         """The address of each pixel and of its weights. Going forward Caffe multiplies the padding too, NaN or not."""
         k, rows, columns = self.k, self.rows, self.columns
-        seen = self._advance(self.start, k.offset(columns.inputs, column))
         left, width = k.offset(columns.taps, column), k.offset(columns.counts, column)
         taps = k.advance(self.filters, self.top * rows.tap_stride + left * columns.tap_stride)
         down: Sequence[Index] = (0, self.height) if self.code.transposed else (-self.top, rows.kernel - self.top)
         across: Sequence[Index] = (0, width) if self.code.transposed else (-left, columns.kernel - left)
         for i in k.range(*down):
+            seen = self._advance(self._input_row(i), k.offset(columns.inputs, column))
             for j in k.range(*across):
-                pixel = self._advance(seen, rows.input_step * i + columns.input_step * j)
+                pixel = self._advance(seen, columns.input_step * j)
                 is_inside = (i >= 0) & (i < self.height) & (j >= 0) & (j < width)
                 yield select(is_inside, pixel, self.zeros), k.advance(taps, rows.tap_step * i + columns.tap_step * j)
+
+    def _input_row(self, number: Val) -> Val:
+        """Of those that reach this line."""
+        return self.x.pixel(self.k, self.image, self.first_input + self.rows.input_step * number, 0, self.element)
 
     def _advance(self, pixel: Val, elements: Val) -> Val:
         return self.k.advance(pixel, elements, self.element)

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+import numpy as np
+
 from caffec.backends.cpu.native.codegen.conversions import convert
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index, Mask, Variable
 from caffec.backends.cpu.native.codegen.formulas import render
@@ -71,6 +73,9 @@ def bind_epilogue(node: Node, binder: Binder, row_order: Array | None = None) ->
         strides = _row_strides(node, value)
         if not any(strides):
             table = 0
+        elif lines := binder.ring_lines(value):
+            starts = np.arange(sizes[1], dtype=np.int32) % lines * strides[1]
+            table = binder.table(np.tile(np.add.outer(starts, offsets(sizes[2:], strides[2:])), (sizes[0], 1)))
         elif row_order is None:
             table = binder.offset_table(sizes, strides)
         else:

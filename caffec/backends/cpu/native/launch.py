@@ -47,16 +47,26 @@ class Binder:
         self._zeros = 0
         self._alternatives: dict[tuple[Callable[..., None], tuple[Hashable, ...]], None] = {}
         self._shared: dict[Hashable, int] = {}
+        self._rings: dict[Value, int] = {}
 
     def schedule(self, launches: Sequence[Launch], prerequisites: Sequence[int]) -> Schedule:
         tables = self._tables, self._table_bytes, self._words
         return Schedule(launches, prerequisites, list(self._buffers), *tables, self._zeros, self._alternatives)
 
     def address(self, value: Value) -> int:
-        """It is 0 for a value inside a region, which has no storage."""
+        """A value inside a region has no storage. Its address is 0, or for a ring, relative to a thread's scratch."""
         if not hasattr(value, "storage"):
-            return 0
+            return -self._ring_bytes(value)
         return self._start_of(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
+
+    def buffer_lines(self, image: Value, lines: int) -> int:
+        """Keep only so many lines of it, a power of two, in a ring before each thread's scratch. Gives their bytes."""
+        self._rings[image] = lines
+        return self._ring_bytes(image)
+
+    def ring_lines(self, value: Value) -> int:
+        """0 unless it is in a ring."""
+        return self._rings.get(value, 0)
 
     def function(self, generator: Callable[..., None], *parameters: Hashable, arity: int = 3, dtype: str = "") -> int:
         return self._start_of(jit.Code(generator, parameters, self.target, dtype or self.dtype, arity))
@@ -104,6 +114,10 @@ class Binder:
 
     def launch(self, function: int, arguments: Sequence[int], tasks: Array, scratch_elements: int = 0) -> Launch:
         return Launch(function, arguments, tasks, scratch_elements * self.itemsize)
+
+    def _ring_bytes(self, value: Value) -> int:
+        lines = self.ring_lines(value)
+        return lines and round_up(lines * value.layout.strides[2] * ITEMSIZES[value.dtype], ALIGNMENT)
 
     def _start_of(self, buffer: Buffer) -> int:
         return address(self._buffers.setdefault(buffer, len(self._buffers)))

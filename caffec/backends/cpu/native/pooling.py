@@ -77,11 +77,11 @@ class _Pixel(NamedTuple):
 
 class _Walk:
     def __init__(self, k: Emitter, tail: int, epilogue: EpilogueCode, other_images: int) -> None:
-        words, task, _ = kernel_inputs(k)
+        words, task, scratch = kernel_inputs(k)
         self.k, self.tail, self.task = k, tail, task
         self.channels = words.next()
         self.rows, self.columns = words.record(_Axis), words.record(_Axis)
-        self.input, *self.others = (words.record(Image) for _ in range(1 + other_images))
+        self.input, *self.others = (Image.read(words, scratch) for _ in range(1 + other_images))
         self.epilogue = Epilogue(k, epilogue, words)
 
     def pixels(self) -> Iterator[_Pixel]:

@@ -71,7 +71,7 @@ class Left:
     # Steps lie side by side in runs of so many.
     run: int = 1
     # If the value is never stored, what computes each block of its rows into scratch. They are dense, of `run` steps.
-    # A task of it is a range of rows, and what to add to the address of its result, which is 0.
+    # It takes a `depthwise.Task`, and the address of its result is 0.
     producer: Launch | None = None
 
 
@@ -135,7 +135,8 @@ def launch_product(
     scratch = sums + plan.scratch + carry_elements(binder, sums, math.ceil(depth / product.block_steps))
     scratch = round_up(scratch, LINE_BYTES // binder.itemsize)
     blocks = plan.block_rows, product.block_steps, plan.span, scratch * binder.itemsize
-    words = [*Arguments(left.rows, left.steps, *blocks), tiles.functions, *epilogue_words, *plan.words]
+    fills_ring = int(binder.ring_lines(result) > 0)
+    words = [*Arguments(left.rows, left.steps, *blocks, fills_ring), tiles.functions, *epilogue_words, *plan.words]
     function = product_function(binder, is_packed, width, epilogue)
     return binder.launch(function, words, np.concatenate(tables), scratch + plan.left_scratch)
 
@@ -173,9 +174,10 @@ def _plan_packed(binder: Binder, left: Left, right: Right, product: _Shape, stri
         right.value.shape[2] * tiles.width,
         survey_function(binder),
         binder.words([left.producer.function, *left.producer.arguments]) if left.producer else 0,
+        left.run,
         left.run * ITEMSIZES[left.value.dtype],
         strip,
-        int(is_real and not left.producer and left.run >= depth and exceed_caches(binder, left.value)),
+        int(is_real and left.run >= depth and exceed_caches(binder, left.value)),
     )
     bitmap = math.ceil(depth / CHUNK_STEPS) * rows * 8 // binder.itemsize if sparse.max_density else 0
     kind, produced = (Kind.PRODUCED, rows * left.run) if left.producer else (Kind.PACKED, 0)
@@ -202,6 +204,12 @@ def _plan_unpacked(binder: Binder, left: Left, right: Right, product: _Shape) ->
 
 def _dot_product(left: Left, binder: Binder) -> DotProduct | None:
     return binder.dot_product if left.value.dtype == "uint8" else None
+
+
+def on_rows(launch: Launch, first_rows: Array, rows: Array, columns: int) -> Launch:
+    """A product of one part and one group, with a task for each of these ranges of rows, and all its columns."""
+    task = Task._make(launch.tasks[0])._replace(first_row=first_rows, rows=rows, columns=columns)
+    return launch._replace(tasks=task_table(task))
 
 
 def repeat_product(launch: Launch, count: int, rows: int, b_bytes: int) -> Launch:

@@ -35,6 +35,8 @@ class Arguments(NamedTuple):
     span: Word
     # Where in scratch a block of the left operand is produced or packed.
     a_offset: Word
+    # 1 if the result is in a ring, and else 0.
+    fills_ring: Word
 
 
 class PackedArguments(NamedTuple):
@@ -46,6 +48,8 @@ class PackedArguments(NamedTuple):
     survey: Word
     # A table of a function and its arguments, or 0.
     producer: Word
+    # The elements and the bytes of a row that it makes.
+    a_row: Word
     a_row_bytes: Word
     # A function, or 0.
     strip: Word
@@ -104,8 +108,8 @@ class _Product(ABC):
         self.k, self.width, self.task = k, width, task_words.record(Task)
         self.arguments = arguments = words.record(Arguments)
         self.tiles, self.queue = Tiles.read(k, words, width), PrefetchQueue(k, width)
-        self.epilogue_words = words.address
-        self.epilogue = Epilogue(k, epilogue_code, words)
+        self.epilogue_words, self.shift = words.address, self.sums * arguments.fills_ring
+        self.epilogue = Epilogue(k, epilogue_code, words, self.shift)
         # What is left for a subclass to read.
         self.words = words
         # A product of no steps still has to store its zeros.
@@ -193,11 +197,11 @@ class _PackedProduct(_Product):
     def _produce(self, first_row: Val, rows: Val) -> Val:
         """Gives the address of the left operand."""
         k, producer = self.k, self.own.producer
-        a, task = self.sums + self.arguments.a_offset - first_row * self.own.a_row_bytes, k.stack(24)
+        a, task = self.sums + self.arguments.a_offset - first_row * self.own.a_row_bytes, k.stack(40)
         with k.when(producer.differs(0)):
-            for place, word in enumerate([first_row, first_row + rows, a]):
+            for place, word in enumerate([first_row, first_row + rows, a, 0, self.own.a_row]):
                 k.set_word(task, place, word)
-            k.call(k.word(producer), producer + 8, task, 0)
+            k.call(k.word(producer), producer + 8, task, self.sums)
         return select(producer.differs(0), a, self.task.a)
 
     def _survey(self, first_row: Val, rows: Val) -> Val:
@@ -254,6 +258,7 @@ class _PackedProduct(_Product):
                 task.first_column + block.column,
                 minimum(task.columns - block.column, self.width),
                 self.epilogue_words,
+                self.shift,
                 task.first_row + task.rows - 1,
                 *prefetcher.next(tiles),
             )

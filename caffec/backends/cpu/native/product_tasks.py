@@ -51,6 +51,11 @@ class Grain(NamedTuple):
     panels: int
 
 
+def cuts_rows(rows: int, columns: int, threads: int) -> bool:
+    """Whether threads share out the rows of a product with packed weights, rather than its columns."""
+    return rows >= min(columns, ROWS_TO_PAY_FOR_WEIGHTS * threads)
+
+
 @functools.lru_cache(REMEMBERED_CUTS)
 def cut_product(work: Work, grain: Grain, threads: int) -> tuple[Pieces, Pieces]:
     """Pieces of the rows and of the columns, shaped to broadcast.
@@ -67,9 +72,7 @@ def cut_product(work: Work, grain: Grain, threads: int) -> tuple[Pieces, Pieces]
         return _cut_in_squares(work, grain, threads)
     if 2 * rows * columns < ROWS_TO_PAY_FOR_WEIGHTS * width * threads:
         width = grain.columns
-    if work.kind is Kind.PRODUCED or (
-        work.kind is Kind.PACKED and rows >= min(columns, ROWS_TO_PAY_FOR_WEIGHTS * threads)
-    ):
+    if work.kind is Kind.PRODUCED or (work.kind is Kind.PACKED and cuts_rows(rows, columns, threads)):
         is_small = work.steps * columns * work.itemsize < 3 * BLOCK_BYTES
         row_cuts = min(wanted, max(1, rows // (4 * grain.rows if is_small else ROWS_TO_PAY_FOR_WEIGHTS)))
         first_row, counts = pieces(rows, round_up(row_cuts, min(wanted, threads)), grain.rows)

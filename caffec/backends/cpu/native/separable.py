@@ -16,37 +16,49 @@ from caffec.ir.opset import Map
 
 # Fewer are in cache anyway, and are better shared out by columns.
 _MIN_PIXELS = 256
+_PACKED, _OPERAND = Need(row_major(4), dense=True), Need(channels_last(4), splat=True)
 
 
 def _pointwise_place(node: Node) -> int:
     return next(place for place, member in enumerate(node.tail) if isinstance(member.op, direct.DirectConv))
 
 
+def is_pointwise(op: direct.DirectConv) -> bool:
+    return op.groups == 1 and op.window.kernel == op.window.stride == (1, 1)
+
+
 def _accepts(node: Node[Any]) -> bool:
     op: Any = node.tail[_pointwise_place(node)].op
-    is_pointwise = op.groups == 1 and op.window.kernel == op.window.stride == (1, 1)
-    return is_pointwise and node.inputs[0].shape[0] * math.prod(node.op.size) >= _MIN_PIXELS
+    return is_pointwise(op) and node.inputs[0].shape[0] * math.prod(node.op.size) >= _MIN_PIXELS
+
+
+def tail_needs(node: Node) -> list[Need]:
+    """For the inputs of a region's later ops, but for its epilogue's. They are packed weights, or a Map's."""
+    members = node.tail[:-1] if node.epilogue else node.tail
+    return [_OPERAND if isinstance(op, Map) else _PACKED for op, inputs in members for _ in range(inputs)]
 
 
 def _needs(node: Node) -> Needs:
-    packed = Need(row_major(4), dense=True)
-    between = node.tail[0].inputs if isinstance(node.tail[0].op, Map) else 0
-    return [CHANNELS_LAST, packed, *[Need(channels_last(4), splat=True)] * between, packed], CHANNELS_LAST
+    return [CHANNELS_LAST, _PACKED, *tail_needs(node)], CHANNELS_LAST
 
 
-def _bind(node: Node, binder: Binder) -> list[Launch]:
-    place = _pointwise_place(node)
-    split = len(node.operands) + sum(member.inputs for member in node.tail[:place])
-    first: Node[Any] = Node(node.op, node.inputs[:split], [], node.role, node.engine, node.tail[:place])
+def split(node: Node, place: int) -> tuple[Node[Any], Node[Any]]:
+    """A region as two, before this member of its tail. The image between them has no storage."""
+    count = len(node.operands) + sum(member.inputs for member in node.tail[:place])
+    first: Node[Any] = Node(node.op, node.inputs[:count], [], node.role, node.engine, node.tail[:place])
     ((shape, dtype),) = first.infer()
-    band = node.outputs[0].graph.value(shape, dtype)
-    band.layout, first.outputs = Layout.packed(shape, channels_last(4)), [band]
+    image = node.outputs[0].graph.value(shape, dtype)
+    image.layout, first.outputs = Layout.packed(shape, channels_last(4)), [image]
     op, tail = node.tail[place].op, node.tail[place + 1 :]
-    second: Node[Any] = Node(op, [band, *node.inputs[split:]], node.outputs, node.role, node.engine, tail)
-    bind: Any = integer.bind_conv if isinstance(op, integer.IntegerConv) else direct.bind_conv
-    return list(bind(second, binder, *depthwise.bind_depthwise(first, binder)))
+    return first, Node(op, [image, *node.inputs[count:]], node.outputs, node.role, node.engine, tail)
+
+
+def bind(node: Node, binder: Binder) -> list[Launch]:
+    first, second = split(node, _pointwise_place(node))
+    bind_conv: Any = integer.bind_conv if isinstance(second.op, integer.IntegerConv) else direct.bind_conv
+    return list(bind_conv(second, binder, *depthwise.bind_depthwise(first, binder)))
 
 
 _EPILOGUES = [(), *((each,) for each in native.epilogues)]
 for _between, _pointwise, _after in itertools.product(_EPILOGUES, (direct.DirectConv, integer.IntegerConv), _EPILOGUES):
-    native.region(depthwise.Depthwise, *_between, _pointwise, *_after, accepts=_accepts, needs=_needs)(_bind)
+    native.region(depthwise.Depthwise, *_between, _pointwise, *_after, accepts=_accepts, needs=_needs)(bind)

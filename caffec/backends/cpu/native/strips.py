@@ -32,8 +32,9 @@ class StripCall(NamedTuple):
     # Of the result. Fewer columns than a panel has are those of the last one.
     first_column: Word
     columns: Word
-    # The address of the epilogue's arguments.
+    # The address of the epilogue's arguments, and its shift.
     epilogue: Word
+    shift: Word
     # The last row whose results may be prefetched.
     last_row: Word
     prefetch_from: Word
@@ -58,7 +59,7 @@ def _strip(k: Emitter, vectors: int, widths: tuple[int, ...], dot: DotProduct | 
 
     def store(first_row: Val, sums: list[Val], columns: int) -> None:
         # Read here, its arguments take no registers from the tile.
-        epilogue = Epilogue(k, code, Words(k, call.epilogue))
+        epilogue = Epilogue(k, code, Words(k, call.epilogue), call.shift)
         for row in range(height):
             below = minimum(first_row + (row + height), call.last_row)
             epilogue.prefetch_row(below, call.first_column, columns)
