@@ -1,7 +1,9 @@
 """Compiles generators to machine code, once for each set of parameters, and loads it."""
 
 import atexit
+import contextlib
 import functools
+import gc
 import hashlib
 import threading
 from collections.abc import Callable, Hashable
@@ -59,7 +61,10 @@ def compile_object(code: Code) -> bytes:
 
 
 def optimised_module(code: Code) -> Any:
-    return optimise(emitted(code))
+    module = optimise(emitted(code))
+    # What was emitted is a megabyte or so of cycles, and the collector may be paused.
+    gc.collect(0)
+    return module
 
 
 def emitted(code: Code) -> Emitter:
@@ -77,7 +82,12 @@ def optimise(emitter: Emitter) -> Any:
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     tuning.loop_vectorization = tuning.slp_vectorization = tuning.loop_unrolling = tuning.loop_interleaving = False
     passes = llvm.create_pass_builder(machine, tuning)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # In llvmlite 0.50 another base class hides this method, so closing a manager would leak it.
+    with contextlib.suppress(AttributeError):
+        llvm.newpassmanagers.NewPassManager._dispose(manager)
+        manager.detach()
     return module
 
 
