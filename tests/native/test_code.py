@@ -1,15 +1,18 @@
 """Generated code: when it is compiled, how it is cached, and its own exp, log and tanh."""
 
+import gc
 import os
 import subprocess
 import sys
 
+import llvmlite.ir
 import numpy as np
 import pytest
 
 from caffec.backends import cache
 from caffec.backends.cpu.native import loader, scheduler
 from caffec.backends.cpu.native.codegen import jit
+from caffec.garbage import collection_paused
 from caffec.ir.graph import Section
 from caffec.ir.kernels import needs_kernel
 from caffec.ir.opset import HostCall
@@ -108,6 +111,13 @@ def test_elementary_functions(layer, function, points):
     y = make_net([(layer, "")], x.shape).forward({"x": x}).blobs["y"]
     with np.errstate(all="ignore"):
         np.testing.assert_allclose(y, function(x.astype(np.float64)).astype(np.float32), rtol=5e-7)
+
+
+def test_compiling_leaves_no_garbage_while_the_collector_is_paused():
+    with collection_paused():
+        gc.collect()
+        jit.compile_object(jit.Code(scheduler.lead, (), INSTRUCTION_SETS["neon"], "float32"))
+        assert not any(isinstance(each, llvmlite.ir.Instruction) for each in gc.get_objects(0))
 
 
 SCRIPT = """
