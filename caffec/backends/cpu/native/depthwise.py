@@ -179,10 +179,10 @@ def bind_depthwise(node: Node[Depthwise], binder: Binder) -> list[Launch]:
     epilogue, epilogue_words = bind_epilogue(node, binder)
     zeros = binder.shared_zeros((x.shape[3] - 1) * image.pixel_stride + x.shape[1])
     origin = window.pad[1] + 1 - window.extent[1] if op.transposed else -window.pad[1]
-    pixels, is_far = shape[0] * shape[2] * shape[3], exceed_caches(binder, x, node.outputs[0])
-    stretch = max(_MIN_STRETCH, _STRETCH_BYTES // (shape[1] * binder.itemsize)) if is_far else shape[3]
+    pixels, is_large = shape[0] * shape[2] * shape[3], exceed_caches(binder, x, node.outputs[0])
+    stretch = max(_MIN_STRETCH, _STRETCH_BYTES // (shape[1] * binder.itemsize)) if is_large else shape[3]
     stretch = math.ceil(shape[3] / max(1, shape[3] // stretch))
-    arguments = _Arguments(binder.address(filters), width, zeros, origin, stretch, int(is_far), pixels - 1)
+    arguments = _Arguments(binder.address(filters), width, zeros, origin, stretch, int(is_large), pixels - 1)
     words = [*image, *arguments, *rows, *columns, *epilogue_words]
     tasks = _cut(shape, products, row_unit(node) if epilogue.accumulators else shape[3], binder)
     return [binder.launch(binder.function(_depthwise_kernel, code, epilogue), words, tasks)]
@@ -206,9 +206,8 @@ class _Line:
         self.first, self.stop, shift, self.first_channel, self.stop_channel = task.record(Task)
         self.k, self.code, self.element = k, code, HELD_AS[code.dtype]
         self.x = Image.read(words, scratch)
-        self.filters, self.width, self.zeros, self.origin, self.stretch, self.prefetches, self.last = words.record(
-            _Arguments
-        )
+        self.arguments = words.record(_Arguments)
+        self.filters, self.width, self.zeros = self.arguments[:3]
         self.rows, self.columns = words.record(Axis), words.record(Axis)
         self.epilogue = Epilogue(k, epilogue_code, words, shift)
 
@@ -218,8 +217,8 @@ class _Line:
         stop = minimum(self.stop - self.number, self.columns.size)
         self.image, self.first_input = line // rows.size, k.offset(rows.inputs, row)
         self.top, self.height = k.offset(rows.taps, row), k.offset(rows.counts, row)
-        for left in k.range(first, stop, self.stretch):
-            right = minimum(left + self.stretch, stop)
+        for left in k.range(first, stop, self.arguments.stretch):
+            right = minimum(left + self.arguments.stretch, stop)
             if self.code.kernel:
                 for ((channel, count),) in self._vector_blocks(1):
                     self._slide(left, right, channel, count)
@@ -247,7 +246,7 @@ class _Line:
 
         def end_window(column: Val) -> Val:
             for tap in range(taps - code.stride if is_shared else 0, taps):
-                place = self.origin + column * code.stride + tap * code.dilation
+                place = self.arguments.origin + column * code.stride + tap * code.dilation
                 is_inside, offset = (place >= 0) & (place < self.x.width), place * self.x.pixel_stride
                 with k.when(is_inside):
                     add(tap, [self._load(self._advance(start, offset), channel, count) for start in starts])
@@ -264,7 +263,7 @@ class _Line:
             end_window(first - earlier)
         with self.epilogue.rows(self.number + first, channel, k.some_lanes(count)) as store:
             for column in k.range(first, stop):
-                with k.when(self.prefetches.differs(0)):
+                with k.when(self.arguments.prefetches.differs(0)):
                     self._prefetch(starts, first, channel * (stop - first) + (column - first) * k.lanes)
                 store(self.number + column, [end_window(column)])
 
@@ -278,7 +277,7 @@ class _Line:
             prefetch_bytes(k, self._advance(start, place), stride * k.lanes * ITEMSIZES[code.dtype])
 
     def _prefetch_results(self, first: Val, done: Val, vectors: int) -> None:
-        below = minimum(self.number + self.columns.size + first, self.last)
+        below = minimum(self.number + self.columns.size + first, self.arguments.last)
         self.epilogue.prefetch_row(below, done, vectors * self.k.lanes)
 
     def _filter_row(self, tap: int, channel: Val) -> tuple[Val, list[list[Val]]]:
@@ -304,7 +303,7 @@ class _Line:
                 for channel, count in vectors
             ]
             for column in k.range(first, stop):
-                with k.when(self.prefetches.differs(0)):
+                with k.when(self.arguments.prefetches.differs(0)):
                     done = vectors[0][0] * (stop - first) + (column - first) * (len(vectors) * k.lanes)
                     self._prefetch_results(first, done, len(vectors))
                 totals = [k.variable(k.filled(0)) for _ in vectors]

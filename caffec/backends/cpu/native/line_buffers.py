@@ -6,7 +6,7 @@ thread keeps its latest lines in a ring.
 
 import itertools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,9 @@ from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.sequences import calls_of, launch_sequences
 from caffec.ir.graph import Node
 from caffec.ir.kernels import Needs
-from caffec.ir.opset import AvePool, Map, MaxPool, Pool
+from caffec.ir.opset import AvePool, CastingMap, Map, MaxPool, Pool
+from caffec.ir.types import Array
+from caffec.ir.window import Window
 
 # A smaller result is in cache anyway.
 _MIN_ELEMENTS = 250_000
@@ -52,43 +54,61 @@ def _needs(node: Node) -> Needs:
     return [*direct.needs(node)[0], *separable.tail_needs(node)], CHANNELS_LAST
 
 
+class _Bands(NamedTuple):
+    """Each has an entry for each band. Lines are numbered through the batch."""
+
+    # The lines of the result.
+    first: Array
+    stop: Array
+    # The lines of the image that it reads, and that the ring does not hold yet.
+    top: Array
+    bottom: Array
+
+
+def _cut(window: Window, height: int, lines: int, task_bounds: Array, ring: int) -> _Bands:
+    """Images of `height` lines give so many `lines`. A band lies in one task and one image, and fits the ring."""
+    extent, stride, pad = window.extent[0], window.stride[0], window.pad[0]
+    numbers = np.arange(task_bounds[-1])
+    begins_run = np.isin(numbers, task_bounds) | (numbers % lines == 0)
+    within_run = numbers - np.maximum.accumulate(numbers * begins_run)
+    first = np.flatnonzero(within_run % ((ring - extent) // stride + 1) == 0)
+    stop, (item, line) = np.append(first[1:], len(numbers)), np.divmod(first, lines)
+    top = np.clip(line * stride - pad, 0, height)
+    bottom = np.clip((line + stop - first - 1) * stride - pad + extent, 0, height)
+    top = np.where(begins_run[first], top, np.maximum(top, np.roll(bottom, 1)))
+    return _Bands(first, stop, item * height + top, item * height + bottom)
+
+
 def _bind(node: Node, binder: Binder) -> list[Launch]:
     writer, reader = separable.split(node, _reader_place(node))
-    image, window, (lines, columns) = writer.outputs[0], reader.op.window, reader.op.size
-    (batch, channels, height, width), extent, stride = image.shape, window.extent[0], window.stride[0]
+    image, window, lines, threads = writer.outputs[0], reader.op.window, reader.op.size[0], binder.threads
+    batch, channels, height, width = image.shape
     fitting = binder.target.l2_bytes // _L2_SHARE // (width * channels * binder.itemsize)
-    ring = 1 << max((extent - 1).bit_length(), min(fitting, height).bit_length() - 1)
+    ring = 1 << max((window.extent[0] - 1).bit_length(), min(fitting, height).bit_length() - 1)
     reserved = binder.buffer_lines(image, ring)
 
-    # The lines of the result, numbered through the batch, in bands. No task or band has lines of two images.
-    wanted = binder.threads * _TASKS_PER_THREAD if binder.threads > 1 else 1
-    most = batch * height // (max(extent - stride, 1) * _LINES_PER_SHARED_LINE) // binder.threads * binder.threads
-    task_starts, _ = pieces(batch * lines, min(wanted, max(most, binder.threads)))
-    runs = np.union1d(task_starts, np.arange(batch + 1) * lines)
-    band, spans = (ring - extent) // stride + 1, zip(runs[:-1], np.diff(runs).tolist(), strict=True)
-    first = np.concatenate([start + pieces(n, math.ceil(n / band))[0] for start, n in spans])
-    stop, (item, line) = np.append(first[1:], runs[-1]), np.divmod(first, lines)
-
-    # The lines of the image that each band is the first of its run to read.
-    top = np.clip(line * stride - window.pad[0], 0, height)
-    bottom = np.clip((line + stop - first - 1) * stride - window.pad[0] + extent, 0, height)
-    top = np.where(np.isin(first, runs), top, np.maximum(top, np.roll(bottom, 1)))
+    task_lines = max(window.extent[0] - window.stride[0], 1) * _LINES_PER_SHARED_LINE
+    tasks_each = min(max(batch * height // task_lines // threads, 1), _TASKS_PER_THREAD) if threads > 1 else 1
+    task_bounds = np.append(pieces(batch * lines, threads * tasks_each)[0], batch * lines)
+    bands = _cut(window, height, lines, task_bounds, ring)
 
     (writes,) = direct.bind_conv(writer, binder)
-    writes = on_rows(writes, (item * height + top) * width, (bottom - top) * width, channels)
-    if isinstance(reader.op, Pool):
-        reads = pooling.bind_pool(reader, binder)[0]._replace(tasks=task_table([first, stop]))
-    elif any(isinstance(member.op, direct.DirectConv) for member in reader.tail):
-        (reads,) = separable.bind(reader, binder)
-        reads = on_rows(reads, first * columns, (stop - first) * columns, node.outputs[0].shape[1])
-    else:
-        (reads,) = depthwise.bind_depthwise(reader, binder)
-        reads = reads._replace(
-            tasks=task_table(depthwise.Task(first * columns, stop * columns, 0, 0, node.outputs[0].shape[1]))
-        )
+    writes = on_rows(writes, bands.top * width, (bands.bottom - bands.top) * width, channels)
+    reads = _bind_reader(reader, binder, bands)
     calls = np.stack([calls_of(binder, writes), calls_of(binder, reads)], axis=1)
-    bounds = 2 * np.searchsorted(first, np.append(task_starts, runs[-1]))
-    return [launch_sequences(binder, calls, bounds, [writes, reads], reserved)]
+    return [launch_sequences(binder, calls, 2 * np.searchsorted(bands.first, task_bounds), [writes, reads], reserved)]
+
+
+def _bind_reader(node: Node[Any], binder: Binder, bands: _Bands) -> Launch:
+    """With a task for each band."""
+    _, channels, _, width = node.outputs[0].shape
+    first, stop = bands.first * width, bands.stop * width
+    if isinstance(node.op, Pool):
+        return pooling.bind_pool(node, binder)[0]._replace(tasks=task_table([bands.first, bands.stop]))
+    if any(isinstance(member.op, direct.DirectConv) for member in node.tail):
+        return on_rows(separable.bind(node, binder)[0], first, stop - first, channels)
+    tasks = task_table(depthwise.Task(first, stop, 0, 0, channels))
+    return depthwise.bind_depthwise(node, binder)[0]._replace(tasks=tasks)
 
 
 _EPILOGUES = [(), (Map,)]
@@ -98,5 +118,5 @@ _READERS = [
     (depthwise.Depthwise,),
     *((depthwise.Depthwise, *between, direct.DirectConv) for between in _EPILOGUES),
 ]
-for _before, _reader, _after in itertools.product(_EPILOGUES, _READERS, _EPILOGUES):
+for _before, _reader, _after in itertools.product(_EPILOGUES, _READERS, [*_EPILOGUES, (CastingMap,)]):
     native.region(direct.DirectConv, *_before, *_reader, *_after, accepts=_accepts, needs=_needs)(_bind)

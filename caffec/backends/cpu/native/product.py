@@ -19,7 +19,7 @@ from caffec.backends.cpu.native.product_kernel import (
     UnpackedArguments,
     product_function,
 )
-from caffec.backends.cpu.native.product_tasks import ROWS_TO_PAY_FOR_WEIGHTS, Grain, Kind, Work, cut_product
+from caffec.backends.cpu.native.product_tasks import ROWS_TO_PAY_FOR_WEIGHTS, Grain, Packing, Work, cut_product
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.sparse_tiles import (
     CHUNK_STEPS,
@@ -100,20 +100,23 @@ def launch_product(
     epilogue, epilogue_words = bind_epilogue(node, binder, row_order)
     depth = max(1, *(part.steps for part in parts))
     max_steps = min(BLOCK_BYTES // (width * binder.itemsize), _MAX_BLOCK_STEPS)
-    product = _Shape(columns, depth, tiles, _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS))
+    product = _Dimensions(
+        columns, depth, tiles, _even_block(depth, max_steps // CHUNK_STEPS * CHUNK_STEPS, CHUNK_STEPS)
+    )
     # A matrix has a row for each item, so too few to be worth a strip's code.
     has_strip = is_packed and result.rank > 2 and not left.margins and depth <= product.block_steps
     strip = bind_strip(binder, depth, columns, width, _dot_product(left, binder), epilogue) if has_strip else 0
-    plan = (
-        _plan_packed(binder, left, right, product, strip) if is_packed else _plan_unpacked(binder, left, right, product)
-    )
+    if is_packed:
+        blocking = _block_packed(binder, left, right, product, strip)
+    else:
+        blocking = _block_unpacked(binder, left, right, product)
 
     tables = []
     a, b = binder.address(left.value), binder.address(right.value)
     group = np.arange(groups)[:, None, None]
     for part in parts:
-        work = Work(part.rows, columns, part.steps, groups * len(parts), binder.itemsize, plan.kind)
-        grain = Grain(max(plan.row_unit, row_unit(node)), width, plan.span if part.rows >= MIN_ROWS else 1)
+        work = Work(part.rows, columns, part.steps, groups * len(parts), binder.itemsize, blocking.packing)
+        grain = Grain(max(blocking.row_unit, row_unit(node)), width, blocking.span if part.rows >= MIN_ROWS else 1)
         (first_row, rows), (first_column, count) = cut_product(work, grain, binder.threads)
         if is_packed:
             b_offset = (group * right.value.shape[1] + first_column // width) * (right.value.shape[2] * width)
@@ -131,17 +134,17 @@ def launch_product(
         )
         tables.append(task_table(task))
 
-    sums = plan.block_rows * width * plan.span
-    scratch = sums + plan.scratch + carry_elements(binder, sums, math.ceil(depth / product.block_steps))
+    sums = blocking.block_rows * width * blocking.span
+    scratch = sums + blocking.scratch + carry_elements(binder, sums, math.ceil(depth / product.block_steps))
     scratch = round_up(scratch, LINE_BYTES // binder.itemsize)
-    blocks = plan.block_rows, product.block_steps, plan.span, scratch * binder.itemsize
+    blocks = blocking.block_rows, product.block_steps, blocking.span, scratch * binder.itemsize
     fills_ring = int(binder.ring_lines(result) > 0)
-    words = [*Arguments(left.rows, left.steps, *blocks, fills_ring), tiles.functions, *epilogue_words, *plan.words]
+    words = [*Arguments(left.rows, left.steps, *blocks, fills_ring), tiles.functions, *epilogue_words, *blocking.words]
     function = product_function(binder, is_packed, width, epilogue)
-    return binder.launch(function, words, np.concatenate(tables), scratch + plan.left_scratch)
+    return binder.launch(function, words, np.concatenate(tables), scratch + blocking.left_scratch)
 
 
-class _Shape(NamedTuple):
+class _Dimensions(NamedTuple):
     columns: int
     # The steps of the longest part.
     depth: int
@@ -149,10 +152,10 @@ class _Shape(NamedTuple):
     block_steps: int
 
 
-class _Plan(NamedTuple):
+class _Blocking(NamedTuple):
     """What differs between the two kernels."""
 
-    kind: Kind
+    packing: Packing
     words: Sequence[int]
     block_rows: int
     # Tasks begin at multiples of so many rows.
@@ -163,7 +166,7 @@ class _Plan(NamedTuple):
     left_scratch: int = 0
 
 
-def _plan_packed(binder: Binder, left: Left, right: Right, product: _Shape, strip: int) -> _Plan:
+def _block_packed(binder: Binder, left: Left, right: Right, product: _Dimensions, strip: int) -> _Blocking:
     (columns, depth, tiles, _), is_real = product, left.value.dtype != "uint8"
     is_in_runs = is_real and (left.run >= depth or left.run % CHUNK_STEPS == 0)
     sparse = bind_sparse_tiles(binder, tiles.width, columns, depth) if is_in_runs else DENSE_ONLY
@@ -180,26 +183,26 @@ def _plan_packed(binder: Binder, left: Left, right: Right, product: _Shape, stri
         int(is_real and left.run >= depth and exceed_caches(binder, left.value)),
     )
     bitmap = math.ceil(depth / CHUNK_STEPS) * rows * 8 // binder.itemsize if sparse.max_density else 0
-    kind, produced = (Kind.PRODUCED, rows * left.run) if left.producer else (Kind.PACKED, 0)
+    packing, produced = (Packing.PRODUCED, rows * left.run) if left.producer else (Packing.AHEAD, 0)
     scratch = rows * tiles.width * sparse.panels + bitmap
-    return _Plan(kind, [*arguments, *sparse], rows, tiles.max_rows, sparse.panels, scratch, produced)
+    return _Blocking(packing, [*arguments, *sparse], rows, tiles.max_rows, sparse.panels, scratch, produced)
 
 
-def _plan_unpacked(binder: Binder, left: Left, right: Right, product: _Shape) -> _Plan:
+def _block_unpacked(binder: Binder, left: Left, right: Right, product: _Dimensions) -> _Blocking:
     """Steps that lie far apart fall in a few sets of the caches. If many panels are to read them, they are packed."""
     (columns, _, tiles, steps), line = product, LINE_BYTES // binder.itemsize
     arguments = UnpackedArguments(right.steps, left.step_distance * binder.itemsize, 0, 0)
-    is_far = left.adjacent_rows % line == 0 and left.adjacent_rows >= _MIN_PACKED_LINES * line
-    if not (is_far and tiles.width <= 2 * line and columns >= _MIN_PACKED_PANELS * tiles.width):
+    has_lines = left.adjacent_rows % line == 0 and left.adjacent_rows >= _MIN_PACKED_LINES * line
+    if not (has_lines and tiles.width <= 2 * line and columns >= _MIN_PACKED_PANELS * tiles.width):
         # Packing the right operand is done again for each block of rows, so a block is as tall as can be.
         rows = round_up(_MAX_BLOCK_ROWS, tiles.max_rows)
-        return _Plan(Kind.UNPACKED, arguments, rows, tiles.max_rows, 1, steps * tiles.width)
+        return _Blocking(Packing.RIGHT, arguments, rows, tiles.max_rows, 1, steps * tiles.width)
     rows, span = _PACKED_SIDE, math.ceil(min(columns, _PACKED_SIDE) / tiles.width)
     arguments = arguments._replace(
         packed_rows=binder.offset_table([rows // line, line], [(steps + 1) * line, 1]),
         packed_steps=binder.offset_table([steps], [line]),
     )
-    return _Plan(Kind.PACKS_BOTH, arguments, rows, line, span, steps * tiles.width, rows * (steps + 1))
+    return _Blocking(Packing.BOTH, arguments, rows, line, span, steps * tiles.width, rows * (steps + 1))
 
 
 def _dot_product(left: Left, binder: Binder) -> DotProduct | None:

@@ -22,15 +22,15 @@ _MIN_SIDE = 64
 Pieces = tuple[Array, Array]
 
 
-class Kind(Enum):
+class Packing(Enum):
     # The right operand is packed beforehand.
-    PACKED = auto()
+    AHEAD = auto()
     # And each task computes its own rows of the left one.
     PRODUCED = auto()
     # Each task packs its columns of the right operand.
-    UNPACKED = auto()
+    RIGHT = auto()
     # And its rows of the left one.
-    PACKS_BOTH = auto()
+    BOTH = auto()
 
 
 class Work(NamedTuple):
@@ -40,7 +40,7 @@ class Work(NamedTuple):
     # The launch has so many products like this one.
     siblings: int
     itemsize: int
-    kind: Kind
+    packing: Packing
 
 
 class Grain(NamedTuple):
@@ -68,20 +68,20 @@ def cut_product(work: Work, grain: Grain, threads: int) -> tuple[Pieces, Pieces]
     wanted = min(threads * _TASKS_PER_THREAD, max(1, products // _MIN_TASK_PRODUCTS))
     wanted = math.ceil((wanted if threads > 1 else 1) / work.siblings)
     width = grain.columns * grain.panels
-    if work.kind is Kind.PACKS_BOTH:
+    if work.packing is Packing.BOTH:
         return _cut_in_squares(work, grain, threads)
     if 2 * rows * columns < ROWS_TO_PAY_FOR_WEIGHTS * width * threads:
         width = grain.columns
-    if work.kind is Kind.PRODUCED or (work.kind is Kind.PACKED and cuts_rows(rows, columns, threads)):
+    if work.packing is Packing.PRODUCED or (work.packing is Packing.AHEAD and cuts_rows(rows, columns, threads)):
         is_small = work.steps * columns * work.itemsize < 3 * BLOCK_BYTES
         row_cuts = min(wanted, max(1, rows // (4 * grain.rows if is_small else ROWS_TO_PAY_FOR_WEIGHTS)))
         first_row, counts = pieces(rows, round_up(row_cuts, min(wanted, threads)), grain.rows)
-        column_cuts = 1 if work.kind is Kind.PRODUCED else wanted // len(counts)
+        column_cuts = 1 if work.packing is Packing.PRODUCED else wanted // len(counts)
         return (first_row[:, None], counts[:, None]), pieces(columns, column_cuts, width)
     column_cuts = min(wanted, math.ceil(columns / width))
     # Cutting the rows too makes each panel be read again, so it is done only as far as balance needs.
     row_cuts = 1 if wanted <= column_cuts else threads // math.gcd(column_cuts, threads)
-    if work.kind is Kind.UNPACKED:
+    if work.packing is Packing.RIGHT:
         row_cuts = max(row_cuts, min(wanted // column_cuts, rows // 128))
     first_column, counts = pieces(columns, column_cuts, width)
     return pieces(rows, row_cuts, grain.rows), (first_column[:, None], counts[:, None])
