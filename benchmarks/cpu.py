@@ -22,6 +22,7 @@ import numpy as np
 from benchmarks import cpu_files, machine
 from benchmarks.cpu_nets import CLASSICS, DEPLOYED, Case
 from benchmarks.peer_process import OURS, ProgramError, Turn, run_once, started
+from caffec.backends.cpu.native.host import host_target
 from caffec.ir.types import Array
 
 _TOLERANCE = 1e-4
@@ -232,7 +233,7 @@ def main() -> None:
     args = _parse_arguments()
     # For this process, which quantises, and for those that it starts.
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-    print(f"{machine.cpu_name()}, {args.threads} threads, {args.task}, {args.rounds} rounds.")
+    print(f"{machine.cpu_name()} as {host_target().name}, {args.threads} threads, {args.task}, {args.rounds} rounds.")
     with tempfile.TemporaryDirectory() as scratch:
         args.scratch = Path(scratch)
         cases = {

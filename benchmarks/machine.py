@@ -16,17 +16,13 @@ _REPEATS = 20_000_000
 
 
 def cpu_name() -> str:
-    return _cpu_fact("model name") or "unknown CPU"
+    lines = Path("/proc/cpuinfo").read_text().splitlines()
+    return next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "unknown CPU")
 
 
 def int8_sums_saturate() -> bool:
     """On x86 without VNNI, the peers add pairs of 8-bit products in 16 bits."""
-    return host_target().is_x86 and {"avx_vnni", "avx512_vnni"}.isdisjoint(_cpu_fact("flags").split())
-
-
-def _cpu_fact(name: str) -> str:
-    lines = Path("/proc/cpuinfo").read_text().splitlines()
-    return next((line.split(":")[1].strip() for line in lines if line.startswith(name)), "")
+    return host_target().is_x86 and not host_target().has_dot_product
 
 
 def peak_flops(threads: int) -> float:
