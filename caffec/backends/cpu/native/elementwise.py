@@ -26,6 +26,7 @@ from caffec.ir.opset import CastingMap, Map, Reduce
 _NEUTRAL = {"sum": 0.0, "max": -math.inf}
 # A smaller result may still be in the last-level cache when it is read.
 _MIN_STREAMED_BYTES = 12 << 20
+_PAGE_BYTES = 4096
 
 
 @native.kernel(Map, CastingMap)
@@ -147,6 +148,12 @@ class _Nest:
         for addresses, term in self.loops.rows():
             yield _Row(addresses[:split], addresses[split:], term)
 
+    def prefetch(self, row: _Row, index: Val) -> None:
+        """A page ahead, where the CPU's own prefetcher stops. Reading is all that a reduction waits for."""
+        for address, access, stride in zip(row.inputs, self.accesses, self.loops.row_strides, strict=False):
+            if access is Access.UNIT:
+                self.k.prefetch(self.k.advance(address, index) + select(stride.equals(0), 0, _PAGE_BYTES), level=2)
+
     def evaluate(self, row: _Row, index: Val, mask: Mask) -> list[Val]:
         k, operands = self.k, []
         for address, access, step, dtype in zip(row.inputs, self.accesses, self.loops.steps, self.dtypes, strict=False):
@@ -194,6 +201,7 @@ def _reduce_kernel(k: Emitter, formula: Formula, accesses: Sequence[Access], fol
                 k.set_scalar(address, 0, select(is_first, total, _fold(fold, k.scalar(address), total)))
         else:
             for index, mask in k.vectors(count):
+                nest.prefetch(row, index)
                 for address, result in zip(row.outputs, nest.evaluate(row, index, mask), strict=True):
                     folded = _fold(fold, k.load(address, index, mask), result)
                     k.store(address, index, select(is_first, result, folded), mask)

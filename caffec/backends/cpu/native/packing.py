@@ -106,8 +106,6 @@ def _pack_kernel(k: Emitter) -> None:
         transposed = select(staging.differs(0) & columns.equals(width), count & -k.lanes, 0)
         for row in k.range(0, transposed, k.lanes):
             start = k.advance(source, k.offset(rows, row))
-            for column in k.range(0, width):
-                k.prefetch(k.advance(start, column * step + 2 * k.lanes), level=2)
             k.call(staging, *Staging(start, k.lanes, 1, width, step, k.advance(panel, row * width), width))
         # Gathering down the rows comes back to the same lines of the source while they are still in cache.
         for column in k.range(0, width, k.lanes):

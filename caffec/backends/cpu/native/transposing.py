@@ -8,6 +8,8 @@ from caffec.backends.cpu.native.launch import Binder, Word
 
 # Fewer rows are quicker to gather.
 _MIN_ROWS = 3
+# The rows that are staged next lie beside these, in too many streams for the CPU's prefetcher.
+_BYTES_AHEAD = 64
 
 
 class Staging(NamedTuple):
@@ -31,6 +33,8 @@ def _stage(k: Emitter) -> None:
     is_transpose = call.row_stride.equals(1) & (call.rows >= _MIN_ROWS)
     for column in k.range(0, select(is_transpose, call.columns, 0), k.lanes):
         starts = [minimum(column + lane, call.columns - 1) * call.column_stride for lane in range(k.lanes)]
+        for start in starts:
+            k.prefetch(k.advance(call.source, start) + _BYTES_AHEAD, level=2)
         square = [k.load(call.source, start, k.first_lanes(call.rows)) for start in starts]
         for number, vector in enumerate(_transposed(k, square)):
             k.store(call.destination, call.pitch * number + column, vector)
