@@ -48,6 +48,11 @@ class Op:
             raise InternalError(f"{self} does not fit operands {operands}")
 
 
+@dataclass(frozen=True)
+class Packing(Op):
+    """An engine's copy of one array of weights, in the form in which its kernels read them."""
+
+
 def _replaced(shape: Shape, axis: int, size: int) -> Shape:
     return (*shape[:axis], size, *shape[axis + 1 :])
 

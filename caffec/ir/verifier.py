@@ -106,7 +106,9 @@ def verify_interface(graph: Graph, shapes: Shapes, unit: Unit, info: NetInfo) ->
         _require(port.is_variable or given.get(port) == value.shape, f"the input {port.name} is not the one given")
     blobs = dict(shapes.blobs)
     for port, value in graph.outputs.items():
-        _require(port.kind not in (Kind.CONSTANT, Kind.DERIVED), f"the {port.kind} {port.name} is written")
+        is_repacked = unit.mode is Mode.STEP and port in graph.inputs
+        is_read_only = port.kind is Kind.CONSTANT or (port.kind is Kind.DERIVED and not is_repacked)
+        _require(not is_read_only, f"the {port.kind} {port.name} is written")
         shape = {Kind.BLOB: blobs.get(port.name), Kind.CONTROL: (), Kind.CHECK: ()}.get(port.kind, value.shape)
         _require(value.shape == shape, f"the output {port.name} has another shape")
     _verify_ports(graph, info)

@@ -95,8 +95,6 @@ class _Linked:
         self.arena = arena
         self.variables = variables
         self._memories = {port: variable.memory for port, variable in variables.items()}
-        self._reads = [variables[port] for port in graph.inputs if port.is_variable]
-        self._writes = [variables[port] for port in graph.outputs if port.is_variable]
 
     def has_moved(self, find: Callable[[Port], Variable]) -> bool:
         return any(find(port).memory is not memory for port, memory in self._memories.items())
@@ -116,7 +114,10 @@ class Main(_Linked):
         for variable in variables.values():
             variable.make_resident()
         super().__init__(graph, variables, arena)
-        protected = [variables[port] for port in graph.outputs if port.is_variable and port.kind is not Kind.TAPE]
+        written = {port: variables[port] for port in graph.outputs if port.is_variable and port.kind is not Kind.TAPE}
+        self._changed = list(written.values())
+        # What is derived needs no checkpoint: it goes stale when its sources are restored.
+        protected = [variable for port, variable in written.items() if port.kind is not Kind.DERIVED]
         self._protected = Writes(protected, device) if protected else None
         self._parts: list[Executable | tuple[Node[HostCall], list[_Transfer], list[_Transfer]]] = []
         for are_calls, group in itertools.groupby(graph.nodes, key=lambda node: isinstance(node.op, HostCall)):
@@ -170,8 +171,8 @@ class Main(_Linked):
                 else:
                     _add_timings(timings, part.run_timed().items())
         finally:
-            if self._protected:
-                note_changes(self._protected.variables)
+            if self._changed:
+                note_changes(self._changed)
         if meanwhile:
             meanwhile()
         for port, transfer in self._outputs:
@@ -222,15 +223,21 @@ class Preparation(_Linked):
         self._device = device
         self._fresh_until: float = -1
         self._is_constant = all(port.kind is Kind.CONSTANT for port in graph.inputs)
+        self._writes = [variables[port] for port in graph.outputs]
+        sources = {value: {variables[port]} for port, value in graph.inputs.items()}
+        for node in graph.nodes:
+            sources.update(dict.fromkeys(node.outputs, set[Variable]().union(*map(sources.__getitem__, node.inputs))))
+        self._derivations = [(variables[port], source) for port, x in graph.outputs.items() for source in sources[x]]
         self._stretches: list[tuple[Executable, list[Variable]]] = []
 
     def is_stale(self) -> bool:
-        """Whether anything that it reads is newer than what it writes."""
+        """Whether anything that it writes is older than what it is made of. An update may have written both."""
         now = Clock.latest
         if now <= self._fresh_until:
             return False
-        if min(each.changed_at for each in self._writes) <= max((each.changed_at for each in self._reads), default=0):
-            return True
+        for derived, source in self._derivations:
+            if derived.changed_at < source.changed_at or not derived.changed_at:
+                return True
         self._fresh_until = math.inf if self._is_constant else now
         return False
 

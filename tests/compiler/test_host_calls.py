@@ -48,7 +48,8 @@ def test_a_step_with_a_python_layer_is_one_program_that_stores_no_gradient_or_ta
     assert Through.calls == {"forward": 3, "backward": 3}
     assert not net.weights.of_kind(Kind.GRADIENT)
     [graph], [plain_graph] = net.graphs(Mode.STEP), plain.graphs(Mode.STEP)
-    assert graph.arena_size <= 1.1 * plain_graph.arena_size
+    packed = sum(value.nbytes for port, value in plain_graph.outputs.items() if port.kind is Kind.DERIVED)
+    assert graph.arena_size <= 1.1 * (plain_graph.arena_size + packed)
 
 
 def test_a_layer_whose_shapes_were_mispredicted_is_not_called_twice(units):

@@ -77,7 +77,7 @@ def _resolve_param(graph: Graph, job: Job, index: int, position: int, shape: Sha
         message = f"has weights of shape {shape_text(use.shape)}, but its input now needs {shape_text(shape)}"
         advice = "the net does not take inputs of this size"
         raise job.info.net.layers[index].problem("weights-do-not-fit", message, help=advice)
-    # A training net's weights change between any two passes, so nothing derived from them is worth keeping.
+    # A training net's weights change from pass to pass. `keep_packed` picks the little that is worth keeping.
     invariant = job.info.net.state.phase == TEST and job.unit.mode is not Mode.STEP
     graph.input(use.param.port, use.param.shape, invariant=invariant)
     return use.param.port

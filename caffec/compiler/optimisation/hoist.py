@@ -2,6 +2,7 @@
 
 import hashlib
 
+from caffec.compiler.optimisation.keep_packed import packings_to_keep, repack
 from caffec.compiler.optimisation.simplify import remove_dead_nodes
 from caffec.compiler.passes import Job, graph_pass, no_dead_nodes
 from caffec.ir.graph import Graph, Kind, Node, Port, Value
@@ -13,15 +14,17 @@ from caffec.ir.sizes import is_traced
 def hoist(graph: Graph, job: Job) -> None:
     """A derived value is named by a digest of how it is made, so the programs for all shapes share it."""
     prepare = job.prepare = Graph(graph.dtype)
-    digests = {value: repr(port) for port, value in graph.inputs.items() if value.invariant}
-    twins = {
-        value: prepare.input(port, value.shape, value.dtype) for port, value in graph.inputs.items() if value.invariant
-    }
+    kept = packings_to_keep(graph, job)
+    packing, params = {node for each in kept for node in each.chain}, {each.param for each in kept}
+    sources = {port: value for port, value in graph.inputs.items() if value.invariant or port in params}
+    digests = {value: repr(port) for port, value in sources.items()}
+    twins = {value: prepare.input(port, value.shape, value.dtype) for port, value in sources.items()}
     prepare.constants = dict(graph.constants)
     derived: dict[Value, Port] = {}
     for node in graph.nodes:
         # What depends on a free size stays, so that the preparation is the same for all sizes.
-        if node.outputs[0].invariant and all(value in twins for value in node.inputs) and not is_traced(node.op):
+        lasts = node.outputs[0].invariant or node in packing
+        if lasts and all(value in twins for value in node.inputs) and not is_traced(node.op):
             _copy_node(node, prepare, twins)
             recipe = repr((node.op, [digests[value] for value in node.inputs]))
             for position, value in enumerate(node.outputs):
@@ -30,6 +33,7 @@ def hoist(graph: Graph, job: Job) -> None:
                 if not isinstance(node.op, View):
                     derived[value] = Port(Kind.DERIVED, digests[value])
 
+    repack(graph, {derived[each.packed]: each for each in kept if each.packed in derived})
     inputs = {value: graph.input(port, twins[value].shape, value.dtype, True) for value, port in derived.items()}
     graph.rewrite(lambda node: None, inputs)
     remove_dead_nodes(graph)

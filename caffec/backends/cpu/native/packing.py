@@ -2,13 +2,14 @@
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
 from caffec.backends.cpu.native.codegen.values import Val, minimum, select
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.launch import Binder, kernel_inputs, offsets, pieces, task_table
+from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import panel_width
 from caffec.backends.cpu.native.transposing import Staging, staging_function
@@ -17,17 +18,19 @@ from caffec.ir import ops
 from caffec.ir.graph import Node, Value
 from caffec.ir.kernels import Needs
 from caffec.ir.layout import ANY, Need, row_major
-from caffec.ir.opset import Op
+from caffec.ir.opset import Packing
 from caffec.ir.target import Target
 from caffec.ir.types import Shape
 
 _TASK_ROWS = 1024
 _ROWS_AHEAD = 8
 _MIN_STREAMED_BYTES = 8 << 20
+# What is kept for a later run is out of the caches by then, unless it is small.
+_MIN_STREAMED_KEPT_BYTES = 256 << 10
 
 
 @dataclass(frozen=True)
-class Pack(Op):
+class Pack(Packing):
     """(group, tap, depth, column) to (group, panel, tap and depth, column of the panel), with the taps reordered."""
 
     width: int
@@ -62,34 +65,63 @@ def pack(matrices: Value, target: Target, taps: tuple[int, ...] | None = None) -
 
 def is_streamed(packed: Value, binder: Binder) -> bool:
     """Whether it is to be written past the caches, which saves reading the lines that it replaces."""
-    return binder.target.is_x86 and packed.nbytes >= _MIN_STREAMED_BYTES
+    least = _MIN_STREAMED_KEPT_BYTES if packed.storage.variable else _MIN_STREAMED_BYTES
+    return binder.target.is_x86 and packed.nbytes >= least
 
 
 def dense_result(node: Node) -> Needs:
     return [ANY] * len(node.inputs), Need(row_major(node.outputs[0].rank), dense=True)
 
 
+class _Arguments(NamedTuple):
+    staging: Word
+    run_stride: Word
+    row_stride: Word
+    column_stride: Word
+    width: Word
+    streams: Word
+
+
+class _Task(NamedTuple):
+    source: Word
+    runs: Word
+    # In each run.
+    rows: Word
+    # A table of where each of those goes in the panel.
+    places: Word
+    columns: Word
+    panel: Word
+
+
 @native.kernel(Pack, needs=dense_result)
 def bind_pack(node: Node[Pack], binder: Binder) -> list[Launch]:
+    """Rows are taken in the order in which they lie, in runs that can be transposed in registers."""
     source, packed = node.inputs[0], node.outputs[0]
     groups, panels, depth, width = packed.shape
     require_vectors(width, binder)
-    group_stride, tap_stride, depth_stride, step = source.layout.strides
-    rows = np.add.outer(np.array(node.op.taps) * tap_stride, offsets(source.shape[2:3], [depth_stride]))
+    group_stride, run_stride, row_stride, step = source.layout.strides
+    places = np.argsort(node.op.taps)[:, None] * source.shape[2] + np.arange(source.shape[2])
+    if places.shape[1] == 1 or (len(places) > 1 and run_stride < row_stride):
+        places, run_stride, row_stride = places.T, row_stride, run_stride
+    if run_stride == places.shape[1] * row_stride:
+        places = places.reshape(1, -1)
+    cuts = math.ceil(depth / _TASK_ROWS)
+    first_run, runs = pieces(len(places), cuts)
+    first_row, rows = pieces(places.shape[1], cuts if len(places) == 1 else 1, binder.lanes)
     group, panel = np.arange(groups)[:, None, None], np.arange(panels)[:, None]
-    first, count = pieces(depth, math.ceil(depth / _TASK_ROWS))
-    tasks = task_table(
-        [
-            binder.address(source) + (group * group_stride + panel * width * step) * binder.itemsize,
-            binder.table(rows) + first * 4,
-            count,
-            np.minimum(width, source.shape[3] - panel * width),
-            binder.address(packed) + ((group * panels + panel) * depth + first) * width * binder.itemsize,
-        ]
+    start = group * group_stride + panel * width * step + first_run * run_stride + first_row * row_stride
+    task = _Task(
+        binder.address(source) + start * binder.itemsize,
+        runs,
+        rows,
+        binder.table(places) + (first_run * places.shape[1] + first_row) * 4,
+        np.minimum(width, source.shape[3] - panel * width),
+        binder.address(packed) + (group * panels + panel) * depth * width * binder.itemsize,
     )
-    # If each column lies in one piece, squares of it are transposed in registers.
-    staging = staging_function(binder) if np.all(np.diff(rows.ravel()) == 1) else 0
-    return [binder.launch(pack_function(binder), [step, width, staging], tasks)]
+    arguments = _Arguments(
+        staging_function(binder), run_stride, row_stride, step, width, int(is_streamed(packed, binder))
+    )
+    return [binder.launch(pack_function(binder), arguments, task_table(task), binder.lanes * width)]
 
 
 def pack_function(binder: Binder) -> int:
@@ -97,22 +129,26 @@ def pack_function(binder: Binder) -> int:
 
 
 def _pack_kernel(k: Emitter) -> None:
-    arguments, task, _ = kernel_inputs(k)
-    step, width, staging = arguments.take(3)
-    source, rows, count, columns, panel = task.take(5)
-    with k.when(step.equals(1)):
-        copy_rows(k, source, rows, count, columns, panel, width)
-    with k.when(step.differs(1)):
-        transposed = select(staging.differs(0) & columns.equals(width), count & -k.lanes, 0)
-        for row in k.range(0, transposed, k.lanes):
-            start = k.advance(source, k.offset(rows, row))
-            k.call(staging, *Staging(start, k.lanes, 1, width, step, k.advance(panel, row * width), width))
-        # Gathering down the rows comes back to the same lines of the source while they are still in cache.
-        for column in k.range(0, width, k.lanes):
-            mask = k.first_lanes(minimum(columns - column, k.lanes))
-            for row in k.range(transposed, count):
-                gathered = k.gather(source, k.offset(rows, row) + column * step, step, mask)
-                k.store(panel, row * width + column, gathered)
+    words, task_words, scratch = kernel_inputs(k)
+    (staging, run_stride, row_stride, step, width, streams), task = words.record(_Arguments), task_words.record(_Task)
+    is_staged = step.differs(1)
+    pitch = select(is_staged, width, row_stride)
+    for run in k.range(0, task.runs):
+        for first in k.range(0, task.rows, k.lanes):
+            start = k.advance(task.source, run * run_stride + first * row_stride)
+            count = minimum(task.rows - first, k.lanes)
+            with k.when(is_staged):
+                k.call(staging, *Staging(start, count, row_stride, task.columns, step, scratch, width))
+            for row in k.range(0, count):
+                source = k.advance(select(is_staged, scratch, start), row * pitch)
+                destination = k.advance(task.panel, k.offset(task.places, run * task.rows + first + row) * width)
+                for column in k.range(0, width, k.lanes):
+                    k.prefetch(k.advance(source, column + pitch * _ROWS_AHEAD), level=2)
+                    vector = k.load(source, column, k.first_lanes(minimum(task.columns - column, k.lanes)))
+                    with k.when(streams.equals(0)):
+                        k.store(destination, column, vector)
+                    with k.when(streams.differs(0)):
+                        k.stream(destination, column, vector)
 
 
 def copy_rows(k: Emitter, source: Val, rows: Val, count: Val, columns: Val, panel: Val, width: Val) -> None:

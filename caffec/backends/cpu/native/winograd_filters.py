@@ -8,13 +8,15 @@ import numpy as np
 
 from caffec.backends.cpu.native import cook_toom
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val, minimum
+from caffec.backends.cpu.native.codegen.values import Val, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.packing import dense_result, is_streamed, require_vectors
 from caffec.backends.cpu.native.schedule import Launch
+from caffec.backends.cpu.native.transposing import Staging, staging_function
 from caffec.ir.graph import Node
-from caffec.ir.opset import Op
+from caffec.ir.layout import round_up
+from caffec.ir.opset import Packing
 from caffec.ir.types import Shape
 
 _TASK_ROWS = 64
@@ -22,7 +24,7 @@ _ROWS_AHEAD = 6
 
 
 @dataclass(frozen=True)
-class WinogradFilters(Op):
+class WinogradFilters(Packing):
     """(group, tap, depth, column) to (group, panel, point, depth, column of the panel)."""
 
     tile: int
@@ -48,49 +50,56 @@ def bind_filters(node: Node[WinogradFilters], binder: Binder) -> list[Launch]:
     groups, panels, points, depth, width = packed.shape
     require_vectors(width, binder)
     group_stride, tap_stride, depth_stride, step = source.layout.strides
-    first_tap = (op.kernel**2 - 1) * tap_stride if op.flipped else 0
     group, panel = np.arange(groups)[:, None, None], np.arange(panels)[:, None]
     first, count = pieces(depth, math.ceil(depth / _TASK_ROWS))
-    start = first_tap + group * group_stride + panel * width * step + first * depth_stride
+    start = group * group_stride + panel * width * step + first * depth_stride
     tasks = task_table(
         [
             binder.address(source) + start * binder.itemsize,
             binder.address(packed) + ((group * panels + panel) * points * depth + first) * width * binder.itemsize,
             count,
-            source.shape[3] - panel * width,
+            np.minimum(width, source.shape[3] - panel * width),
         ]
     )
     arguments = [
-        -tap_stride if op.flipped else tap_stride,
+        staging_function(binder),
+        int(op.flipped),
+        tap_stride,
         depth_stride,
         step,
         width,
         depth * width,
         int(is_streamed(packed, binder)),
     ]
-    return [binder.launch(filter_function(binder, op.tile, op.kernel), arguments, tasks)]
+    scratch = round_up(op.kernel**2, binder.lanes) * width
+    return [binder.launch(filter_function(binder, op.tile, op.kernel), arguments, tasks, scratch)]
 
 
 def _filter_kernel(k: Emitter, tile: int, kernel: int) -> None:
-    arguments, task, _ = kernel_inputs(k)
-    tap_stride, depth_stride, step, width, point_stride, streams = arguments.take(6)
+    arguments, task, staged = kernel_inputs(k)
+    staging, flipped, tap_stride, depth_stride, step, width, point_stride, streams = arguments.take(8)
     source, packed, rows, columns = task.take(4)
-    size = tile + kernel - 1
+    size, taps = tile + kernel - 1, kernel**2
+    first_tap = k.advance(staged, flipped * width * (taps - 1))
+    pitch = select(flipped.differs(0), 0 - width, width)
 
     def transform(row: Val, column: Val, store: Callable[[Val, Val, Val], None]) -> None:
         mask = k.first_lanes(minimum(columns - column, k.lanes))
-        start, destination = row * depth_stride + column * step, k.advance(packed, row * width + column)
-        for lane in range(k.lanes):
-            k.prefetch(k.advance(source, start + depth_stride * _ROWS_AHEAD + step * lane), level=2)
+        destination = k.advance(packed, row * width + column)
         cook_toom.in_two_dimensions(
             k,
             cook_toom.to_points,
             cook_toom.transforms(tile, kernel).taps,
-            lambda i, j: k.gather(source, start + (i * kernel + j) * tap_stride, step, mask),
+            lambda i, j: k.load(first_tap, (i * kernel + j) * pitch + column, mask),
             lambda i, j, value: store(destination, (i * size + j) * point_stride, value),
         )
 
     for row in k.range(0, rows):
+        for column in k.range(0, columns):
+            k.prefetch(k.advance(source, (row + _ROWS_AHEAD) * depth_stride + column * step), level=2)
+        for tap in range(0, taps, k.lanes):
+            start, count = k.advance(source, row * depth_stride + tap * tap_stride), min(taps - tap, k.lanes)
+            k.call(staging, *Staging(start, count, tap_stride, columns, step, k.advance(staged, tap * width), width))
         for column in k.range(0, width, k.lanes):
             with k.when(streams.equals(0)):
                 transform(row, column, k.store)
