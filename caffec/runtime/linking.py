@@ -23,7 +23,7 @@ from caffec.runtime.variables import Checkpoint, Clock, Variable, Writes, note_c
 # Given a host call and its operands, gives its results but the last.
 Caller = Callable[[HostCall, list[Array]], Sequence[Array]]
 # While a preparation runs, about this much of a mapped file is in memory.
-_MAPPED_BYTES_AT_ONCE = 8 << 20
+_MAPPED_BYTES_AT_ONCE = 2 << 20
 # A larger result goes straight to the caller's array, since a second copy would cost more than a wait.
 _MAX_READBACK_BYTES = 256 << 10
 

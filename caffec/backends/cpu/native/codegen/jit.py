@@ -111,8 +111,12 @@ def _generators_digest() -> str:
 
 def new_machine(target: Target, for_file: bool = False) -> Any:
     """Code `for_file` is independent of its position, so that it links into programs and shared libraries alike."""
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    # The other back ends make 8 MiB more of LLVM resident.
+    if target.triple != llvm.get_process_triple():
+        llvm.initialize_all_targets()
+        llvm.initialize_all_asmprinters()
     # An x86-64 CPU that lacks PREFETCHW takes it for a NOP, if it is new enough to have AVX2.
     hints = ["prfchw"] if "avx2" in target.features else []
     features = ",".join(f"+{feature}" for feature in (*target.features, *hints))
