@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter
-from caffec.backends.cpu.native.codegen.values import Val, minimum, select
+from caffec.backends.cpu.native.codegen.values import minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.schedule import Launch
@@ -149,15 +149,3 @@ def _pack_kernel(k: Emitter) -> None:
                         k.store(destination, column, vector)
                     with k.when(streams.differs(0)):
                         k.stream(destination, column, vector)
-
-
-def copy_rows(k: Emitter, source: Val, rows: Val, count: Val, columns: Val, panel: Val, width: Val) -> None:
-    """Fill a panel from contiguous rows. `rows` is a table of their offsets in `source`."""
-    for row in k.range(0, count):
-        start, destination = k.advance(source, k.offset(rows, row)), k.advance(panel, row * width)
-        ahead = k.advance(source, k.offset(rows, minimum(row + _ROWS_AHEAD, count - 1)))
-        for column, mask in k.vectors(columns):
-            k.prefetch(k.advance(ahead, column), level=2)
-            k.store(destination, column, k.load(start, column, mask))
-        for column in k.range((columns + k.lanes - 1) & -k.lanes, width, k.lanes):
-            k.store(destination, column, k.filled(0))

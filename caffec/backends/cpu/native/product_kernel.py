@@ -10,7 +10,6 @@ from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
 from caffec.backends.cpu.native.long_sums import CARRY_BYTES, RUN_TERMS, carry, place_in_run
 from caffec.backends.cpu.native.margins import Repair, repair
-from caffec.backends.cpu.native.packing import copy_rows
 from caffec.backends.cpu.native.prefetching import PrefetchQueue
 from caffec.backends.cpu.native.sparse_tiles import (
     CHUNK_STEPS,
@@ -333,12 +332,28 @@ class _UnpackedProduct(_Product):
                 for lane in range(0, line, k.lanes):
                     k.store(self.sums + arguments.a_offset, place + lane, k.load(start, row + lane))
 
+    def _pack_right(self, block: _Block) -> None:
+        """The tiles before have prefetched it."""
+        k, columns = self.k, minimum(self.task.columns - block.column, self.width)
+        source, steps = k.advance(self.task.b, block.column), self.own.b_steps + block.first_step * 4
+
+        def copy(is_whole: bool) -> None:
+            for step in k.range(0, block.steps):
+                start = k.advance(source, k.offset(steps, step))
+                for column in range(0, self.width, k.lanes):
+                    mask = None if is_whole else k.first_lanes(columns - column)
+                    k.store(self.spare, step * self.width + column, k.load(start, column, mask))
+
+        with k.when(columns.equals(self.width)):
+            copy(True)
+        with k.when(columns.differs(self.width)):
+            copy(False)
+
     def _multiply(self, span: _Block, slot: Val, a: Val, rows: Val, steps: Val) -> None:
         """By one panel of the span."""
         k, task, b = self.k, self.task, self.spare
         block = span._replace(column=span.column + slot * self.width, panels=k.integer(1), slot=slot)
-        columns, b_steps = minimum(task.columns - block.column, self.width), self.own.b_steps + block.first_step * 4
-        copy_rows(k, k.advance(task.b, block.column), b_steps, block.steps, columns, b, self.tiles.width)
+        self._pack_right(block)
         is_last = (slot + 1).equals(span.panels)
         next_step = select(is_last, block.first_step + block.steps, block.first_step)
         next_column = select(is_last, span.column, block.column + self.width)
