@@ -146,6 +146,11 @@ class Value:
     def nbytes(self) -> int:
         return self.size * ITEMSIZES[self.dtype]
 
+    @property
+    def has_storage(self) -> bool:
+        """None has before `assign_storage`, and a value inside a region never has."""
+        return hasattr(self, "storage")
+
     def made_by(self, op_type: type[Op]) -> bool:
         return self.producer is not None and isinstance(self.producer.op, op_type)
 

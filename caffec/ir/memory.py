@@ -15,7 +15,7 @@ def assign_storage(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         if not isinstance(node.op, View):
             for value in node.outputs:
-                if not hasattr(value, "storage"):
+                if not value.has_storage:
                     value.storage = Storage(value.nbytes)
         if isinstance(node.op, Concat):
             whole = node.outputs[0]

@@ -119,6 +119,6 @@ def _placement(value: Value) -> str:
     text = ""
     if hasattr(value, "layout") and list(value.layout.order) != sorted(value.layout.order):
         text += f" order={_setting_text(value.layout.order)}"
-    if hasattr(value, "storage") and value.storage.variable is None and value.size:
+    if value.has_storage and value.storage.variable is None and value.size:
         text += f" @{value.storage.offset + value.layout.offset * value.nbytes // value.size}"
     return text

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 
+import llvmlite.binding
 import llvmlite.ir
 import numpy as np
 import pytest
@@ -160,3 +161,13 @@ def test_an_entry_under_another_name_is_not_used(tmp_path, monkeypatch):
     cache.cached("b", lambda: b"second")
     first.replace(*(set(tmp_path.iterdir()) - {first}))
     assert cache.cached("b", lambda: b"made again") == b"made again"
+
+
+def test_each_pass_manager_is_freed_exactly_once(monkeypatch):
+    """llvmlite leaks them, and the remedy calls a private method. A new release could undo it, or free them twice."""
+    freed, base = [], llvmlite.binding.newpassmanagers.NewPassManager
+    dispose = base._dispose
+    monkeypatch.setattr(base, "_dispose", lambda manager: freed.append(manager._ptr) or dispose(manager))
+    jit.compile_object(jit.Code(scheduler.lead, (), INSTRUCTION_SETS["avx2"], "float32"))
+    gc.collect()
+    assert len(freed) == 1

@@ -19,6 +19,7 @@ from caffec.backends.cpu.native.images import (
     Image,
     channel_tail,
     line_tasks,
+    shared_taps,
     vector_blocks,
 )
 from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs, pieces, task_table
@@ -236,8 +237,8 @@ class _Line:
         """
         k, code, (height, taps) = self.k, self.code, self.code.kernel
         starts, weights = zip(*(self._filter_row(i, channel) for i in range(height)), strict=True)
-        is_shared = code.dilation == 1 and code.stride < taps
-        sums = [k.variable(k.filled(0)) for _ in range(math.ceil(taps / code.stride) if is_shared else 1)]
+        shared = shared_taps(taps, code.stride, code.dilation)
+        sums = [k.variable(k.filled(0)) for _ in range(1 + math.ceil(shared / code.stride))]
 
         def add(tap: int, inputs: Sequence[Sequence[Val]]) -> None:
             for total, j in zip(sums, range(tap, -1, -code.stride), strict=False):
@@ -245,7 +246,7 @@ class _Line:
                     total.value = k.fma(inputs[i][member], weights[i][j][member], total.value)
 
         def end_window(column: Val) -> Val:
-            for tap in range(taps - code.stride if is_shared else 0, taps):
+            for tap in range(shared, taps):
                 place = self.arguments.origin + column * code.stride + tap * code.dilation
                 is_inside, offset = (place >= 0) & (place < self.x.width), place * self.x.pixel_stride
                 with k.when(is_inside):

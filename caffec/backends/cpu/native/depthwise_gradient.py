@@ -10,7 +10,7 @@ from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
 from caffec.backends.cpu.native.codegen.values import Val, minimum, select
 from caffec.backends.cpu.native.direct import DirectWeightGrad, as_filters
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, vector_blocks
+from caffec.backends.cpu.native.images import CHANNELS_LAST, Image, shared_taps, vector_blocks
 from caffec.backends.cpu.native.launch import Binder, kernel_inputs, pieces, task_table
 from caffec.backends.cpu.native.prefetching import prefetch_bytes
 from caffec.backends.cpu.native.schedule import Launch
@@ -67,8 +67,7 @@ def _weight_grad_kernel(k: Emitter, window: Window, tail: int) -> None:
     x, dy, (channels, zeros) = words.record(Image), words.record(Image), words.take(2)
     result, first, stop = task.take(3)
     (height, width), (row_stride, stride), (row_gap, gap) = window.kernel, window.stride, window.dilation
-    # So many taps of a row see what the window before has seen.
-    shared = max(width - stride, 0) if gap == 1 else 0
+    shared = shared_taps(width, stride, gap)
 
     def slide(image: Val, row: Val, left: Val, count: Val, channel: Val, mask: Mask) -> None:
         """Take one vector of channels along a run of pixels."""

@@ -61,6 +61,11 @@ def line_tasks(shape: Shape, work_per_element: int) -> Array:
     return task_table([first, np.add(first, size)])
 
 
+def shared_taps(taps: int, stride: int, dilation: int) -> int:
+    """How many of the first taps of a row see what the window before has seen, and need not load it again."""
+    return max(taps - stride, 0) if dilation == 1 else 0
+
+
 def channel_tail(channels: int, lanes: int) -> int:
     """The channels that `channel_blocks` has left after its whole blocks. Kernels are compiled for it."""
     return channels % (BLOCK_VECTORS * lanes)

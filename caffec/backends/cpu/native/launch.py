@@ -54,8 +54,8 @@ class Binder:
         return Schedule(launches, prerequisites, list(self._buffers), *tables, self._zeros, self._alternatives)
 
     def address(self, value: Value) -> int:
-        """A value inside a region has no storage. Its address is 0, or for a ring, relative to a thread's scratch."""
-        if not hasattr(value, "storage"):
+        """The address of a value inside a region is 0, or for a ring, relative to a thread's scratch."""
+        if not value.has_storage:
             return -self._ring_bytes(value)
         return self._start_of(value.storage) + value.layout.offset * ITEMSIZES[value.dtype]
 

@@ -18,7 +18,7 @@ _MAX_ENTRIES = 96
 
 def exceed_caches(binder: Binder, *values: Value) -> bool:
     """Whether any is too large for the threads' second-level caches. One inside a region is never whole."""
-    return any(hasattr(x, "storage") and x.nbytes > binder.threads * binder.target.l2_bytes for x in values)
+    return any(x.has_storage and x.nbytes > binder.threads * binder.target.l2_bytes for x in values)
 
 
 def prefetch_bytes(k: Emitter, address: Val, size: int, writes: bool = False) -> None:

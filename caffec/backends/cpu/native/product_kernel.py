@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from caffec.backends.cpu.native import depthwise
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Index
 from caffec.backends.cpu.native.codegen.values import Val, maximum, minimum, select
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode
@@ -196,9 +197,11 @@ class _PackedProduct(_Product):
     def _produce(self, first_row: Val, rows: Val) -> Val:
         """Gives the address of the left operand."""
         k, producer = self.k, self.own.producer
-        a, task = self.sums + self.arguments.a_offset - first_row * self.own.a_row_bytes, k.stack(40)
+        a = self.sums + self.arguments.a_offset - first_row * self.own.a_row_bytes
+        words = depthwise.Task(first_row, first_row + rows, shift=a, first_channel=0, stop_channel=self.own.a_row)
+        task = k.stack(8 * len(words))
         with k.when(producer.differs(0)):
-            for place, word in enumerate([first_row, first_row + rows, a, 0, self.own.a_row]):
+            for place, word in enumerate(words):
                 k.set_word(task, place, word)
             k.call(k.word(producer), producer + 8, task, self.sums)
         return select(producer.differs(0), a, self.task.a)
