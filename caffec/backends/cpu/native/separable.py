@@ -14,7 +14,7 @@ from caffec.ir.kernels import Needs
 from caffec.ir.layout import Layout, Need, channels_last, row_major
 from caffec.ir.opset import Map
 
-# Fewer are in cache anyway, and are better shared out by columns.
+# Fewer, or fewer than there are columns, are in cache anyway, and are better shared out by columns.
 _MIN_PIXELS = 256
 _PACKED, _OPERAND = Need(row_major(4), dense=True), Need(channels_last(4), splat=True)
 
@@ -29,7 +29,7 @@ def is_pointwise(op: direct.DirectConv) -> bool:
 
 def _accepts(node: Node[Any]) -> bool:
     op: Any = node.tail[_pointwise_place(node)].op
-    return is_pointwise(op) and node.inputs[0].shape[0] * math.prod(node.op.size) >= _MIN_PIXELS
+    return is_pointwise(op) and node.inputs[0].shape[0] * math.prod(node.op.size) >= max(_MIN_PIXELS, op.outputs)
 
 
 def tail_needs(node: Node) -> list[Need]:

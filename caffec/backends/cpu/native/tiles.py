@@ -19,6 +19,8 @@ from caffec.ir.target import LINE_BYTES, Target
 
 # A block of a panel fits in any first-level cache. It decides the order of sums, so it is the same on all targets.
 BLOCK_BYTES = 32 * 1024
+# Beside the product of two vectors.
+_LOAD_COST = 0.4
 
 
 class TileCall(NamedTuple):
@@ -100,7 +102,8 @@ def panel_width(columns: int, target: Target, dtype: str) -> int:
     lanes = target.lanes(dtype)
 
     def cost(vectors: int) -> float:
-        return math.ceil(columns / (vectors * lanes)) * (vectors + (0.4 if vectors == 1 else 0.15))
+        loads_per_row = 1 + vectors / target.tile_rows(vectors)
+        return math.ceil(columns / (vectors * lanes)) * (vectors + _LOAD_COST * loads_per_row)
 
     return min(reversed(target.tile_widths), key=cost) * lanes
 
