@@ -103,7 +103,8 @@ def panel_width(columns: int, target: Target, dtype: str) -> int:
 
     def cost(vectors: int) -> float:
         loads_per_row = 1 + vectors / target.tile_rows(vectors)
-        return math.ceil(columns / (vectors * lanes)) * (vectors + _LOAD_COST * loads_per_row)
+        # The narrowest has more loads than products, and is bound by them.
+        return math.ceil(columns / (vectors * lanes)) * (vectors + _LOAD_COST * (loads_per_row + (vectors == 1)))
 
     return min(reversed(target.tile_widths), key=cost) * lanes
 
