@@ -32,7 +32,7 @@ FULLY_CONVOLUTIONAL = [
     convolution("num_output: 128 kernel_size: 3 pad: 1"),
     ("PReLU", ""),
     convolution("num_output: 128 group: 128 kernel_size: 3 pad: 1"),
-    convolution("num_output: 128 kernel_size: 3 pad: 1"),
+    convolution("num_output: 104 kernel_size: 3 pad: 1"),
     ("Dropout", ""),
     convolution("num_output: 5 kernel_size: 1"),
     ("Softmax", ""),
@@ -41,7 +41,7 @@ CLASSIFIER = [
     *FULLY_CONVOLUTIONAL[:-1],
     ("Pooling", "pooling_param { pool: AVE global_pooling: true }"),
     ("InnerProduct", f"inner_product_param {{ num_output: 800 {FILLERS} }}"),
-    ("InnerProduct", f"inner_product_param {{ num_output: 700 {FILLERS} }}"),
+    ("InnerProduct", f"inner_product_param {{ num_output: 680 {FILLERS} }}"),
     ("InnerProduct", f"inner_product_param {{ num_output: 10 {FILLERS} }}"),
     ("Softmax", ""),
 ]
@@ -49,13 +49,13 @@ SHAPES = [(1, 3, 6, 6), (1, 3, 61, 90), (7, 3, 16, 9), (40, 3, 30, 30), (1, 3, 2
 
 
 @pytest.mark.parametrize("layers", [FULLY_CONVOLUTIONAL, CLASSIFIER], ids=["fully convolutional", "classifier"])
-@pytest.mark.parametrize("phase", ["TEST", "TRAIN"])
-def test_a_new_size_needs_no_new_kernel(layers, phase, monkeypatch):
+@pytest.mark.parametrize(("phase", "shapes"), [("TEST", SHAPES), ("TEST", SHAPES[::-1]), ("TRAIN", SHAPES)])
+def test_a_new_size_needs_no_new_kernel(layers, phase, shapes, monkeypatch):
     asked, load = set(), jit.address_of
     monkeypatch.setattr(jit, "address_of", lambda code: asked.add(code) or load(code))
     loader._load_code.cache_clear()
-    net, first = make_net(layers, SHAPES[0], phase), None
-    for shape in SHAPES:
+    net, first = make_net(layers, shapes[0], phase), None
+    for shape in shapes:
         if phase == "TEST":
             net.forward({"x": np.ones(shape)})
         else:

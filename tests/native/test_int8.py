@@ -91,5 +91,5 @@ def test_a_dot_product_that_fails_its_check_is_not_used(monkeypatch):
 @pytest.mark.parametrize(("features", "instruction"), [((), "smull"), (("dotprod",), "sdot")])
 def test_the_tile_compiles_for_neon(features, instruction):
     target = dataclasses.replace(INSTRUCTION_SETS["neon"], features=("neon", *features))
-    code = jit.Code(tiles._tile, (6, 4, dot_product_of(target)), target, "float32", len(tiles.TileCall._fields))
+    code = jit.Code(tiles._tile, (6, 4, dot_product_of(target), 0), target, "float32", len(tiles.TileCall._fields))
     assert instruction in jit._machine(target).emit_assembly(jit.optimised_module(code))

@@ -14,7 +14,7 @@ from caffec.backends.cpu.native import (
     margins,
     overlap_add,
     packing,
-    product_kernel,
+    product,
     sequences,
     winograd,
     winograd_gradient,
@@ -105,7 +105,6 @@ def _cost(op: Convolution, x: Value, w: Value, shape: Shape, target: Target, til
 
 def _load_algorithms(binder: Binder, kernel: int, width: int, epilogue: EpilogueCode) -> None:
     winograd.load_functions(binder, kernel, width, epilogue)
-    product_kernel.product_function(binder, True, width, epilogue)
     packing.pack_function(binder)
     margins.repair_function(binder)
 
@@ -118,7 +117,10 @@ def _precompile_alternatives(bind: Callable[[Any, Binder], list[Launch]]) -> Cal
         binder.foresee(elementwise.load_copies)
         binder.foresee(sequences.load_function)
         if winograd.tile_sizes(op.window, node.inputs[0].shape[1], op.outputs, op.groups):
-            binder.foresee(_load_algorithms, op.window.kernel[0], node.inputs[1].shape[-1], epilogue_code(node))
+            width, epilogue = node.inputs[1].shape[-1], epilogue_code(node)
+            depth = node.inputs[0].shape[1] // op.groups * math.prod(op.window.kernel)
+            binder.foresee(_load_algorithms, op.window.kernel[0], width, epilogue)
+            binder.foresee(product.load_functions, width, op.outputs // op.groups, depth, epilogue)
         return bind(node, binder)
 
     return bind_all

@@ -10,7 +10,7 @@ from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import epilogue_code
 from caffec.backends.cpu.native.launch import Binder
 from caffec.backends.cpu.native.packing import Pack, is_packed, pack
-from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, repeat_product
+from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, load_functions, repeat_product
 from caffec.backends.cpu.native.product_kernel import product_function
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.backends.cpu.native.tiles import bind_tiles, panel_width
@@ -126,8 +126,7 @@ def bind_packed_matmul(node: Node[Any], binder: Binder) -> list[Launch]:
     if a.shape[1] * node.op.columns >= vecmat.MIN_ELEMENTS:
         # The next batch size may take the other kernel.
         width = panel_width(node.op.columns, binder.target, binder.dtype)
-        bind_tiles(binder, width)
-        product_function(binder, True, width, epilogue_code(node))
+        load_functions(binder, width, node.op.columns, a.shape[1], epilogue_code(node))
         vecmat.vecmat_function(binder, packed.dtype, epilogue_code(node))
     if isinstance(node.op, Vecmat):
         return vecmat.bind(node, binder)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.dot_products import DotProduct
-from caffec.backends.cpu.native.epilogue import bind_epilogue, row_unit
+from caffec.backends.cpu.native.epilogue import EpilogueCode, bind_epilogue, row_unit
 from caffec.backends.cpu.native.launch import Binder, task_table
 from caffec.backends.cpu.native.long_sums import carry_elements
 from caffec.backends.cpu.native.prefetching import exceed_caches
@@ -144,6 +144,20 @@ def launch_product(
     return binder.launch(function, words, np.concatenate(tables), scratch + blocking.left_scratch)
 
 
+def load_functions(binder: Binder, width: int, columns: int, depth: int, epilogue: EpilogueCode) -> None:
+    """Those of a long product of floats with a packed right operand."""
+    product_function(binder, True, width, epilogue)
+    for idle in 0, _idle_vectors(binder, columns, width):
+        bind_tiles(binder, width, idle=idle)
+    survey_function(binder)
+    bind_sparse_tiles(binder, width, columns, depth)
+
+
+def _idle_vectors(binder: Binder, columns: int, width: int) -> int:
+    """Those of the last panel that hold only padding."""
+    return -columns % width // binder.lanes
+
+
 class _Dimensions(NamedTuple):
     columns: int
     # The steps of the longest part.
@@ -172,6 +186,8 @@ def _block_packed(binder: Binder, left: Left, right: Right, product: _Dimensions
     sparse = bind_sparse_tiles(binder, tiles.width, columns, depth) if is_in_runs else DENSE_ONLY
     rows = binder.target.l2_bytes // _L2_SHARE_OF_ROWS // (depth * binder.itemsize)
     rows = round_up(min(max(rows, ROWS_TO_PAY_FOR_WEIGHTS), _MAX_BLOCK_ROWS), tiles.max_rows)
+    # A strip takes nearly all the rows, and the few that are left are not worth more code.
+    idle = 0 if strip else _idle_vectors(binder, columns, tiles.width)
     arguments = PackedArguments(
         left.margins,
         right.value.shape[2] * tiles.width,
@@ -181,6 +197,7 @@ def _block_packed(binder: Binder, left: Left, right: Right, product: _Dimensions
         left.run * ITEMSIZES[left.value.dtype],
         strip,
         int(is_real and left.run >= depth and exceed_caches(binder, left.value)),
+        bind_tiles(binder, tiles.width, _dot_product(left, binder), idle).functions,
     )
     bitmap = math.ceil(depth / CHUNK_STEPS) * rows * 8 // binder.itemsize if sparse.max_density else 0
     packing, produced = (Packing.PRODUCED, rows * left.run) if left.producer else (Packing.AHEAD, 0)

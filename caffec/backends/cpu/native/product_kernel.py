@@ -55,6 +55,8 @@ class PackedArguments(NamedTuple):
     strip: Word
     # 1 if the rows of the left operand are to be prefetched, and else 0.
     prefetches_rows: Word
+    # The `Tiles.functions` for a last panel that is not full.
+    last_tiles: Word
 
 
 class UnpackedArguments(NamedTuple):
@@ -221,6 +223,8 @@ class _PackedProduct(_Product):
         """Dense tiles take a block in one chunk of steps."""
         k, arguments = self.k, self.arguments
         chunk_steps = select(is_sparse, CHUNK_STEPS, arguments.block_steps)
+        is_full = block.column + self.width <= self.task.columns
+        tiles = self.tiles._replace(functions=select(is_full, self.tiles.functions, self.own.last_tiles))
         for done in k.range(0, maximum(block.steps, 1), chunk_steps):
             step, count = block.first_step + done, minimum(block.steps - done, chunk_steps)
             b, ends_block = self._panel(block.column, step), done + count >= block.steps
@@ -235,7 +239,7 @@ class _PackedProduct(_Product):
                 sums, ahead = self.sums_of(block, row, chunk_steps), (*prefetcher.next(), *self.queue.entries())
                 call = TileCall(self.a, rows, steps, count, b, sums, place_in_run(block.number), *ahead)
                 with k.when(is_sparse ^ 1):
-                    self.tiles.run(k, height, call)
+                    tiles.run(k, height, call)
                 with k.when(is_sparse):
                     self._run_sparse(block, call, row, height, done)
                 with k.when(ends_block):

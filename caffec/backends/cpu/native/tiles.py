@@ -109,8 +109,11 @@ def panel_width(columns: int, target: Target, dtype: str) -> int:
     return min(reversed(target.tile_widths), key=cost) * lanes
 
 
-def bind_tiles(binder: Binder, width: int, dot: DotProduct | None = None) -> Tiles:
-    """With `dot`, the left operand is bytes, and each step takes four of them and four of each column."""
+def bind_tiles(binder: Binder, width: int, dot: DotProduct | None = None, idle: int = 0) -> Tiles:
+    """With `dot`, the left operand is bytes, and each step takes four of them and four of each column.
+
+    The last `idle` vectors of a panel are not multiplied, and their sums are 0.
+    """
     vectors, rest = divmod(width, binder.lanes)
     if rest or vectors not in binder.target.tile_widths:
         raise InternalError(f"no tile is {width} columns wide")
@@ -118,16 +121,16 @@ def bind_tiles(binder: Binder, width: int, dot: DotProduct | None = None) -> Til
 
     def table() -> int:
         arity = len(TileCall._fields)
-        functions = [binder.function(_tile, rows, vectors, dot, arity=arity) for rows in range(1, max_rows + 1)]
+        functions = [binder.function(_tile, rows, vectors, dot, idle, arity=arity) for rows in range(1, max_rows + 1)]
         return binder.words([0, *functions])
 
-    return Tiles(binder.shared(("tiles", width, dot), table), max_rows, width)
+    return Tiles(binder.shared(("tiles", width, dot, idle), table), max_rows, width)
 
 
-def _tile(k: Emitter, height: int, vectors: int, dot: DotProduct | None) -> None:
+def _tile(k: Emitter, height: int, vectors: int, dot: DotProduct | None, idle: int) -> None:
     call = TileCall(*k.parameters)
     operands = TileOperands(call.a, call.rows, call.steps, call.count, call.b, call.prefetch_from, call.bytes_per_step)
-    totals = multiply_tile(k, operands, height, vectors, dot, Entries(call.first_entry, call.stop_entry))
+    totals = multiply_tile(k, operands, height, vectors, dot, Entries(call.first_entry, call.stop_entry), idle)
     sums = list(map(k.variable, totals))
     # Added last, so that a large earlier sum rounds this call's total and not each of its products.
     with k.when(call.accumulate.differs(0)):
@@ -138,7 +141,13 @@ def _tile(k: Emitter, height: int, vectors: int, dot: DotProduct | None) -> None
 
 
 def multiply_tile(
-    k: Emitter, call: TileOperands, height: int, vectors: int, dot: DotProduct | None, entries: Entries | None = None
+    k: Emitter,
+    call: TileOperands,
+    height: int,
+    vectors: int,
+    dot: DotProduct | None,
+    entries: Entries | None = None,
+    idle: int = 0,
 ) -> list[Val]:
     """Gives the sums, row by row."""
     width = vectors * k.lanes
@@ -149,7 +158,7 @@ def multiply_tile(
 
     def multiply(step: Val, prefetches: bool = True) -> None:
         offset = k.offset(call.steps, step)
-        right = [k.load(call.b, step * width + vector * k.lanes, None, element) for vector in range(vectors)]
+        right = [k.load(call.b, step * width + vector * k.lanes, None, element) for vector in range(vectors - idle)]
         if prefetches:
             k.prefetch(ahead.value, level=2)
         ahead.value += call.bytes_per_step
