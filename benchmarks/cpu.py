@@ -40,6 +40,7 @@ class Task(NamedTuple):
     programs: list[str]
     rounds: int = 15
     seconds: float = 0.2
+    batch: int = 1
 
 
 _ENGINES = ["caffec", "OpenVINO", "ONNX Runtime", "MNN", "OpenCV"]
@@ -48,7 +49,10 @@ _TASKS = {
     "deployed": Task("infer", list(DEPLOYED), _ENGINES),
     "int8": Task("int8", CLASSICS[1:], ["caffec int8", "caffec", "OpenVINO", "ONNX Runtime"]),
     "train": Task(
-        "train", [name for name in CLASSICS if name != "VGG-16"], ["caffec", "PyTorch", "PyTorch channels-last"]
+        "train",
+        [name for name in CLASSICS if name != "VGG-16"],
+        ["caffec", "PyTorch", "PyTorch channels-last"],
+        batch=16,
     ),
     "start": Task("infer", ["ResNet-50", "ResNet-152"], ["caffec"], 3),
     "share": Task("infer", ["SqueezeNet-1.1", "ResNet-50"], ["caffec"], 3, 3),
@@ -210,6 +214,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--baseline", type=cpu_files.absolute, help="another checkout of caffec, to run it too")
     parser.add_argument("--programs", nargs="+", help="some of the task's; the first is compared with the others")
     parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--batch", type=int, help="for `train`; 16 unless given")
     parser.add_argument("--rounds", type=int, help="0 only prepares the files")
     parser.add_argument("--seconds", type=float, help="how long each program is timed in a round")
     args = parser.parse_args()
@@ -222,6 +227,9 @@ def _parse_arguments() -> argparse.Namespace:
         parser.error("Caffe has no int8")
     if args.seconds is not None and args.seconds <= 0:
         parser.error("--seconds must be positive")
+    if args.batch is not None and (args.task != "train" or args.batch < 1):
+        parser.error("--batch is for `train`, and must be positive")
+    args.batch = args.batch or task.batch
     extras = [program for program, folder in (("baseline", args.baseline), ("Caffe", args.caffe)) if folder]
     args.programs = [*(args.programs or task.programs), *extras]
     args.mode, args.nets, args.seconds = task.mode, args.nets or task.nets, args.seconds or task.seconds
@@ -237,7 +245,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         args.scratch = Path(scratch)
         cases = {
-            name: cpu_files.prepare(args.corpus, args.files or args.scratch, name, args.mode, args.programs)
+            name: cpu_files.prepare(args.corpus, args.files or args.scratch, name, args.mode, args.programs, args.batch)
             for name in args.nets
         }
         if args.rounds:

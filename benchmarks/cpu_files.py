@@ -14,7 +14,6 @@ from benchmarks.cpu_nets import IMAGE_SIZES, NETS, Case, read_case, write_case
 from caffec.cli.main import main
 from caffec.ir.types import Array
 
-_TRAINING_BATCH = 16
 _CALIBRATION_SAMPLES, _HELD_OUT_SAMPLES = 16, 8
 # The `mnnconvert` command around this function reports usage over the network.
 _MNN_CONVERTER = "import sys, _tools; _tools.mnnconvert(sys.argv)"
@@ -30,11 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nets", nargs="+", choices=NETS, metavar="NET", help=f"of {', '.join(NETS)}")
 
 
-def prepare(corpus: Path, files: Path, name: str, mode: str = "infer", programs: Collection[str] = ()) -> Case:
+def prepare(
+    corpus: Path, files: Path, name: str, mode: str = "infer", programs: Collection[str] = (), batch: int = 1
+) -> Case:
     """The case for a task of peer.py. That of `infer` is also linked as NAME.prototxt and NAME.caffemodel."""
-    folder, training = files / mode / name, mode == "train"
+    folder, training = files / mode / (name if batch == 1 else f"{name} x{batch}"), mode == "train"
     if not (folder / "case.json").exists():
-        batch = _TRAINING_BATCH if training else 1
         # A Softmax would hide the errors of all but the highest scores.
         write_case(
             corpus / NETS[name], folder, training, batch, image_size=IMAGE_SIZES.get(name), softmax=mode != "int8"
