@@ -18,10 +18,12 @@ class Target:
     features: tuple[str, ...]
     vector_bytes: int
     registers: int
-    # One core's data caches. They decide only how work is cut, and never a program or the order of a
-    # sum, so a run gives the same bits on every CPU that has the instruction set.
+    # The next three decide only how work is done, and never a program or the order of a sum, so a run gives the same
+    # bits on every CPU that has the instruction set. First one core's data caches.
     l1_bytes: int = field(default=32 * 1024, compare=False, repr=False)
     l2_bytes: int = field(default=512 * 1024, compare=False, repr=False)
+    # How many times as long a product takes if it loads a vector of its own. The instruction sets give Intel's.
+    load_cost: float = field(default=1, compare=False, repr=False)
     # The feature that would add instructions for dot products of four bytes.
     dot_feature: str = ""
 
@@ -68,10 +70,11 @@ class Target:
 
 _X86, _WINDOWS = "x86_64-unknown-linux-gnu", "x86_64-w64-windows-gnu"
 _AVX2 = ("avx2", "fma", "bmi", "bmi2", "popcnt")
+_AVX512 = ("avx512f", "avx512vl", "avx512dq", "avx512bw", *_AVX2)
 # Widest first. The last runs anywhere.
 INSTRUCTION_SETS = {
-    "avx512": Target(_X86, ("avx512f", "avx512vl", "avx512dq", "avx512bw", *_AVX2), 64, 32, dot_feature="avx512vnni"),
-    "avx2": Target(_X86, _AVX2, 32, 16, dot_feature="avxvnni"),
+    "avx512": Target(_X86, _AVX512, 64, 32, load_cost=1.7, dot_feature="avx512vnni"),
+    "avx2": Target(_X86, _AVX2, 32, 16, load_cost=1.3, dot_feature="avxvnni"),
     "neon": Target("aarch64-unknown-linux-gnu", ("neon",), 16, 32, dot_feature="dotprod"),
     "generic": Target("", (), 16, 16),
 }

@@ -1,16 +1,21 @@
 """Fast paths give the plain path's answer: where Winograd's algorithm may run, and sums that must not drift."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 
 import caffec
 from caffec.api.nets import open_net
-from caffec.backends.cpu.native import elementwise, strips
+from caffec.backends.cpu.native import elementwise, host, strips
 from caffec.backends.cpu.native.codegen import jit
+from caffec.backends.cpu.native.launch import Binder
+from caffec.backends.cpu.native.sparse_tiles import bind_sparse_tiles
 from caffec.grammar import parse_text
 from caffec.ir.net import NetState
 from caffec.ir.opset import AccumulatingMap, Broadcast
 from caffec.ir.options import Options
+from caffec.ir.target import INSTRUCTION_SETS
 from caffec.ir.unit import Mode
 from tests.native import guarded  # noqa: F401 (registers the backend)
 from tests.native.nets import convolution, make_net, results
@@ -102,6 +107,19 @@ def sparse_product(spoil=None):
 def test_skipping_zeros_changes_no_bit():
     dense, sparse = sparse_product()
     np.testing.assert_array_equal(dense[1, :, 5, 5], sparse[1, :, 5, 5])
+
+
+@pytest.mark.parametrize("name", ["avx2", "avx512"])
+def test_skipping_needs_more_zeros_where_loads_are_slow(name, monkeypatch):
+    limits = []
+    for flags in set(), {"sse4a"}:
+        monkeypatch.setattr(host, "_flags", lambda flags=flags: flags)
+        target = dataclasses.replace(INSTRUCTION_SETS[name], **host._tuning() | {"l1_bytes": 48 << 10})
+        limits.append(
+            bind_sparse_tiles(Binder(target, "float32", 1), 2 * target.lanes("float32"), 512, 512).max_density
+        )
+    intel, amd = np.divide(limits, 256)
+    assert 0.3 < intel < {"avx2": 0.6, "avx512": 0.45}[name] and amd > 0.6
 
 
 @pytest.mark.parametrize("weight", [np.nan, np.inf])

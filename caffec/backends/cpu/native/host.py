@@ -26,9 +26,10 @@ def _flags() -> set[str]:
     return flags
 
 
-def _caches() -> dict[str, Any]:
-    """The fields of `Target` that Linux tells."""
-    found = {}
+def _tuning() -> dict[str, Any]:
+    """The fields of `Target` that differ between CPUs with one instruction set."""
+    # Only AMD's cores have SSE4a, and they load vectors as fast as they multiply them.
+    found = {"load_cost": 1} if "sse4a" in _flags() else {}
     for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
         with contextlib.suppress(OSError, ValueError):
             level, kind, size = ((folder / name).read_text() for name in ("level", "type", "size"))
@@ -41,7 +42,7 @@ def _caches() -> dict[str, Any]:
 def supported() -> dict[str, Target]:
     """The instruction sets that this machine runs, widest first."""
     return {
-        name: dataclasses.replace(target, triple=llvm.get_process_triple(), **_caches())
+        name: dataclasses.replace(target, triple=llvm.get_process_triple(), **_tuning())
         for name, target in INSTRUCTION_SETS.items()
         if _flags().issuperset(target.features)
     }

@@ -68,7 +68,7 @@ def max_panels(width: int, target: Target, dtype: str) -> int:
 
 
 def bind_sparse_tiles(binder: Binder, width: int, columns: int, steps: int) -> SparseTiles:
-    """They load a vector for each product, which x86 can keep up with."""
+    """They load a vector for each product, so they pay only up to a density that depends on the CPU."""
     panels = math.ceil(columns / width)
     panels = math.ceil(panels / math.ceil(panels / max_panels(width, binder.target, binder.dtype)))
     vectors = width // binder.lanes
@@ -81,7 +81,7 @@ def bind_sparse_tiles(binder: Binder, width: int, columns: int, steps: int) -> S
         return binder.words([0, *functions])
 
     saved = panels * vectors - _ROW_OVERHEAD / min(steps, CHUNK_STEPS)
-    density = saved / (panels * vectors + _STEP_OVERHEAD)
+    density = saved / (panels * vectors + _STEP_OVERHEAD) / binder.target.load_cost
     return SparseTiles(binder.shared(("sparse tiles", width, panels), table), panels, int(256 * density))
 
 
