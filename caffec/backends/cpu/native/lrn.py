@@ -67,18 +67,21 @@ def _lrn_kernel(k: Emitter, size: int, is_gradient: bool, epilogue_code: Epilogu
         first, *rest = (k.load(buffer, index + shift - size // 2) for shift in range(size))
         return sum(rest, first)
 
-    def each_vector(line: Val, first: Val) -> Iterator[tuple[Val, Val, Mask, list[Val]]]:
+    def each_vector(line: Val, first: Val, prefetches: bool = False) -> Iterator[tuple[Val, Val, Mask, list[Val]]]:
         """A pixel's place in the block, a channel, its mask, and the operands there."""
         for pixel in k.range(0, minimum(x.width - first, _PIXELS)):
             addresses = [image.pixel(k, line // x.height, line % x.height, first + pixel) for image in (x, *diffs)]
             for channel, mask in k.vectors(channels):
+                for image, address in zip((x, *diffs), addresses, strict=True) if prefetches else ():
+                    k.prefetch(k.advance(address, channel + image.pixel_stride * _PIXELS), 1)
                 yield pixel, channel, mask, [k.load(address, channel, mask) for address in addresses]
 
     for line in k.range(*task.take(2)):
         for first in k.range(0, x.width, _PIXELS):
             for pixel, channel, _, (value, *_) in each_vector(line, first):
                 k.store(squares, pixel * pitch + channel, value * value)
-            for pixel, channel, mask, (value, *diff) in each_vector(line, first):
+            # This stage is the longest, so it has time to fetch the next block.
+            for pixel, channel, mask, (value, *diff) in each_vector(line, first, prefetches=is_gradient):
                 index = pixel * pitch + channel
                 root = _inverse_fourth_root(k, k.fma(neighbour_sum(squares, index), gain, floor))
                 square = root * root

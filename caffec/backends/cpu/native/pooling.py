@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from caffec.backends.cpu.native.codegen.emitter import Emitter, Mask
-from caffec.backends.cpu.native.codegen.values import I32, Val, select
+from caffec.backends.cpu.native.codegen.values import I32, Val, maximum, minimum, select
 from caffec.backends.cpu.native.engine import native
 from caffec.backends.cpu.native.epilogue import Epilogue, EpilogueCode, bind_epilogue
 from caffec.backends.cpu.native.images import Image, all_channels_last, channel_blocks, channel_tail, line_tasks
@@ -18,7 +18,10 @@ from caffec.backends.cpu.native.launch import Binder, Word, kernel_inputs
 from caffec.backends.cpu.native.schedule import Launch
 from caffec.ir.graph import Node
 from caffec.ir.opset import MAX_POOL_FLOOR, AvePool, AvePoolGrad, MaxPool, MaxPoolGrad, Pool, QuantisedMaxPool
+from caffec.ir.target import LINE_BYTES
 from caffec.ir.types import Array
+
+_PREFETCH_BYTES = 2048
 
 
 class _Axis(NamedTuple):
@@ -78,15 +81,18 @@ class _Pixel(NamedTuple):
 class _Walk:
     def __init__(self, k: Emitter, tail: int, epilogue: EpilogueCode, other_images: int) -> None:
         words, task, scratch = kernel_inputs(k)
-        self.k, self.tail, self.task = k, tail, task
+        self.k, self.tail, (self.first_line, self.stop_line) = k, tail, task.take(2)
         self.channels = words.next()
         self.rows, self.columns = words.record(_Axis), words.record(_Axis)
         self.input, *self.others = (Image.read(words, scratch) for _ in range(1 + other_images))
         self.epilogue = Epilogue(k, epilogue, words)
+        # Only training has the places of maxima, and its images seldom fit in the caches.
+        self.prefetches = other_images > 0
+        self.pixels_ahead = k.integer(_PREFETCH_BYTES // k.itemsize) // maximum(self.channels, 1) + 1
 
     def pixels(self) -> Iterator[_Pixel]:
         k = self.k
-        for line in k.range(*self.task.take(2)):
+        for line in k.range(self.first_line, self.stop_line):
             image, row = line // self.rows.size, line % self.rows.size
             for column in k.range(0, self.columns.size):
                 for vectors in channel_blocks(k, self.channels, self.tail):
@@ -104,7 +110,15 @@ class _Walk:
 
     def load(self, image: Image, pixel: _Pixel, row: Val, column: Val, element: Any = None) -> list[Val]:
         address = image.pixel(self.k, pixel.image, row, column, element)
+        self.prefetch(image, pixel, row, column, element)
         return [self.k.load(address, channel, mask, element) for channel, mask in pixel.vectors]
+
+    def prefetch(self, image: Image, pixel: _Pixel, row: Val, column: Val, element: Any, writes: bool = False) -> None:
+        """The same channels of a later pixel."""
+        if self.prefetches:
+            address = image.pixel(self.k, pixel.image, row, column + self.pixels_ahead, element)
+            for channel, _ in pixel.vectors[:: LINE_BYTES // self.k.target.vector_bytes]:
+                self.k.prefetch(self.k.advance(address, channel, element), 1, writes)
 
     def reciprocal_area(self, row: Val, column: Val) -> Val:
         k = self.k
@@ -114,6 +128,9 @@ class _Walk:
         return self.k.splat((row * width + column).cast("trunc", I32))
 
     def store(self, pixel: _Pixel, results: Sequence[Val]) -> None:
+        if self.prefetches:
+            later = minimum(pixel.number + 2 * self.pixels_ahead, self.stop_line * self.columns.size - 1)
+            self.epilogue.prefetch_row(later, pixel.vectors[0][0], len(pixel.vectors) * self.k.lanes)
         store = self.epilogue.row(pixel.number)
         for (channel, mask), result in zip(pixel.vectors, results, strict=True):
             store(channel, result, mask)
@@ -133,6 +150,7 @@ def _max_pool(k: Emitter, tail: int, epilogue: EpilogueCode, indexed: int) -> No
                 value.value, place.value = select(better, seen, value.value), select(better, here, place.value)
         walk.store(pixel, [value.value for value in best])
         for image in walk.others:
+            walk.prefetch(image, pixel, pixel.row, pixel.column, I32, writes=True)
             address = image.pixel(k, pixel.image, pixel.row, pixel.column, I32)
             for (channel, mask), place in zip(pixel.vectors, places, strict=True):
                 k.store(address, channel, place.value, mask)
