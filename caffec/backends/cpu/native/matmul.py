@@ -7,7 +7,7 @@ from typing import Any
 
 from caffec.backends.cpu.native import vecmat
 from caffec.backends.cpu.native.engine import native
-from caffec.backends.cpu.native.epilogue import epilogue_code
+from caffec.backends.cpu.native.epilogue import EpilogueCode, epilogue_code
 from caffec.backends.cpu.native.launch import Binder
 from caffec.backends.cpu.native.packing import Pack, is_packed, pack
 from caffec.backends.cpu.native.product import Left, Part, Right, launch_product, load_functions, repeat_product
@@ -120,14 +120,17 @@ def _packed_needs(node: Node) -> Needs:
     return [ANY, *(Need(row_major(value.rank), dense=True) for value in node.operands[1:])], _ROWS
 
 
+def _load_both_kernels(binder: Binder, columns: int, depth: int, dtype: str, epilogue: EpilogueCode) -> None:
+    """The next batch size may take the other one. `dtype` is the matrix's."""
+    load_functions(binder, panel_width(columns, binder.target, binder.dtype), columns, depth, epilogue)
+    vecmat.vecmat_function(binder, dtype, epilogue)
+
+
 @native.kernel(PackedMatmul, Vecmat, needs=_packed_needs, epilogue=True)
 def bind_packed_matmul(node: Node[Any], binder: Binder) -> list[Launch]:
     a, packed, *_ = node.operands
     if a.shape[1] * node.op.columns >= vecmat.MIN_ELEMENTS:
-        # The next batch size may take the other kernel.
-        width = panel_width(node.op.columns, binder.target, binder.dtype)
-        load_functions(binder, width, node.op.columns, a.shape[1], epilogue_code(node))
-        vecmat.vecmat_function(binder, packed.dtype, epilogue_code(node))
+        binder.foresee(_load_both_kernels, node.op.columns, a.shape[1], packed.dtype, epilogue_code(node))
     if isinstance(node.op, Vecmat):
         return vecmat.bind(node, binder)
     return [launch_product(node, binder, _left(a, binder), Right(packed), [Part(0, a.shape[0], 0, a.shape[1])])]
