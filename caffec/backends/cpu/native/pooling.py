@@ -81,7 +81,8 @@ class _Pixel(NamedTuple):
 class _Walk:
     def __init__(self, k: Emitter, tail: int, epilogue: EpilogueCode, other_images: int) -> None:
         words, task, scratch = kernel_inputs(k)
-        self.k, self.tail, (self.first_line, self.stop_line) = k, tail, task.take(2)
+        self.k, self.tail = k, tail
+        self.first_line, self.stop_line = task.take(2)
         self.channels = words.next()
         self.rows, self.columns = words.record(_Axis), words.record(_Axis)
         self.input, *self.others = (Image.read(words, scratch) for _ in range(1 + other_images))
@@ -109,16 +110,17 @@ class _Walk:
                 yield row, column
 
     def load(self, image: Image, pixel: _Pixel, row: Val, column: Val, element: Any = None) -> list[Val]:
-        address = image.pixel(self.k, pixel.image, row, column, element)
-        self.prefetch(image, pixel, row, column, element)
+        address = self.visit(image, pixel, row, column, element)
         return [self.k.load(address, channel, mask, element) for channel, mask in pixel.vectors]
 
-    def prefetch(self, image: Image, pixel: _Pixel, row: Val, column: Val, element: Any, writes: bool = False) -> None:
-        """The same channels of a later pixel."""
+    def visit(self, image: Image, pixel: _Pixel, row: Val, column: Val, element: Any, writes: bool = False) -> Val:
+        """Gives the address at this row and column, and prefetches the same channels further on."""
+        k, address = self.k, image.pixel(self.k, pixel.image, row, column, element)
         if self.prefetches:
-            address = image.pixel(self.k, pixel.image, row, column + self.pixels_ahead, element)
-            for channel, _ in pixel.vectors[:: LINE_BYTES // self.k.target.vector_bytes]:
-                self.k.prefetch(self.k.advance(address, channel, element), 1, writes)
+            later = k.advance(address, image.pixel_stride * self.pixels_ahead, element)
+            for channel, _ in pixel.vectors[:: LINE_BYTES // k.target.vector_bytes]:
+                k.prefetch(k.advance(later, channel, element), 1, writes)
+        return address
 
     def reciprocal_area(self, row: Val, column: Val) -> Val:
         k = self.k
@@ -150,8 +152,7 @@ def _max_pool(k: Emitter, tail: int, epilogue: EpilogueCode, indexed: int) -> No
                 value.value, place.value = select(better, seen, value.value), select(better, here, place.value)
         walk.store(pixel, [value.value for value in best])
         for image in walk.others:
-            walk.prefetch(image, pixel, pixel.row, pixel.column, I32, writes=True)
-            address = image.pixel(k, pixel.image, pixel.row, pixel.column, I32)
+            address = walk.visit(image, pixel, pixel.row, pixel.column, I32, writes=True)
             for (channel, mask), place in zip(pixel.vectors, places, strict=True):
                 k.store(address, channel, place.value, mask)
 
