@@ -19,8 +19,8 @@ from caffec.ir.target import LINE_BYTES, Target
 
 # A block of a panel fits in any first-level cache. It decides the order of sums, so it is the same on all targets.
 BLOCK_BYTES = 32 * 1024
-# Beside the product of two vectors.
-_LOAD_COST = 0.4
+# The time of a load, counted in products of two vectors.
+_LOAD_TIME = 0.4
 
 
 class TileCall(NamedTuple):
@@ -104,7 +104,7 @@ def panel_width(columns: int, target: Target, dtype: str) -> int:
     def cost(vectors: int) -> float:
         loads_per_row = 1 + vectors / target.tile_rows(vectors)
         # The narrowest has more loads than products, and is bound by them.
-        return math.ceil(columns / (vectors * lanes)) * (vectors + _LOAD_COST * (loads_per_row + (vectors == 1)))
+        return math.ceil(columns / (vectors * lanes)) * (vectors + _LOAD_TIME * (loads_per_row + (vectors == 1)))
 
     return min(reversed(target.tile_widths), key=cost) * lanes
 
